@@ -1,0 +1,99 @@
+"""`save`, `load`, `open` and `resumable`."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from midrun import _state
+from midrun._api.checkpoint import Checkpoint
+from midrun._api.paths import check_free, find
+from midrun._engine.commit import Draft
+from midrun._engine.reader import Reader
+from midrun._engine.write import write
+from midrun._errors import UnsupportedState, explained
+from midrun._format import values
+from midrun._run.policy import whole_number
+from midrun._storage import PathLike, folder_at
+
+if TYPE_CHECKING:
+    from torch.utils.data import DataLoader
+
+    from midrun._data.loader import ResumableLoader
+
+T = TypeVar("T")
+
+
+def save(path: PathLike, state: Any, *, overwrite: bool = False, metadata: Mapping[str, Any] | None = None) -> None:
+    """Write `state` as one checkpoint, the folder `path`. It is durable when this returns.
+
+    Args:
+        overwrite: replace a checkpoint that is there, atomically. Files that midrun did not write stay.
+        metadata: plain values to keep beside the state; `open(path).metadata` gives them back.
+    """
+    folder = folder_at(path)
+    if metadata is not None and not isinstance(metadata, Mapping):
+        raise TypeError(f"metadata is a dict of plain values; got a {type(metadata).__name__}.")
+    try:
+        encoded = values.encode(dict(metadata or {}))
+    except values.NotPlain as error:
+        raise UnsupportedState(
+            f"metadata holds a {error.args[0].__name__}. Keep it to numbers, strings, lists and dicts, "
+            "and put the rest in the state."
+        ) from None
+    action, outcome = f"save {folder}", "Whatever was there before is intact."
+    with explained(action, outcome):
+        check_free(folder, overwrite)
+    with _state.collector_paused():
+        snapshot = _state.capture(state)
+        with explained(action, outcome):
+            write(Draft(folder), snapshot, replace=overwrite, metadata=encoded)
+        del snapshot
+
+
+def load(
+    path: PathLike,
+    into: Any = None,
+    *,
+    step: int | None = None,
+    allow_missing: str | Iterable[str] = (),
+    allow_unused: str | Iterable[str] = (),
+    cast: bool = False,
+    device: Any = None,
+    process: int | None = None,
+) -> Any:
+    """Return the state saved at `path`: a checkpoint, or a run's newest step.
+
+    Args:
+        into: the state to restore. Live objects are filled in place and immutable leaves replaced, so use the
+            result. Top-level entries that it lacks are not read. Without it, arrays load as NumPy.
+        step: which step of a run.
+        allow_missing: patterns for leaves that only the target has; they stay as they are.
+        allow_unused: patterns for leaves that only the checkpoint has.
+        cast: convert arrays to the target's dtype.
+        device: where targets that have only a shape get their memory.
+        process: whose value to take, of leaves that differed between the saving processes.
+    """
+    matching = _state.Matching(allow_missing, allow_unused, cast, device)
+    if into is None and matching != _state.Matching():
+        raise ValueError("allow_missing, allow_unused, cast and device apply to a target. Pass into= too.")
+    with _state.collector_paused():
+        reader = _reader(path, step, 0 if process is None else whole_number(process, "process", 0))
+        return _state.read_tree(reader, reader.tree) if into is None else _state.restore(reader, into, matching)
+
+
+def open(path: PathLike, *, step: int | None = None) -> Checkpoint:
+    """Look inside a checkpoint, or a run's newest step or `step`, reading only what is asked for."""
+    return Checkpoint(_reader(path, step, 0))
+
+
+def resumable(loader: "DataLoader[T]") -> "ResumableLoader[T]":
+    """Wrap a map-style PyTorch `DataLoader` so that its position can be saved. Iterate over the result."""
+    from midrun._data.loader import ResumableLoader
+
+    return loader if isinstance(loader, ResumableLoader) else ResumableLoader(loader)
+
+
+def _reader(path: PathLike, step: int | None, process: int) -> Reader:
+    folder = folder_at(path)
+    step = None if step is None else whole_number(step, "step", 0)
+    with explained(f"read {folder}"):
+        return Reader(find(folder, step), process)

@@ -1,0 +1,66 @@
+"""What a user's path names, and what to tell them when it is not what they think."""
+
+import os
+
+from midrun._engine import commit
+from midrun._errors import CheckpointError, CheckpointExists, CheckpointNotFound
+from midrun._format import manifest
+from midrun._format.manifest import MANIFEST
+from midrun._run.steps import Run, has_steps
+from midrun._storage import Folder
+
+
+def find(folder: Folder, step: int | None) -> Folder:
+    """The checkpoint that a path and a step name."""
+    names = folder.list()
+    if has_steps(names):
+        run = Run(folder)
+        steps = list(run.scan())
+        if step is not None or steps:
+            return run.require(steps[-1] if step is None else step, steps)
+        raise CheckpointNotFound(f"{folder} is a run with no finished step. Wait for its first save, or save again.")
+    status = commit.status(names)
+    if status == "headless" or (status == "committed" and not _foreign_manifest(folder, names)):
+        if step is not None and (head := commit.summary(folder)) and head.step != step:
+            holds = "one checkpoint, not a run" if head.step is None else f"step {head.step}"
+            raise CheckpointNotFound(f"{folder} is {holds}. For step {step}, pass the folder of a run.")
+        return folder
+    if folder.is_file():
+        name = os.path.basename(folder.path)
+        advice = (
+            "Pass the folder that holds it"
+            if name == MANIFEST or commit.is_ours(name)
+            else "Load it with the tool that wrote it"
+        )
+        raise CheckpointError(f"{folder} is a file, and a midrun checkpoint is a folder. {advice}.")
+    if status == "unfinished":
+        raise CheckpointNotFound(f"The save to {folder} is still running, or was killed. Wait for it, or save again.")
+    if not os.path.exists(folder.path):
+        raise CheckpointNotFound(f"{folder} does not exist. Check the path.")
+    holds = f"It holds {', '.join(sorted(names)[:5])}{', ...' if len(names) > 5 else ''}" if names else "It is empty"
+    raise CheckpointNotFound(f"{folder} is neither a midrun checkpoint nor a run. {holds}. Check the path.")
+
+
+def check_free(folder: Folder, overwrite: bool) -> None:
+    """Refuse a path that `save` may not write to."""
+    if folder.is_file():
+        raise CheckpointExists(f"{folder} is a file, and a checkpoint is a folder. Choose another path.")
+    names = folder.list()
+    if has_steps(names):
+        raise CheckpointExists(f"{folder} is a run of steps. Save to it with a Checkpointer, or choose another path.")
+    if _foreign_manifest(folder, names):
+        raise CheckpointExists(f"{folder} has a {MANIFEST} that midrun did not write. Choose another path.")
+    if overwrite:
+        return
+    if commit.status(names) in ("committed", "headless"):
+        raise CheckpointExists(f"{folder} already holds a checkpoint. Pass overwrite=True to replace it.")
+    if any(not name.startswith(".") and not commit.is_ours(name) for name in names):
+        raise CheckpointExists(
+            f"{folder} is not empty. Choose another path, or pass overwrite=True to save beside its files."
+        )
+
+
+def _foreign_manifest(folder: Folder, names: list[str]) -> bool:
+    if MANIFEST not in names or commit.settled_tokens(names):
+        return False
+    return not manifest.looks_like_manifest(folder.read(MANIFEST))

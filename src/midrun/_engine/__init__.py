@@ -1,0 +1,1 @@
+"""Moves arrays between memory and a checkpoint. Knows no framework."""

@@ -1,0 +1,143 @@
+"""The life of a checkpoint's files: drafted, committed by the manifest, and swept away.
+
+A save's files always have the manifest or a marker beside them: `<token>.pending` while they are written,
+`<token>.trash` while they are deleted. So the leftovers of a kill can be told from a checkpoint that lost its
+manifest. The pending file is also what becomes the manifest, so a save that was swept can no longer commit.
+"""
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Literal
+
+from midrun._errors import CheckpointError, CheckpointExists, Damaged
+from midrun._format import manifest
+from midrun._format.manifest import DATA_FILE, MANIFEST, Summary
+from midrun._storage import Folder
+
+_MARKER = re.compile(r"([0-9a-f]{8})\.(?:pending|trash)")
+
+# "headless": a checkpoint whose manifest is gone, which is damage.
+Status = Literal["committed", "headless", "unfinished", "none"]
+
+
+def is_ours(name: str) -> bool:
+    return bool(DATA_FILE.fullmatch(name) or _MARKER.fullmatch(name))
+
+
+def status(names: list[str]) -> Status:
+    """What a folder with these files holds."""
+    if MANIFEST in names:
+        return "committed"
+    marked = _tokens(names, _MARKER)
+    return "headless" if _tokens(names, DATA_FILE) - marked else "unfinished" if marked else "none"
+
+
+def settled_tokens(names: list[str]) -> set[str]:
+    """The saves that have files here and are neither being written nor deleted."""
+    return _tokens(names, DATA_FILE) - _tokens(names, _MARKER)
+
+
+def summary(folder: Folder) -> Summary | None:
+    """The head of the folder's manifest; None if it has none."""
+    try:
+        return manifest.decode_summary(folder.read(MANIFEST), str(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except ValueError as error:
+        raise Damaged(f"{folder} is damaged: {MANIFEST} cannot be read: {error}.") from None
+
+
+class Draft:
+    """A save in progress. Leaving the `with` block by an error removes what it wrote."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        # Not from a generator that training may have seeded, or that a draw would advance.
+        self.token = os.urandom(4).hex()
+        self._made_folder = self._published = False
+
+    def __enter__(self) -> None:
+        self._made_folder = self.folder.create()
+        try:
+            self.folder.write(f"{self.token}.pending", b"", "xb")
+            self.folder.sync()
+        except BaseException:
+            self._discard()
+            raise
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None:
+            self._discard()
+
+    def commit(self, data: bytes, *, replace: bool) -> None:
+        self.folder.sync()
+        self._published = True
+        try:
+            self.folder.publish(f"{self.token}.pending", MANIFEST, data, replace=replace)
+        except (FileExistsError, FileNotFoundError):
+            raise CheckpointExists(
+                f"Another writer saved to {self.folder}, or removed it, during this save, so this one was "
+                "dropped. Give each writer a path of its own."
+            ) from None
+        # The checkpoint stands; what cannot be deleted now goes with the next sweep.
+        with suppress(OSError, CheckpointError):
+            sweep(self.folder)
+
+    def _discard(self) -> None:
+        with suppress(OSError):
+            if self._published:
+                # The error may have come just after the manifest went in.
+                with suppress(CheckpointError):
+                    if (head := summary(self.folder)) and head.token == self.token:
+                        return
+            _delete(self.folder, self.token, self.folder.list())
+            if self._made_folder:
+                self.folder.remove_if_empty()
+
+
+def sweep(folder: Folder) -> None:
+    """Delete the files of every save but the committed one. Safe beside another writer, which then fails."""
+    names = folder.list()
+    marked = _tokens(names, _MARKER)
+    tokens = _tokens(names, DATA_FILE) | marked
+    if not marked and len(tokens) <= 1:
+        return
+    for token in tokens:
+        with suppress(FileNotFoundError):
+            folder.rename(f"{token}.pending", f"{token}.trash")
+    # From here on none of these tokens can commit, so the manifest has the last word.
+    head = summary(folder)
+    for token in tokens if head else marked:
+        _delete(folder, token, [] if head and token == head.token else names)
+
+
+def remove(folder: Folder) -> None:
+    """Delete a checkpoint, and its folder unless somebody else's files are in it."""
+    names = folder.list()
+    tokens = _tokens(names, DATA_FILE) | _tokens(names, _MARKER)
+    if not tokens and MANIFEST not in names:
+        return
+    for token in tokens:
+        folder.write(f"{token}.trash", b"")
+    folder.sync()
+    folder.delete(MANIFEST)
+    folder.sync()
+    for token in tokens:
+        _delete(folder, token, names)
+    folder.remove_if_empty()
+
+
+def _delete(folder: Folder, token: str, names: list[str]) -> None:
+    doomed = [name for name in names if name.startswith(token) and DATA_FILE.fullmatch(name)]
+    for name in doomed:
+        folder.delete(name)
+    if doomed:
+        folder.sync()
+    folder.delete(f"{token}.pending")
+    folder.delete(f"{token}.trash")
+
+
+def _tokens(names: Iterable[str], pattern: re.Pattern[str]) -> set[str]:
+    return {match[1] for name in names if (match := pattern.fullmatch(name))}

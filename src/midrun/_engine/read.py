@@ -1,0 +1,230 @@
+"""Reading arrays into windows of any shape: only the blocks that they need, each one verified."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from midrun._engine import threads
+from midrun._engine.reader import Reader
+from midrun._engine.window import HostWindow, Window, part
+from midrun._format import boxes, checksums, dtypes
+from midrun._format.boxes import Box
+from midrun._format.checksums import DIGITS
+from midrun._format.manifest import Pack
+from midrun._storage import memory
+
+_BATCH = 4 << 20  # the most bytes in one read
+_GAP = 16 << 10  # reading over a gap this small is cheaper than a second call
+_THREADS = 8
+
+
+class _Scatter:
+    """Hands the blocks of one piece to the windows that overlap it."""
+
+    def __init__(self, cell: Box, saved: str, wanted: str) -> None:
+        self.cell, self.saved, self.wanted = cell, dtypes.to_numpy(saved), dtypes.to_numpy(wanted)
+        self.windows: list[tuple[Box, Window]] = []
+
+    def needs(self, start: int, size: int) -> bool:
+        return any(boxes.overlap(held, box) for held in self._cover(start, size) for box, _ in self.windows)
+
+    def deliver(self, start: int, data: memoryview) -> None:
+        flat, position = np.frombuffer(data, self.saved), 0
+        for held in self._cover(start, len(data)):
+            shape = boxes.extent(held)
+            block = flat[position : position + math.prod(shape)].reshape(shape)
+            position += block.size
+            for box, window in self.windows:
+                if shared := boxes.overlap(held, box):
+                    window.put(shared[1], convert(part(block, shared[0]), self.wanted))
+
+    def _cover(self, start: int, size: int) -> Iterator[Box]:
+        return boxes.cover(self.cell, start // self.saved.itemsize, (start + size) // self.saved.itemsize)
+
+
+class _Span(Struct, gc=False):
+    """A piece, or one block of it."""
+
+    offset: int
+    size: int
+    checksums: str
+    name: str
+    target: memoryview | _Scatter | None  # None to verify only
+    itemsize: int = 1
+    start: int = 0  # within the piece
+
+
+def convert(values: NDArray[Any], dtype: dtypes.DType) -> NDArray[Any]:
+    if values.dtype == dtype:
+        return values
+    with np.errstate(all="ignore"):
+        if np.can_cast(values.dtype, dtype, "unsafe"):
+            return values.astype(dtype)
+        # Some pairs of small types have no cast of their own.
+        return values.astype(np.float64).astype(dtype)
+
+
+class ReadPlan:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._packs: dict[str, tuple[Pack, list[_Span]]] = {}
+        self._scratch = threads.Scratch()
+
+    def add(self, name: str, array: int, windows: Sequence[Window] | None, dtype: str) -> None:
+        """Plan to read an array into windows whose elements are `dtype`, or with None to verify it."""
+        info, layout = self._reader.info(array), self._reader.layout(array)
+        if windows is not None and len(windows) == 1 and not layout.cuts and dtype == info.dtype:
+            window = windows[0]
+            if window.box is None and window.raw is not None:
+                self._add(name, array, 0, layout.writers[0], len(window.raw), dtype, window.raw)
+                return
+        everything, itemsize = boxes.whole(info.shape), dtypes.itemsize(info.dtype)
+        scatters: dict[int, _Scatter] = {}
+        for placed in [None] if windows is None else windows:
+            box = everything if placed is None or placed.box is None else placed.box
+            for cell, cell_box in boxes.cells(info.shape, layout.cuts, box):
+                scatter = scatters.setdefault(cell, _Scatter(cell_box, info.dtype, dtype))
+                if placed is not None:
+                    scatter.windows.append((box, placed))
+        for cell, scatter in scatters.items():
+            target: memoryview | _Scatter | None = scatter if windows else None
+            if len(scatter.windows) == 1 and dtype == info.dtype:
+                box, window = scatter.windows[0]
+                if box == scatter.cell and window.raw is not None:
+                    target = window.raw
+            size = math.prod(boxes.extent(scatter.cell)) * itemsize
+            self._add(name, array, cell, layout.writers[cell], size, info.dtype, target)
+
+    def check_files(self) -> None:
+        """Find missing and short packs before anything is read."""
+        for pack, spans in self._packs.values():
+            try:
+                size = self._reader.folder.size(pack.file)
+            except FileNotFoundError:
+                raise self._reader.damaged(f"{pack.file}, which holds {spans[-1].name}, is missing") from None
+            if size < pack.size:
+                raise self._reader.damaged(f"{pack.file} is cut off: it has {size} of {pack.size} bytes")
+
+    def run(self) -> None:
+        spans = [span for _, spans in self._packs.values() for span in spans]
+        total = sum(span.size for span in spans)
+        # Small arrays are handled under the GIL, where more threads would only fight for it.
+        large = total // memory.SMALL >= len(spans)
+        threads.run(self._jobs(), min(_THREADS, 1 + total // _BATCH) if large else 1)
+
+    def _add(self, name: str, array: int, cell: int, writer: int, size: int, dtype: str, target: Any) -> None:
+        if not size:
+            return
+        pack, row = self._reader.piece(array, cell, writer)
+        offset = pack.offsets[row]
+        if offset + size > pack.size:
+            raise self._reader.damaged(f"its index puts {name} beyond the end of {pack.file}")
+        if pack.file not in self._packs:
+            self._packs[pack.file] = (pack, [])
+        spans = self._packs[pack.file][1]
+        if offset == pack.header_size:
+            # midrun has no use for the header, but other readers do: check it when it is on the way.
+            spans.append(_Span(0, offset, pack.header_checksum, "the header", None, offset))
+        spans.append(_Span(offset, size, pack.checksums[row], name, target, dtypes.itemsize(dtype)))
+
+    def _jobs(self) -> Iterator[threads.Job]:
+        for pack, spans in self._packs.values():
+            spans.sort(key=attrgetter("offset"))
+            batch: list[_Span] = []
+            start = stop = 0
+            for block in self._blocks(spans):
+                end = block.offset + block.size
+                if batch and (block.offset > stop + _GAP or end - start > _BATCH):
+                    yield partial(self._read, pack.file, start, stop, batch)
+                    batch = []
+                if not batch:
+                    start = stop = block.offset
+                batch.append(block)
+                stop = max(stop, end)
+            if batch:
+                yield partial(self._read, pack.file, start, stop, batch)
+
+    def _blocks(self, spans: list[_Span]) -> Iterator[_Span]:
+        limit = self._reader.manifest.block
+        for span in spans:
+            if span.size <= limit and type(span.target) is not _Scatter:
+                yield span
+                continue
+            step = checksums.block_size(limit, span.itemsize)
+            for number, start in enumerate(range(0, span.size, step)):
+                size, target = min(step, span.size - start), span.target
+                if isinstance(target, memoryview):
+                    target = target[start : start + size]
+                elif target is not None and not target.needs(start, size):
+                    continue
+                checksum = span.checksums[number * DIGITS : (number + 1) * DIGITS]
+                yield _Span(span.offset + start, size, checksum, span.name, target, span.itemsize, start)
+
+    def _read(self, file: str, start: int, stop: int, blocks: list[_Span]) -> None:
+        scratch = self._scratch.get(max(stop - start, _BATCH) + 2 * memory.PAGE)
+        try:
+            with closing(self._reader.folder.reader(file, start, stop)) as source:
+                if source.cached and (stop - start) // memory.SMALL >= len(blocks):
+                    for block in blocks:
+                        if isinstance(block.target, memoryview):
+                            source.read_into(block.offset, block.target)
+                            self._verify(file, block, block.target)
+                        else:
+                            self._deliver(file, block, source.read(block.offset, block.offset + block.size, scratch))
+                    return
+                data = source.read(start, stop, scratch)
+        except (EOFError, FileNotFoundError):
+            raise self._reader.damaged(f"{file}, which holds {blocks[-1].name}, is missing or cut off") from None
+        for block in blocks:
+            self._deliver(file, block, data[block.offset - start : block.offset - start + block.size])
+
+    def _deliver(self, file: str, block: _Span, data: memoryview) -> None:
+        self._verify(file, block, data)
+        if isinstance(block.target, memoryview):
+            memory.copy(block.target, data)
+        elif block.target is not None:
+            block.target.deliver(block.start, data)
+
+    def _verify(self, file: str, block: _Span, data: memoryview) -> None:
+        if checksums.digest(data) != block.checksums:
+            raise self._reader.damaged(
+                f"{block.name or 'the array'} fails its checksum in {file}, "
+                f"bytes {block.offset} to {block.offset + block.size}"
+            )
+
+
+def read_into(reader: Reader, name: str, array: int, window: Window) -> None:
+    plan = ReadPlan(reader)
+    plan.add(name, array, [window], reader.info(array).dtype)
+    plan.run()
+
+
+def read_array(reader: Reader, name: str, array: int, box: Box | None = None) -> NDArray[Any]:
+    info = reader.info(array)
+    out = np.empty(info.shape if box is None else boxes.extent(box), dtypes.to_numpy(info.dtype))
+    read_into(reader, name, array, HostWindow(out, box))
+    return out
+
+
+class _Inspector(Window):
+    def __init__(self, test: Callable[[NDArray[Any]], bool]) -> None:
+        self.box = self.raw = None
+        self.test, self.passed = test, True
+
+    def put(self, index: boxes.Index, values: NDArray[Any]) -> None:
+        if self.passed and not self.test(values):
+            self.passed = False
+
+
+def holds_everywhere(reader: Reader, name: str, array: int, test: Callable[[NDArray[Any]], bool]) -> bool:
+    """Apply `test` to a saved array one block at a time."""
+    inspector = _Inspector(test)
+    read_into(reader, name, array, inspector)
+    return inspector.passed

@@ -1,0 +1,174 @@
+"""A state laid out as packs, and the kept memory that holds a copy of it for a background save."""
+
+import itertools
+import math
+import weakref
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from msgspec import Struct
+
+from midrun._engine import threads
+from midrun._engine.window import Pinner, Window
+from midrun._format import boxes, checksums, dtypes
+from midrun._format.boxes import Box, Cuts, Shape
+from midrun._format.manifest import ArrayInfo
+from midrun._format.tree import Saved, Value
+from midrun._storage import memory
+
+PACK_BYTES = 256 << 20
+PACK_PIECES = 20_000  # keeps a header within what safetensors readers accept
+CHUNK = 8 << 20
+
+
+class Piece(Struct, gc=False):
+    name: str
+    array: int
+    cell: int
+    dtype: str
+    shape: Shape
+    box: Box | None
+    size: int
+
+
+class PackPlan:
+    """The pieces of one pack, end to end. Their bytes are in the live windows, or in `image` once staged."""
+
+    def __init__(self, members: list[tuple[Piece, Window]]) -> None:
+        # Widest elements first, so that every piece is aligned with no gaps.
+        alignment = {dtype: (n := dtypes.itemsize(dtype)) & -n for dtype in {piece.dtype for piece, _ in members}}
+        if len(set(alignment.values())) > 1:
+            members.sort(key=lambda member: -alignment[member[0].dtype])
+        self.pieces = [piece for piece, _ in members]
+        self.windows = [window for _, window in members]
+        *self.offsets, self.size = itertools.accumulate((piece.size for piece in self.pieces), initial=0)
+        self.image: memoryview | None = None
+
+    def hasher(self) -> checksums.PieceHasher:
+        return checksums.PieceHasher((piece.size, dtypes.itemsize(piece.dtype)) for piece in self.pieces)
+
+    def chunks(self, scratch: threads.Scratch) -> Iterator[tuple[int, int, memoryview]]:
+        """The offset and size of each chunk, and page-aligned memory that starts with its bytes."""
+        for start in range(0, self.size, CHUNK):
+            size = min(CHUNK, self.size - start)
+            if self.image is not None:
+                yield start, size, self.image[start:]
+            else:
+                buffer = scratch.get(memory.round_up(size))
+                self.export(start, buffer[:size])
+                yield start, size, buffer
+
+    def export(self, start: int, out: memoryview) -> None:
+        """Copy the pack's data from `start` on, out of the live windows."""
+        number, position, end = bisect_right(self.offsets, start) - 1, 0, len(out)
+        skip = start - self.offsets[number]
+        while position < end:
+            piece, window = self.pieces[number], self.windows[number]
+            stop = position + piece.size - skip
+            if piece.size < memory.SMALL and not skip and stop <= end and window.raw is not None:
+                out[position:stop] = window.raw
+            elif piece.size:
+                window.export(piece.dtype, piece.shape, skip, out[position:stop])
+            number, position, skip = number + 1, stop, 0
+
+
+class Snapshot:
+    """What one process saves: the tree, and the pieces of its arrays."""
+
+    def __init__(self) -> None:
+        self.tree: Saved = Value(None)
+        self.own: Saved | None = None
+        self.arrays: list[ArrayInfo] = []
+        self.grids: dict[int, Cuts] = {}  # of the arrays that are not in one piece
+        self.packs: list[PackPlan] = []
+        self._members: list[tuple[Piece, Window]] = []
+        self._size = 0
+        self._checksums: dict[int, dict[int, str]] | None = None
+
+    def add(self, name: str, info: ArrayInfo, windows: Sequence[Window]) -> int:
+        """Add an array, given windows that tile it, and return its number."""
+        number, itemsize = len(self.arrays), dtypes.itemsize(info.dtype)
+        self.arrays.append(info)
+        if len(windows) == 1:
+            size = math.prod(info.shape) * itemsize
+            self._append(Piece(name, number, 0, info.dtype, info.shape, None, size), windows[0])
+            return number
+        by_box = {window.box: window for window in windows if window.box is not None}
+        cuts = self.grids[number] = boxes.grid(list(by_box))
+        for cell, box in boxes.cells(info.shape, cuts, boxes.whole(info.shape)):
+            shape = boxes.extent(box)
+            self._append(Piece(name, number, cell, info.dtype, shape, box, math.prod(shape) * itemsize), by_box[box])
+        return number
+
+    def seal(self) -> None:
+        """End the current pack."""
+        if self._members:
+            self.packs.append(PackPlan(self._members))
+        self._members, self._size = [], 0
+
+    def info(self, array: int) -> ArrayInfo:
+        return self.arrays[array]
+
+    def cuts(self, array: int) -> Cuts:
+        return self.grids.get(array, ())
+
+    def checksums(self, array: int) -> list[str]:
+        """The checksums that the array's pieces would be stored with."""
+        if self._checksums is None:
+            self._checksums, scratch = {}, threads.Scratch()
+            for pack in self.packs:
+                hasher = pack.hasher()
+                for _, size, view in pack.chunks(scratch):
+                    hasher.feed(view[:size])
+                for piece, joined in zip(pack.pieces, hasher.result(), strict=True):
+                    self._checksums.setdefault(piece.array, {})[piece.cell] = joined
+        return [joined for _, joined in sorted(self._checksums[array].items())]
+
+    def _append(self, piece: Piece, window: Window) -> None:
+        if self._size + piece.size > PACK_BYTES or len(self._members) == PACK_PIECES:
+            self.seal()
+        self._members.append((piece, window))
+        self._size += piece.size
+
+
+class Staging:
+    """Memory that is kept between saves, since copying into fresh pages is several times slower."""
+
+    def __init__(self) -> None:
+        self._memory: memoryview | None = None
+        self._unpin: weakref.finalize[..., Staging] | None = None
+
+    def hold(self, snapshot: Snapshot) -> None:
+        """Copy the snapshot's bytes here, and let go of the live arrays."""
+        total = sum(memory.round_up(pack.size) for pack in snapshot.packs)
+        if self._memory is None or len(self._memory) < total:
+            self.release()
+            # Spare room, free until touched, so that a state that grows a little keeps its warm pages.
+            self._memory = memory.allocate(total + min(total // 16, 32 << 20))
+        elsewhere = [window for pack in snapshot.packs for window in pack.windows if window.raw is None]
+        pinner = next(filter(None, (window.pinner() for window in elsewhere)), None)
+        if pinner is not None and self._unpin is None:
+            pinner.pin(memory.address(self._memory), len(self._memory))
+            self._unpin = weakref.finalize(self, _unpin, pinner, self._memory)
+            self._unpin.atexit = False
+        jobs, position = [], 0
+        for pack in snapshot.packs:
+            image = pack.image = self._memory[position : position + memory.round_up(pack.size)]
+            position += len(image)
+            for start in range(0, pack.size, CHUNK):
+                jobs.append(partial(pack.export, start, image[start : min(start + CHUNK, pack.size)]))
+        # Small arrays are copied under the GIL, where more threads would only fight for it.
+        large = total // memory.SMALL >= sum(len(pack.pieces) for pack in snapshot.packs)
+        threads.run(jobs, min(len(jobs), threads.cores(), 8) if large else 1)
+        for pack in snapshot.packs:
+            pack.windows = []
+
+    def release(self) -> None:
+        if self._unpin is not None:
+            self._unpin()
+        self._memory = self._unpin = None
+
+
+def _unpin(pinner: Pinner, view: memoryview) -> None:
+    pinner.unpin(memory.address(view))

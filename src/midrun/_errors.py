@@ -1,0 +1,97 @@
+"""The errors, and the wording that they share."""
+
+import errno
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+
+class CheckpointError(Exception):
+    """A checkpoint could not be saved or loaded."""
+
+    __module__ = "midrun"
+
+
+class CheckpointNotFound(CheckpointError, FileNotFoundError):
+    """There is no checkpoint at the path, or no such step in the run."""
+
+    __module__ = "midrun"
+
+
+class CorruptCheckpoint(CheckpointError):
+    """A checksum is wrong, or a file is missing or short."""
+
+    __module__ = "midrun"
+
+
+class StateMismatch(CheckpointError):
+    """The checkpoint does not fit the state that it should be loaded into."""
+
+    __module__ = "midrun"
+
+
+class UnsupportedState(CheckpointError):
+    """The state holds something that cannot be saved."""
+
+    __module__ = "midrun"
+
+
+class Damaged(CorruptCheckpoint):
+    """Damage to one checkpoint, with the finding apart from the advice."""
+
+    def __init__(self, finding: str, partly_restored: bool = False) -> None:
+        super().__init__(finding, partly_restored)
+        self.finding, self.partly_restored = finding, partly_restored
+
+    def __str__(self) -> str:
+        outcome = " The target is partly restored." if self.partly_restored else ""
+        return f"{self.finding}{outcome} Use another step, or another copy of this one."
+
+
+class CheckpointExists(CheckpointError, FileExistsError):
+    """The save would replace something."""
+
+
+class StorageError(CheckpointError, OSError):
+    """The operating system refused a call; `errno` says why."""
+
+
+_ADVICE = {
+    errno.ENOSPC: "Free some space, or keep fewer steps, and save again.",
+    errno.EDQUOT: "Free some of your quota, or keep fewer steps, and save again.",
+    errno.EACCES: "Check the permissions of the folder and its files.",
+    errno.EPERM: "Check the permissions of the folder and its files.",
+    errno.EROFS: "Choose a folder on a writable file system.",
+    errno.ENOTDIR: "A part of the path is a file; choose another path.",
+}
+
+
+@contextmanager
+def explained(action: str, outcome: str = "") -> Iterator[None]:
+    """Turn an `OSError` into an error that says what failed, what is left, and what to do."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except OSError as cause:
+        advice = _ADVICE.get(cause.errno or 0, "Check the storage and try again.")
+        error = StorageError(" ".join(filter(None, [f"Could not {action}: {cause}.", outcome, advice])))
+        error.errno = cause.errno
+        raise error from cause
+
+
+def table(rows: Sequence[tuple[str, str]]) -> str:
+    """One indented line for each leaf and what is wrong with it."""
+    rows = [(name or "(the state)", text) for name, text in rows]
+    width = min(60, max(len(name) for name, _ in rows))
+    return "\n".join(f"  {name:<{width}}   {text}" for name, text in rows)
+
+
+def warn(message: str) -> None:
+    """Warn, pointing at the user's line."""
+    package, frame, level = os.path.dirname(__file__), sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(f"midrun: {message}", stacklevel=level)

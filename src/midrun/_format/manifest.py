@@ -1,0 +1,157 @@
+"""The manifest and the per-process indexes, and the names of a checkpoint's files."""
+
+import itertools
+import re
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from midrun._errors import CheckpointError
+from midrun._format import boxes, checksums, dtypes
+from midrun._format.tree import Saved
+
+VERSION = 1
+MANIFEST = "manifest.json"
+
+# Every file of a save but the manifest starts with that save's token.
+DATA_FILE = re.compile(r"([0-9a-f]{8})-\d{5,}(?:\.index\.json|-\d{3,}\.safetensors)")
+
+Size = Annotated[int, Meta(ge=0)]
+T = TypeVar("T")
+
+
+def index_file(token: str, process: int) -> str:
+    return f"{token}-{process:05d}.index.json"
+
+
+def pack_file(token: str, process: int, number: int) -> str:
+    return f"{token}-{process:05d}-{number:03d}.safetensors"
+
+
+class ArrayInfo(Struct, array_like=True, gc=False):
+    dtype: str
+    shape: tuple[Size, ...]
+    origin: str  # what kind of object it was, for when there is no target to say
+    layout: Size = 0
+
+
+class Layout(Struct, frozen=True):
+    cuts: tuple[tuple[Size, ...], ...]
+    writers: tuple[Size, ...]  # the process that wrote each cell, in row-major order
+
+
+class Envelope(Struct, kw_only=True):
+    """The part of a manifest that no format version will change."""
+
+    format: str = "midrun"
+    version: int = VERSION
+
+
+class Summary(Envelope, kw_only=True):
+    token: Annotated[str, Meta(pattern=r"^[0-9a-f]{8}\Z")]
+    time: float
+    step: Size | None
+    metadata: Any
+    metrics: Any
+
+
+class Manifest(Summary, kw_only=True):
+    block: Annotated[int, Meta(ge=1, le=1 << 26)]
+    tree: Saved
+    own: Saved | None  # what midrun adds by itself, named "@midrun/..."
+    arrays: list[ArrayInfo]
+    layouts: list[Layout]
+    indexes: Annotated[list[str], Meta(min_length=1)]  # the checksum of each process's index
+
+
+class Pack(Struct):
+    file: str
+    size: Size
+    header_size: Size
+    header_checksum: str
+    # One entry for each piece, in columns, which parse several times faster than rows.
+    arrays: list[int]
+    cells: list[Size]
+    offsets: list[Size]
+    checksums: list[str]
+
+
+class Index(Struct, omit_defaults=True):
+    packs: list[Pack]
+    local: dict[str, Saved] = {}  # this process's value of each per-process node, by name
+    arrays: list[ArrayInfo] = []  # the arrays of those nodes, numbered -1, -2, ...
+
+
+_OPENING = b'{"checksum":"'
+_BODY = len(_OPENING) + checksums.DIGITS
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    body = b'",' + msgspec.json.encode(manifest)[1:] + b"\n"
+    return _OPENING + checksums.digest(body).encode() + body
+
+
+def looks_like_manifest(data: bytes) -> bool:
+    return data.startswith(_OPENING) and data[_BODY:].startswith(b'","format":"midrun"')
+
+
+def decode_summary(data: bytes, where: str) -> Summary:
+    """Raises `ValueError` for damage, like the other decoders."""
+    _check_envelope(data, where)
+    return _decode(data, Summary)
+
+
+def decode_manifest(data: bytes, where: str) -> Manifest:
+    _check_envelope(data, where)
+    manifest = _decode(data, Manifest)
+    for layout in manifest.layouts:
+        if len(layout.writers) != boxes.cell_count(layout.cuts) or max(layout.writers) >= len(manifest.indexes):
+            raise ValueError("a layout does not name one writer for each piece")
+        if any(a >= b for points in layout.cuts for a, b in itertools.pairwise((0, *points))):
+            raise ValueError("a layout's cuts do not ascend")
+    for info in manifest.arrays:
+        dtypes.to_numpy(info.dtype)
+        if info.layout >= len(manifest.layouts):
+            raise ValueError("an array names a layout that is not there")
+        cuts = manifest.layouts[info.layout].cuts
+        if cuts and any(points and points[-1] >= size for points, size in zip(cuts, info.shape, strict=True)):
+            raise ValueError("an array is cut outside its shape")
+    return manifest
+
+
+def encode_index(index: Index) -> bytes:
+    return msgspec.json.encode(index)
+
+
+def decode_index(data: bytes, checksum: str) -> Index:
+    if checksums.digest(data) != checksum:
+        raise ValueError("its checksum is wrong")
+    index = _decode(data, Index)
+    for info in index.arrays:
+        dtypes.to_numpy(info.dtype)
+    for pack in index.packs:
+        if not DATA_FILE.fullmatch(pack.file):
+            raise ValueError(f"{pack.file!r} is not the name of a pack")
+        if not len(pack.arrays) == len(pack.cells) == len(pack.offsets) == len(pack.checksums):
+            raise ValueError("its columns differ in length")
+    return index
+
+
+def _check_envelope(data: bytes, where: str) -> None:
+    # The checksum comes first, so that a flipped bit in the version is damage and not a newer format.
+    if data[:_BODY] != _OPENING + checksums.digest(data[_BODY:]).encode():
+        raise ValueError("its checksum is wrong")
+    version = _decode(data, Envelope).version
+    if version > VERSION:
+        raise CheckpointError(
+            f"{where} has format version {version}, and this midrun reads up to version {VERSION}. "
+            "Upgrade midrun to read it."
+        )
+
+
+def _decode(data: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(str(error)) from error

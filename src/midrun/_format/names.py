@@ -1,0 +1,63 @@
+"""Leaf names: one segment for each step of the path, joined by "/", so that no two paths share a name."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+from urllib.parse import quote, unquote
+
+OWN = "@midrun"
+
+_SPECIAL = re.compile("^[#@]|[%/\ud800-\udfff]")
+
+
+def segment(key: Any) -> str:
+    """The segment for a plain dict key."""
+    if type(key) is not str:
+        return "#" + _escape(_spell(key))
+    return _escape(key) if key else "%"
+
+
+def string_key(segment: str) -> str:
+    """The inverse of `segment`, for one that does not start with "#"."""
+    return "" if segment == "%" else unquote(segment, errors="surrogatepass")
+
+
+def join(name: str, segment: str) -> str:
+    return f"{name}/{segment}" if name else segment
+
+
+def patterns(given: str | Iterable[str], argument: str) -> tuple[str, ...]:
+    listed = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not all(isinstance(pattern, str) for pattern in listed):
+        raise TypeError(f"{argument} takes patterns, such as ['model/head.*'] or '**'; got {given!r}.")
+    return listed
+
+
+def matcher(listed: Iterable[str]) -> Callable[[str], bool]:
+    """A test for names that match a pattern, or lie below one that does. `*` stops at "/"; `**` does not."""
+    if not listed:
+        return lambda name: False
+    wildcards = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*"}
+    options = (
+        "".join(wildcards.get(part, re.escape(part)) for part in re.split(r"(\*\*/|\*\*|\*)", pattern))
+        for pattern in listed
+    )
+    regex = re.compile(f"(?:{'|'.join(options)})(?:/.*)?", re.DOTALL)
+    return lambda name: regex.fullmatch(name) is not None
+
+
+def _escape(text: str) -> str:
+    if _SPECIAL.search(text) is None:
+        return text
+    return _SPECIAL.sub(lambda match: quote(match[0], safe="", errors="surrogatepass"), text)
+
+
+def _spell(key: Any) -> str:
+    """Like `repr`, but the same in every process and Python version."""
+    if type(key) is tuple:
+        return f"({','.join(map(_spell, key))})"
+    if type(key) is frozenset:
+        return f"{{{','.join(sorted(map(_spell, key)))}}}"
+    if type(key) is int and key.bit_length() > 1024:
+        return hex(key)
+    return ascii(key)

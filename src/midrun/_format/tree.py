@@ -1,0 +1,69 @@
+"""The saved tree. A node is a plain value, a branch, or the number of an array."""
+
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Struct
+
+from midrun._format import names, values
+
+Kind = Literal["dict", "ordered", "counter", "record", "list", "tuple", "deque"]
+
+MAPPINGS: dict[str, Callable[[Any], Any]] = {
+    "dict": dict,
+    "ordered": OrderedDict,
+    "counter": lambda items: Counter(dict(items)),
+    "record": dict,
+}
+SEQUENCES: dict[str, Callable[[Any], Any]] = {"list": list, "tuple": tuple, "deque": deque}
+
+
+class Value(Struct, tag="value", gc=False):
+    value: Any  # as `values.encode` gives it
+
+
+class PerProcess(Struct, tag="per-process", gc=False):
+    """Stands for a node that each process keeps in its own index."""
+
+
+class Branch(Struct, tag="branch", omit_defaults=True):
+    kind: Kind
+    items: "dict[str, Saved]"  # by segment
+    keys: dict[str, Any] = {}  # the encoded keys of those segments that start with "#"
+
+    def key(self, segment: str) -> Any:
+        return values.decode(self.keys[segment]) if segment in self.keys else names.string_key(segment)
+
+    def container(self, children: dict[str, Any]) -> Any:
+        """The built-in container that this branch loads as."""
+        if self.kind in SEQUENCES:
+            return SEQUENCES[self.kind](children.values())
+        return MAPPINGS[self.kind]((self.key(segment), child) for segment, child in children.items())
+
+
+Saved: TypeAlias = int | Value | Branch | PerProcess
+
+
+def leaves(node: Saved, name: str = "") -> Iterator[tuple[str, Saved]]:
+    """Each leaf with its name. A branch with no items counts as one."""
+    if type(node) is Branch and node.items:
+        for segment, child in node.items.items():
+            yield from leaves(child, names.join(name, segment))
+    else:
+        yield name, node
+
+
+def as_branch(node: Saved) -> Branch | None:
+    """The node as a branch, opening one level of a plain container; None if it is no container."""
+    if type(node) is Branch:
+        return node
+    value = values.decode(node.value) if type(node) is Value else None
+    if type(value) is dict:
+        keys = {names.segment(key): key for key in value}
+        items: dict[str, Saved] = {segment: Value(values.encode(value[key])) for segment, key in keys.items()}
+        return Branch("dict", items, {s: values.encode(key) for s, key in keys.items() if type(key) is not str})
+    if isinstance(value, list | tuple | deque):
+        kind: Any = type(value).__name__
+        return Branch(kind, {str(i): Value(values.encode(item)) for i, item in enumerate(value)})
+    return None

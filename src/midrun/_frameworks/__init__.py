@@ -1,0 +1,53 @@
+"""One adapter for each framework. It is imported only if the user has imported that framework.
+
+An adapter offers any of: `rule` and `last_rule` (see `_tree.walk.Rule`; the second comes after `state_dict`),
+`blank(saved)`, a target for an array of its origin, and `get_generators()` with `set_generators(states)`.
+"""
+
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from midrun._format.manifest import ArrayInfo
+from midrun._tree import builtin, host, registry
+from midrun._tree.nodes import Array
+from midrun._tree.walk import Handler, Walker
+
+# In order of precedence: the module whose presence wakes an adapter, and the adapter.
+_ADAPTERS = {"numpy": "python", "torch": "torch", "flax.nnx": "nnx", "grain": "grain", "jax": "jax"}
+
+
+def walker() -> Walker:
+    first = [builtin.exact, registry.rule, _own_node, *_offered("rule")]
+    return Walker([*first, builtin.stateful, *_offered("last_rule"), builtin.general])
+
+
+def blank(saved: ArrayInfo) -> Array:
+    """A target in the framework that the array came from, or in NumPy if that is not in use."""
+    framework = saved.origin.partition(":")[0]
+    if framework in ("torch", "jax") and framework in sys.modules:
+        array: Array = importlib.import_module(f"{__name__}.{framework}").blank(saved)
+        return array
+    return host.blank(saved)
+
+
+def get_generators() -> dict[str, Any]:
+    """The state of every global random generator in use, as plain values and NumPy arrays."""
+    return {name: state for get in _offered("get_generators") for name, state in get().items()}
+
+
+def set_generators(states: dict[str, Any]) -> None:
+    for set_states in _offered("set_generators"):
+        set_states(states)
+
+
+def _own_node(obj: Any) -> Handler | None:
+    """midrun's own live objects, which sit in a layer above this one."""
+    return getattr(type(obj), "_midrun_node", None)
+
+
+def _offered(name: str) -> list[Callable[..., Any]]:
+    awake = (adapter for module, adapter in _ADAPTERS.items() if sys.modules.get(module) is not None)
+    modules = (importlib.import_module(f"{__name__}.{adapter}") for adapter in awake)
+    return [getattr(module, name) for module in modules if hasattr(module, name)]

@@ -1,0 +1,185 @@
+"""JAX arrays as leaves: saved shard by shard, and restored onto the target's sharding."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from midrun._engine.window import HostWindow, Window
+from midrun._format import boxes, dtypes
+from midrun._format.boxes import Box, Index, Shape
+from midrun._format.manifest import ArrayInfo
+from midrun._tree import host
+from midrun._tree.nodes import Array, Node
+from midrun._tree.walk import Unsupported, Walker
+
+_KEY = "jax:key:"
+_WEAK = "jax:weak"
+
+
+def array_node(walker: Walker, obj: Any, name: str) -> Node:
+    if isinstance(obj, jax.core.Tracer):
+        raise Unsupported("is a tracer; save and load outside jit and other transformations")
+    dtype = obj.dtype
+    if isinstance(dtype, np.dtype):
+        if isinstance(obj, jax.ShapeDtypeStruct):
+            dtype = jax.dtypes.canonicalize_dtype(dtype)
+        if (stored := dtypes.from_numpy(dtype)) is not None:
+            return JaxArray(obj, stored, obj.shape)
+    elif jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        impl, words = _key_facts(dtype)
+        return JaxArray(obj, "uint32", (*obj.shape, *words), impl)
+    raise Unsupported(f"has dtype {dtype}, which has no bytes to save; leave it out")
+
+
+@cache
+def _key_facts(dtype: Any) -> tuple[Any, Shape]:
+    """The implementation of a key dtype, and the shape of one key's data."""
+    found = []
+
+    def look(key: jax.Array) -> jax.Array:
+        found.append(jax.random.key_impl(key))
+        return jax.random.key_data(key)
+
+    words = jax.eval_shape(look, jax.ShapeDtypeStruct((), dtype)).shape
+    return found[0], words
+
+
+class JaxArray(Array):
+    """A typed key counts as its uint32 data. With no `obj`, a target that is yet to be made."""
+
+    __slots__ = ("_buffers", "_impl", "_place", "_weak")
+
+    def __init__(self, obj: Any, dtype: str, shape: Shape, impl: Any = None) -> None:
+        self.obj, self.dtype, self.shape, self._impl = obj, dtype, shape, impl
+        self.alias = None if obj is None else id(obj)
+
+    @property
+    def origin(self) -> str:
+        return f"{_KEY}{self._impl}" if self._impl else _WEAK if self.obj.weak_type else "jax"
+
+    @property
+    def abstract(self) -> bool:
+        return not isinstance(self.obj, jax.Array) or self.obj.is_deleted()
+
+    def sources(self) -> Sequence[Window]:
+        if not isinstance(self.obj, jax.Array):
+            raise Unsupported("is a ShapeDtypeStruct, and has no values; save the real array")
+        if self.obj.is_deleted():
+            raise Unsupported("was donated or deleted; save the state that the step returned")
+        array = jax.random.key_data(self.obj) if self._impl else self.obj
+        if isinstance(array.sharding, jax.sharding.SingleDeviceSharding):
+            return [_source(array, None)]
+        if not array.is_fully_addressable:
+            raise Unsupported("lies partly on other processes, and midrun saves from one process")
+        shards = {_box(shard.index, self.shape): shard for shard in array.addressable_shards if shard.replica_id == 0}
+        if len(shards) == 1 or not array.size:
+            return [_source(array.addressable_data(0), None)]
+        return [_source(shard.data, box) for box, shard in shards.items()]
+
+    def objection(self, saved: ArrayInfo) -> str | None:
+        if self._impl and saved.origin.startswith(_KEY) and saved.origin != self.origin:
+            return f"saved a {saved.origin.removeprefix(_KEY)} key, target a {self._impl} key"
+        return None
+
+    def narrows(self, dtype: str) -> bool:
+        return bool(dtypes.category(dtype)) and jax.dtypes.canonicalize_dtype(dtypes.to_numpy(dtype)).name == self.dtype
+
+    def like(self, dtype: str, shape: Shape) -> Array:
+        return self if (dtype, shape) == (self.dtype, self.shape) else blank(ArrayInfo(dtype, shape, "jax"))
+
+    def open(self, saved: ArrayInfo, device: Any) -> Sequence[Window]:
+        # Weak types promote differently, so they are part of an exact resume.
+        from_jax = saved.origin.startswith("jax") or saved.origin == "number"
+        self._weak = saved.origin in (_WEAK, "number") if from_jax else getattr(self.obj, "weak_type", False)
+        self._weak = self._weak and not self._impl and dtypes.category(self.dtype) != "bool"
+        self._place = _placement(self.obj, device)
+        wanted = {boxes.whole(self.shape)}
+        if isinstance(self._place, jax.sharding.Sharding) and len(self._place.device_set) > 1:
+            wanted = {
+                _box(index, self.shape) for index in self._place.addressable_devices_indices_map(self.shape).values()
+            }
+        self._buffers = {box: _aligned(boxes.extent(box), self.dtype) for box in wanted}
+        return [
+            HostWindow(buffer, None if buffer.shape == self.shape else box) for box, buffer in self._buffers.items()
+        ]
+
+    def close(self, filled: Array) -> Any:
+        # On the CPU the array takes over these buffers, so they are never used again.
+        buffers, self._buffers = self._buffers, {}
+        if isinstance(self._place, jax.sharding.Sharding):
+            array = jax.make_array_from_callback(self.shape, self._place, lambda i: buffers[_box(i, self.shape)])
+        else:
+            [buffer] = buffers.values()
+            if self._place is None:
+                array = jax.device_put(buffer)
+            else:
+                with jax.default_device(self._place):
+                    array = jax.device_put(buffer)
+        if self._impl:
+            return jax.random.wrap_key_data(array, impl=self._impl)
+        if self._weak:
+            primitive = jax.lax.convert_element_type_p
+            return primitive.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+        return array
+
+
+def blank(saved: ArrayInfo) -> Array:
+    if not dtypes.category(saved.dtype):
+        return host.blank(saved)
+    impl = saved.origin.removeprefix(_KEY) if saved.origin.startswith(_KEY) else None
+    return JaxArray(None, jax.dtypes.canonicalize_dtype(dtypes.to_numpy(saved.dtype)).name, saved.shape, impl)
+
+
+def _placement(target: Any, device: Any) -> Any:
+    """A sharding to commit to; or a device, or None, for an array that jit remains free to move."""
+    sharding = getattr(target, "sharding", None)
+    if isinstance(sharding, jax.sharding.NamedSharding) and isinstance(sharding.mesh, jax.sharding.AbstractMesh):
+        # `eval_shape` under a mesh names its axes, but not its devices.
+        mesh = jax.sharding.get_mesh()
+        sharding = None if mesh.empty or sharding.mesh.empty else jax.sharding.NamedSharding(mesh, sharding.spec)
+    if sharding is None:
+        if isinstance(device, str):
+            platform, _, number = device.partition(":")
+            device = jax.local_devices(backend=platform)[int(number or 0)]
+        if isinstance(device, jax.Device):
+            return jax.sharding.SingleDeviceSharding(device)
+        return device if isinstance(device, jax.sharding.Sharding) else None
+    if isinstance(target, jax.Array) and not target.committed and len(sharding.device_set) == 1:
+        return next(iter(sharding.device_set))
+    return sharding
+
+
+def _box(index: Index | None, shape: Shape) -> Box:
+    return tuple(range(size)[part] for size, part in zip(shape, index or (), strict=True))
+
+
+def _aligned(shape: Shape, dtype: str) -> NDArray[Any]:
+    """Memory that `device_put` takes over without a copy, on the CPU."""
+    size = math.prod(shape) * dtypes.itemsize(dtype)
+    memory = np.empty(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(dtypes.to_numpy(dtype)).reshape(shape)
+
+
+def _source(array: jax.Array, box: Box | None) -> Window:
+    if next(iter(array.sharding.device_set)).platform == "cpu":
+        return HostWindow(np.asarray(array), box)
+    return DeviceWindow(array, box)
+
+
+class DeviceWindow(Window):
+    """Fetches one part at a time: `np.asarray` of the whole would stay cached on the array, a second copy."""
+
+    __slots__ = ("_array",)
+
+    def __init__(self, array: jax.Array, box: Box | None) -> None:
+        self._array, self.box, self.raw = array, box, None
+
+    def get(self, index: Index, out: NDArray[Any]) -> None:
+        with jax.transfer_guard("allow"):
+            np.copyto(out, np.asarray(jax.lax.dynamic_slice(self._array, [part.start for part in index], out.shape)))

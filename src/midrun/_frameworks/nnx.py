@@ -1,0 +1,22 @@
+"""Flax NNX: modules, optimizers and variables, updated in place."""
+
+from functools import partial
+from typing import Any
+
+from flax import nnx
+
+from midrun._tree.nodes import Mode, Node, Owner
+from midrun._tree.walk import Handler, Walker
+
+
+def rule(obj: Any) -> Handler | None:
+    return _variable if isinstance(obj, nnx.Variable) else _graph if isinstance(obj, nnx.Pytree) else None
+
+
+def _variable(walker: Walker, variable: Any, name: str) -> Node:
+    # The raw value, so that the variable's get and set hooks play no part.
+    return Owner(variable, walker.inner(variable, variable.get_raw_value(), name), variable.set_raw_value, Mode.PURE)
+
+
+def _graph(walker: Walker, obj: Any, name: str) -> Node:
+    return Owner(obj, walker.inner(obj, nnx.state(obj).raw_mapping, name), partial(nnx.update, obj), Mode.PURE)

@@ -1,0 +1,52 @@
+"""PyTorch."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from midrun._frameworks.torch.generators import generator_node, get_generators, set_generators
+from midrun._frameworks.torch.module import module_node
+from midrun._frameworks.torch.optimizer import optimizer_node
+from midrun._frameworks.torch.tensor import DTYPES, blank, tensor_handler
+from midrun._tree import builtin
+from midrun._tree.nodes import Mode, Node, Owner
+from midrun._tree.walk import Handler, Unsupported, Walker
+
+__all__ = ["blank", "get_generators", "last_rule", "rule", "set_generators"]
+
+
+def rule(obj: Any) -> Handler | None:
+    if isinstance(obj, torch.Tensor):
+        return tensor_handler(obj)
+    if isinstance(obj, torch.nn.Module):
+        return module_node
+    if isinstance(obj, torch.optim.Optimizer):
+        return optimizer_node
+    if isinstance(obj, torch.Generator):
+        return generator_node
+    if type(obj).__module__.startswith(("torch.optim.", "torch.amp.", "torch.cuda.amp.")) and builtin.stateful(obj):
+        # Schedulers and scalers take any state without a word, even that of another class.
+        return partial(builtin.state_dict_owner, closed=True)
+    if isinstance(obj, torch.dtype):
+        return partial(_by_name, lambda name: DTYPES[name.removeprefix("torch.")])
+    if isinstance(obj, torch.device):
+        return partial(_by_name, torch.device)
+    return None
+
+
+def last_rule(obj: Any) -> Handler | None:
+    return _bare_loader if isinstance(obj, DataLoader | _BaseDataLoaderIter) else None
+
+
+def _by_name(parse: Any, walker: Walker, obj: Any, name: str) -> Node:
+    return Owner(obj, walker.node(str(obj), name), parse, Mode.PURE, in_place=False)
+
+
+def _bare_loader(walker: Walker, obj: Any, name: str) -> Node:
+    raise Unsupported(
+        "is a bare DataLoader or its iterator, which has no position to save; "
+        "wrap it, loader = midrun.resumable(loader), then iterate over and save the wrapper"
+    )

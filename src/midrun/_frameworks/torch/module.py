@@ -1,0 +1,134 @@
+"""Modules: their `state_dict`, under the names of the plain module, read straight into its tensors."""
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from midrun._format import names
+from midrun._format.tree import Branch
+from midrun._frameworks.torch.tensor import Lazy
+from midrun._tree import builtin
+from midrun._tree.match import Matcher
+from midrun._tree.nodes import Array, Build, Group, Mode, Node, Owner
+from midrun._tree.walk import Unsupported, Walker
+
+# By class name, since importing their homes takes seconds: the attribute that holds the real module.
+_WRAPPERS = {
+    "OptimizedModule": "_orig_mod",
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+}
+# These hide that attribute from their `state_dict` themselves.
+_HIDDEN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def module_node(walker: Walker, module: Module, name: str) -> Node:
+    takes_keep_vars = "state_dict" not in vars(module) and type(module).state_dict is Module.state_dict
+    if takes_keep_vars or _takes(module.state_dict, "keep_vars"):
+        state = module.state_dict(keep_vars=True)
+    else:
+        state = module.state_dict()
+    members = list(_members(module, "", ""))
+    renamed = {prefix: plain for prefix, plain, _ in members}
+    wrapped = any(prefix != plain for prefix, plain in renamed.items())
+    by_segment, _ = builtin.segments([_plain_key(key, renamed) for key in state] if wrapped else state)
+    keys = dict(zip(by_segment, state, strict=True))
+    children = walker.children(module, zip(keys, state.values(), strict=True), name)
+    for segment, child in children.items():
+        if not isinstance(child, Array) or isinstance(child, Lazy) or segment.endswith("_extra_state"):
+            children[segment] = Owner(child.obj, child, _unchanged, Mode.OPAQUE, in_place=False)
+    return _ModuleNode(module, children, keys, getattr(state, "_metadata", None), members)
+
+
+class _ModuleNode(Group):
+    __slots__ = ("_keys", "_members", "_metadata", "_name")
+
+    def __init__(
+        self,
+        module: Module,
+        children: dict[str, Node],
+        keys: dict[str, str],
+        metadata: Any,
+        members: list[tuple[str, str, Module]],
+    ) -> None:
+        super().__init__(module, "record", children, _values, mode=Mode.LIVE)
+        self._keys, self._metadata, self._members = keys, metadata, members
+
+    def restore(self, matcher: Matcher, saved: Branch, name: str, mode: Mode) -> Build:
+        module: Module = self.obj
+        listed = {id(child.obj) for child in self.children.values()}
+        for _, plain, member in self._members:
+            for attributes in (member._parameters, member._buffers, vars(member)):
+                for attribute, value in attributes.items():
+                    if isinstance(value, torch.Tensor) and value.is_meta and id(value) not in listed:
+                        matcher.report.left_abstract(names.join(name, names.segment(plain + attribute)))
+        build = matcher.by_name(self, saved, name, mode)
+
+        def finish() -> Module:
+            state = OrderedDict((self._keys[segment], value) for segment, value in build().items())
+            # The tensors are filled; `load_state_dict` is slow, and only hooks and extra state need it.
+            if any(_has_own_loading(member) for _, _, member in self._members):
+                state._metadata = self._metadata  # type: ignore[attr-defined]
+                lenient = {"strict": False} if _takes(module.load_state_dict, "strict") else {}
+                with matcher.report.calling(name):
+                    module.load_state_dict(state, **lenient)
+            return module
+
+        return finish
+
+
+def _values(children: dict[str, Any], in_place: bool) -> dict[str, Any]:
+    return children
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _members(module: Module, prefix: str, plain: str) -> Iterator[tuple[str, str, Module]]:
+    """Each module, with the prefix of its keys in the `state_dict` and that prefix without wrappers."""
+    yield prefix, plain, module
+    if not module._modules:
+        return
+    bases = (base for base in type(module).__mro__ if base.__module__.startswith("torch."))
+    inner = next((_WRAPPERS[base.__name__] for base in bases if base.__name__ in _WRAPPERS), None)
+    for attribute, child in module._modules.items():
+        if child is not None:
+            step = "" if attribute in _HIDDEN else f"{attribute}."
+            yield from _members(child, prefix + step, plain if attribute == inner else plain + step)
+
+
+def _plain_key(key: str, renamed: dict[str, str]) -> str:
+    if not isinstance(key, str):
+        raise Unsupported(f"has the key {key!r} in its state_dict; a module's keys are strings")
+    end = len(key)
+    while (end := key.rfind(".", 0, end)) >= 0:
+        if key[: end + 1] in renamed:
+            return renamed[key[: end + 1]] + key[end + 1 :]
+    return key
+
+
+def _has_own_loading(module: Module) -> bool:
+    kind = type(module)
+    return bool(
+        module._load_state_dict_pre_hooks
+        or module._load_state_dict_post_hooks
+        or kind._load_from_state_dict is not Module._load_from_state_dict
+        or kind.load_state_dict is not Module.load_state_dict
+        or kind.set_extra_state is not Module.set_extra_state
+        or "load_state_dict" in vars(module)
+        # These may show copies, which were filled in place of the module's own tensors.
+        or module._state_dict_hooks
+        or kind._save_to_state_dict is not Module._save_to_state_dict
+        or kind.state_dict is not Module.state_dict
+        or "state_dict" in vars(module)
+    )
+
+
+def _takes(function: Any, keyword: str) -> bool:
+    parameters = inspect.signature(function).parameters
+    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())

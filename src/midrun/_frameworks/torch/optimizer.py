@@ -1,0 +1,308 @@
+"""Optimizers: hyperparameters, slots and gradients, each under the name of its parameter.
+
+opt/param_groups/0/lr
+opt/param_groups/0/params         {"model/fc.weight": "float32[8, 4]", ...}
+opt/state/model/fc.weight/exp_avg
+opt/grads/model/fc.weight
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from midrun._errors import warn
+from midrun._format import dtypes, names, tree, values
+from midrun._format.manifest import ArrayInfo
+from midrun._format.tree import Branch, Saved, Value
+from midrun._frameworks.torch import tensor
+from midrun._tree import builtin, host, nodes
+from midrun._tree.match import Matcher
+from midrun._tree.nodes import Array, Build, Group, Mode, Node, Plain
+from midrun._tree.walk import Walker
+
+_LARGE_GRADIENTS = 64 << 20
+_POSITIONAL = ("params", "param_names")
+_PUT_MODULE = "Optimizer slots go by their parameter's name in the state, so list the module there as it was listed."
+
+
+def optimizer_node(walker: Walker, optimizer: Optimizer, name: str) -> Node:
+    state = optimizer.state_dict()
+    if not _is_standard(optimizer, state):
+        return builtin.state_dict_owner(walker, optimizer, name)
+    node = _OptimizerNode(optimizer, state)
+    walker.defer(name, partial(node.expand, walker, name))
+    return node
+
+
+class _Parameter:
+    def __init__(self, value: torch.Tensor, number: Hashable, group: int, known_as: list[str]) -> None:
+        self.value, self.number, self.group, self.known_as = value, number, group, known_as
+        self.name = known_as[0]
+        self.dtype = str(value.dtype).removeprefix("torch.")
+        lazy = torch.nn.parameter.is_lazy(value)
+        self.shape = None if lazy else tuple(value.shape)
+        self.description = dtypes.describe(self.dtype, self.shape or ())
+
+
+class _OptimizerNode(Group):
+    __slots__ = ("_parameters", "_state")
+
+    warned = False
+
+    def __init__(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        super().__init__(optimizer, "record", {}, _unused, mode=Mode.LIVE)
+        self._state = state
+        self._parameters: list[_Parameter] = []
+
+    def expand(self, walker: Walker, name: str, root: Node) -> None:
+        known: dict[Hashable, list[str]] = defaultdict(list)
+        for leaf_name, leaf in _tensors(root, ""):
+            known[leaf.alias if isinstance(leaf, tensor.Tensor) else id(leaf.obj)].append(leaf_name)
+        groups: dict[str, Node] = {}
+        for index, (live, packed) in enumerate(zip(self.obj.param_groups, self._state["param_groups"], strict=True)):
+            members = []
+            for position, (value, number) in enumerate(zip(live["params"], packed["params"], strict=True)):
+                given = live["param_names"][position].replace("_orig_mod.", "") if "param_names" in live else None
+                fallback = names.segment(len(self._parameters) + position if given is None else given)
+                members.append(_Parameter(value, number, index, [*known.get(_identity(value), ()), fallback]))
+            self._parameters += members
+            settings = {key: value for key, value in packed.items() if key not in _POSITIONAL}
+            group = groups[str(index)] = walker.node(settings, names.join(name, f"param_groups/{index}"))
+            if isinstance(group, Group):
+                listing = {member.name: member.description for member in members}
+                group.children["params"] = Plain(listing, values.encode(listing))
+        slots, grads = _branch(), _branch()
+        others = dict(self._state["state"])
+        for parameter in self._parameters:
+            if parameter.number in others:
+                node = walker.node(others.pop(parameter.number), names.join(name, f"state/{parameter.name}"))
+                _insert(slots, parameter.name, node)
+            if (grad := _gradient(parameter.value)) is not None:
+                _insert(grads, parameter.name, walker.node(grad, names.join(name, f"grads/{parameter.name}")))
+        self.children = {"param_groups": Group(None, "list", groups, _unused), "state": slots, "grads": grads}
+        extra = {key: value for key, value in self._state.items() if key not in ("state", "param_groups")}
+        if others:
+            extra["state"] = others
+        if extra:
+            self.children["extra"] = walker.node(extra, names.join(name, "extra"))
+
+    def on_save(self) -> None:
+        size = sum(leaf.obj.nbytes for _, leaf in nodes.leaves(self.children["grads"]) if isinstance(leaf, Array))
+        if size > _LARGE_GRADIENTS and not _OptimizerNode.warned:
+            _OptimizerNode.warned = True
+            warn(
+                f"saving {size >> 20} MiB of gradients with the optimizer. Unless they are still being "
+                "accumulated, call zero_grad() before the save to avoid that cost."
+            )
+
+    def restore(self, matcher: Matcher, saved: Branch, name: str, mode: Mode) -> Build:
+        saved_groups = _find(saved, "param_groups")
+        if type(saved_groups) is not Branch or len(saved_groups.items) != len(self.obj.param_groups):
+            count = len(saved_groups.items) if type(saved_groups) is Branch else "no"
+            problem = f"saved {count} parameter groups, target {len(self.obj.param_groups)}"
+            matcher.report.add(names.join(name, "param_groups"), problem)
+            return lambda: None
+        matcher.new_scope()
+        settings = [self._settings(matcher, saved, name, index) for index in range(len(saved_groups.items))]
+        existing = {leaf_name: leaf for leaf_name, leaf in nodes.leaves(self, name) if isinstance(leaf, tensor.Tensor)}
+        slots: dict[_Parameter, Build] = {}
+        grads: dict[_Parameter, Build] = {}
+        pairs = self._pair(matcher, saved, name)
+        for parameter, (saved_name, saved_dtype) in pairs.items():
+            place = partial(self._place, existing, parameter, saved_dtype)
+            for part, builds in (("state", slots), ("grads", grads)):
+                if (node := _find(saved, f"{part}/{saved_name}")) is not None:
+                    builds[parameter] = matcher.as_saved(node, names.join(name, f"{part}/{parameter.name}"), place)
+        extra: Build = dict
+        if (node := _find(saved, "extra")) is not None:
+            template = self.children.get("extra", Plain(None, None))
+            extra = matcher.match(template, node, names.join(name, "extra"), Mode.OPAQUE)
+        matcher.new_scope()
+
+        def finish() -> Optimizer:
+            restored = {parameter: build() for parameter, build in slots.items()}
+            # Parameters that the checkpoint is allowed to lack keep what they have.
+            state = self._state["state"]
+            restored |= {p: state[p.number] for p in self._parameters if p not in pairs and p.number in state}
+            arguments = restored, [build() for build in settings], extra()
+            with matcher.report.calling(name):
+                self._install(*arguments)
+                for parameter in pairs:
+                    if parameter.value.is_leaf:
+                        parameter.value.grad = grads[parameter]() if parameter in grads else None
+            return self.obj  # type: ignore[no-any-return]
+
+        return finish
+
+    def _settings(self, matcher: Matcher, saved: Branch, name: str, index: int) -> Build:
+        """One group's hyperparameters. Schedulers add some, so the checkpoint may have more than the target."""
+        path = f"param_groups/{index}"
+        group, target = _find(saved, path), self.children["param_groups"].children[str(index)]  # type: ignore[attr-defined]
+        if type(group) is not Branch:
+            matcher.missing(target, names.join(name, path))
+            return dict
+        builds = {}
+        for segment in (group.items | target.children).keys() - {"params"}:
+            leaf_name = names.join(name, f"{path}/{segment}")
+            if segment not in group.items:
+                matcher.missing(target.children[segment], leaf_name)
+            elif segment in target.children:
+                builds[segment] = matcher.match(target.children[segment], group.items[segment], leaf_name, Mode.PURE)
+            else:
+                builds[segment] = matcher.as_saved(group.items[segment], leaf_name)
+        return lambda: {group.key(segment): builds[segment]() for segment in group.items if segment in builds}
+
+    def _pair(self, matcher: Matcher, saved: Branch, name: str) -> dict[_Parameter, tuple[str, str]]:
+        """The saved name and dtype of each parameter that the checkpoint has."""
+        report, pairs = matcher.report, {}
+        listed: dict[str, tuple[int, str]] = {}
+        for index in range(len(self.obj.param_groups)):
+            if type(node := _find(saved, f"param_groups/{index}/params")) is Value:
+                listed |= {key: (index, text) for key, text in matcher.reader.decode(node.value).items()}
+        unclaimed = dict.fromkeys(listed)
+        for parameter in self._parameters:
+            leaf_name = names.join(name, f"state/{parameter.name}")
+            saved_name = next((known for known in parameter.known_as if known in listed), None)
+            if saved_name is None:
+                if not report.may_miss(leaf_name) and not report.may_miss(parameter.name):
+                    report.add(leaf_name, "the saved optimizer has no such parameter", _PUT_MODULE)
+                continue
+            unclaimed.pop(saved_name, None)
+            group, description = listed[saved_name]
+            dtype = description.partition("[")[0]
+            in_state = len(parameter.known_as) > 1  # then its own leaf reports a wrong shape or dtype
+            wanted = dtypes.describe(dtype if matcher.fills.cast else parameter.dtype, parameter.shape or ())
+            if group != parameter.group:
+                report.add(leaf_name, f"saved in parameter group {group}, now in group {parameter.group}")
+            elif not in_state and description != wanted:
+                report.add(leaf_name, f"saved for a parameter {description}, target {parameter.description}")
+            elif not in_state and parameter.value.is_meta:
+                report.left_abstract(leaf_name)
+            pairs[parameter] = saved_name, dtype
+        for saved_name in unclaimed:
+            leaf_name = names.join(name, f"state/{saved_name}")
+            if not report.may_skip(leaf_name) and not report.may_skip(saved_name):
+                report.add(leaf_name, "the target optimizer has no such parameter", _PUT_MODULE)
+        return pairs
+
+    def _place(
+        self,
+        existing: dict[str, tensor.Tensor],
+        parameter: _Parameter,
+        saved_dtype: str,
+        name: str,
+        info: ArrayInfo,
+    ) -> Array:
+        """Where a slot or gradient goes: into the one that is there, or beside its parameter."""
+        if not info.origin.startswith("torch"):
+            return host.blank(info)
+        value, group = parameter.value, self.obj.param_groups[parameter.group]
+        # Step counts and the like stay on the host, unless the whole step runs on the device.
+        counter = not info.shape and (parameter.shape != () or name.endswith("/step"))
+        dtype = parameter.dtype if info.dtype == saved_dtype and not counter else info.dtype
+        old = existing.get(name)
+        if old is not None and (old.dtype, old.shape) == (dtype, info.shape) and not old.abstract:
+            return old
+        on_host = counter and info.origin == "torch:cpu" and not (group.get("capturable") or group.get("fused"))
+        device = "cpu" if on_host else None if value.is_meta else value.device
+        return tensor.new(dtype, info.shape, device, value if info.shape == parameter.shape else None)
+
+    def _install(self, slots: dict[_Parameter, Any], settings: list[dict[str, Any]], extra: dict[str, Any]) -> None:
+        optimizer: Optimizer = self.obj
+        others = extra.pop("state", {})
+        if _has_own_loading(optimizer):
+            groups = [old | new for old, new in zip(self._state["param_groups"], settings, strict=True)]
+            state = {parameter.number: value for parameter, value in slots.items()} | others
+            optimizer.load_state_dict({"state": state, "param_groups": groups, **extra})
+            for parameter, loaded in slots.items():
+                _undo_casts(optimizer.state.get(parameter.value), loaded, parameter.value.dtype)
+        else:
+            # `load_state_dict` would cast every slot to its parameter's dtype, and mangle strings.
+            optimizer.state.clear()
+            optimizer.state.update({parameter.value: value for parameter, value in slots.items()} | others)
+            for group, new in zip(optimizer.param_groups, settings, strict=True):
+                group.update(new)
+        # Or a scheduler that steps first after a resume would warn that the optimizer never has.
+        optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def _is_standard(optimizer: Optimizer, state: Any) -> bool:
+    try:
+        sizes = [len(group["params"]) for group in state["param_groups"]]
+        return isinstance(state["state"], dict) and sizes == [len(g["params"]) for g in optimizer.param_groups]
+    except (TypeError, LookupError, AttributeError):
+        return False
+
+
+def _has_own_loading(optimizer: Optimizer) -> bool:
+    kind = type(optimizer)
+    return bool(
+        kind.load_state_dict is not Optimizer.load_state_dict
+        or not kind.__setstate__.__module__.startswith("torch.optim.")
+        or getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None)
+        or getattr(optimizer, "_optimizer_load_state_dict_post_hooks", None)
+    )
+
+
+def _undo_casts(installed: Any, loaded: Any, dtype: torch.dtype) -> None:
+    if isinstance(installed, dict) and isinstance(loaded, dict):
+        for key, value in loaded.items():
+            now = installed.get(key)
+            cast = torch.is_tensor(now) and torch.is_tensor(value) and now.dtype == dtype != value.dtype
+            if cast or (isinstance(value, str) and key in installed):
+                installed[key] = value
+
+
+def _tensors(node: Node, name: str) -> list[tuple[str, Array]]:
+    """Tensors by name: first those in modules and containers, then those that other objects show."""
+    direct: list[tuple[str, Array]] = []
+    owned: list[tuple[str, Array]] = []
+    stack = [(node, name, direct)]
+    while stack:
+        node, name, found = stack.pop()
+        if isinstance(node, tensor.Tensor | tensor.Lazy):
+            found.append((name, node))
+        elif isinstance(node, nodes.Owner):
+            stack.append((node.inner, name, owned))
+        elif isinstance(node, Group) and not isinstance(node, _OptimizerNode):
+            stack += [(child, names.join(name, segment), found) for segment, child in reversed(node.children.items())]
+    return direct + owned
+
+
+def _identity(value: torch.Tensor) -> Hashable:
+    try:
+        return tensor.alias(value)
+    except (RuntimeError, ValueError):
+        return id(value)
+
+
+def _gradient(value: torch.Tensor) -> torch.Tensor | None:
+    return value.grad if value.is_leaf or value.retains_grad else None
+
+
+def _unused(children: dict[str, Any], in_place: bool) -> None:
+    raise AssertionError("the optimizer restores its own parts")
+
+
+def _branch() -> Group:
+    return Group(None, "dict", {}, _unused)
+
+
+def _insert(group: Group, path: str, node: Node) -> None:
+    *parents, last = path.split("/")
+    for segment in parents:
+        if segment not in group.children:
+            group.children[segment] = _branch()
+        group = group.children[segment]  # type: ignore[assignment]
+    group.children[last] = node
+
+
+def _find(node: Saved | None, path: str) -> Saved | None:
+    for segment in path.split("/"):
+        branch = None if node is None else tree.as_branch(node)
+        node = branch.items.get(segment) if branch else None
+    return node

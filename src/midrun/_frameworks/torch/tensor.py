@@ -1,0 +1,224 @@
+"""Tensors as leaves."""
+
+import ctypes
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from midrun._engine.window import Pinner, Window
+from midrun._errors import warn
+from midrun._format import dtypes
+from midrun._format.boxes import Box, Index, Shape
+from midrun._format.manifest import ArrayInfo
+from midrun._tree import host
+from midrun._tree.nodes import Array, Node
+from midrun._tree.walk import Handler, Unsupported, Walker, type_name
+
+DTYPES: dict[str, torch.dtype] = {
+    name: dtype for name in dtypes.NAMES if isinstance(dtype := getattr(torch, name, None), torch.dtype)
+}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# Bytes move as integers, because the rarer dtypes have no copy kernel.
+_CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+
+
+class TensorWindow(Window):
+    __slots__ = ("_stream", "tensor")
+
+    def __init__(self, tensor: torch.Tensor, box: Box | None = None) -> None:
+        self.tensor, self.box, self.raw = tensor, box, None
+        self._stream: Any = None
+        if not tensor.is_cpu:
+            # Copies run on other threads, and must queue behind the work of this one.
+            if tensor.is_cuda:
+                self._stream = torch.cuda.current_stream(tensor.device)
+            elif (device := torch.accelerator.current_accelerator()) and device.type == tensor.device.type:
+                torch.accelerator.synchronize(tensor.device)
+        elif tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
+            # Not `.numpy()`, which would forbid resizing the tensor for good, and knows few dtypes.
+            self.raw = memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+
+    def get(self, index: Index, out: NDArray[Any]) -> None:
+        with self._on_stream(), torch.inference_mode():
+            part = self._carrier()[index]
+            _wrap(out, part).copy_(part)
+
+    def put(self, index: Index, values: NDArray[Any]) -> None:
+        with self._on_stream(), torch.inference_mode():
+            part = self._carrier()[index]
+            part.copy_(_wrap(np.require(values, requirements=["C", "A", "W"]), part))
+
+    def pinner(self) -> Pinner | None:
+        return _CudaPinner() if self.tensor.is_cuda else None
+
+    def _carrier(self) -> torch.Tensor:
+        tensor = self.tensor.detach()
+        return tensor if tensor.is_conj() or tensor.is_neg() else tensor.view(_CARRIERS[tensor.itemsize])
+
+    def _on_stream(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+
+
+def _wrap(array: NDArray[Any], like: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(array.reshape(-1).view(np.uint8)).view(like.dtype).view(like.shape)
+
+
+class _CudaPinner(Pinner):
+    def pin(self, address: int, size: int) -> None:
+        portable = 1  # pinned for every device
+        status = torch.cuda.cudart().cudaHostRegister(address, size, portable)
+        self._pinned = int(status) == 0
+        if not self._pinned:
+            warn(f"could not pin {size >> 20} MiB of staging memory ({status}); saves will stall for longer.")
+
+    def unpin(self, address: int) -> None:
+        if self._pinned:
+            torch.cuda.cudart().cudaHostUnregister(address)
+
+
+def alias(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors that are the same view of the same memory."""
+    pointer = tensor.data_ptr()
+    if tensor.is_cpu and pointer and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
+        return pointer, tensor.dtype, tensor.shape
+    view = (tensor.storage_offset(), tensor.stride(), tensor.is_conj(), tensor.is_neg())
+    return tensor.untyped_storage()._cdata, tensor.dtype, tensor.shape, view
+
+
+class Tensor(Array):
+    __slots__ = ("_values",)
+
+    def __init__(self, tensor: torch.Tensor, dtype: str) -> None:
+        self.obj, self.dtype, self.shape, self.alias = tensor, dtype, tuple(tensor.shape), alias(tensor)
+
+    @property
+    def origin(self) -> str:
+        return "torch:cpu" if self.obj.is_cpu else f"torch:{self.obj.device.type}"
+
+    @property
+    def abstract(self) -> bool:
+        return bool(self.obj.is_meta)
+
+    @property
+    def in_place(self) -> bool:
+        return True
+
+    @property
+    def repeats(self) -> tuple[int, ...]:
+        if self.obj.is_contiguous() or self.obj.is_meta:
+            return ()
+        return tuple(axis for axis, stride in enumerate(self.obj.stride()) if stride == 0 and self.shape[axis] > 1)
+
+    def sources(self) -> Sequence[Window]:
+        if self.obj.is_meta:
+            raise Unsupported("is on the meta device, and has no values; materialize it first")
+        return [TensorWindow(self.obj)]
+
+    def like(self, dtype: str, shape: Shape) -> Array:
+        return new(dtype, shape, None if self.obj.is_meta else self.obj.device)
+
+    def open(self, saved: ArrayInfo, device: Any) -> Sequence[Window]:
+        tensor = self.obj
+        if tensor.is_meta:
+            tensor = self._values = torch.empty_like(tensor, device=device or "cpu", requires_grad=False)
+        elif repeats := self.repeats:
+            box = tuple(range(1 if axis in repeats else size) for axis, size in enumerate(self.shape))
+            return [TensorWindow(tensor.detach()[tuple(slice(len(axis)) for axis in box)], box)]
+        return [TensorWindow(tensor)]
+
+    def close(self, filled: Array) -> Any:
+        tensor = self.obj
+        if tensor.is_meta:
+            assert isinstance(filled, Tensor)
+            # Swapped, so that optimizers and tied modules go on holding the same object.
+            real = torch.Tensor._make_subclass(type(tensor), filled._values, tensor.requires_grad)
+            real.__dict__.update(tensor.__dict__)
+            torch.utils.swap_tensors(tensor, real)
+        else:
+            # The bytes went in behind autograd's back.
+            torch.autograd.graph.increment_version(tensor)
+        return tensor
+
+
+class _New(Array):
+    __slots__ = ("_device", "_strides_of")
+
+    def __init__(self, dtype: str, shape: Shape, device: Any, strides_of: torch.Tensor | None) -> None:
+        self.obj, self.dtype, self.shape, self.alias = None, dtype, shape, None
+        self._device, self._strides_of = device, strides_of
+
+    def open(self, saved: ArrayInfo, device: Any) -> Sequence[Window]:
+        dtype, device = DTYPES[self.dtype], self._device or device or "cpu"
+        with torch.inference_mode(False):
+            if self._strides_of is None:
+                self.obj = torch.empty(self.shape, dtype=dtype, device=device)
+            else:
+                self.obj = torch.empty_like(self._strides_of, dtype=dtype, device=device, requires_grad=False)
+        return [TensorWindow(self.obj)]
+
+    def close(self, filled: Array) -> Any:
+        return self.obj
+
+
+def new(dtype: str, shape: Shape, device: Any, strides_of: torch.Tensor | None = None) -> Array:
+    """A tensor that is yet to be made; with no `device`, on the one that the load was given."""
+    if dtype not in DTYPES:
+        return host.blank(ArrayInfo(dtype, shape, "numpy"))
+    return _New(dtype, shape, device, strides_of)
+
+
+def blank(saved: ArrayInfo) -> Array:
+    kind, accelerator = saved.origin.removeprefix("torch:"), torch.accelerator.current_accelerator()
+    present = accelerator is not None and accelerator.type == kind and torch.accelerator.is_available()
+    return new(saved.dtype, saved.shape, kind if present else "cpu")
+
+
+def tensor_handler(sample: torch.Tensor) -> Handler:
+    if torch.nn.parameter.is_lazy(sample):
+        return lambda walker, obj, name: Lazy(obj)
+    return _tensor if type(sample).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ else _subclass
+
+
+def _tensor(walker: Walker, tensor: torch.Tensor, name: str) -> Node:
+    dtype = _NAMES.get(tensor.dtype)
+    if dtype is None:
+        raise Unsupported(f"has dtype {tensor.dtype}; save its int_repr(), scale and zero point")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise Unsupported("is not dense; call to_dense(), or for a gradient call zero_grad() before the save")
+    try:
+        freed = not tensor.untyped_storage().nbytes() and tensor.numel()
+    except (NotImplementedError, RuntimeError):
+        raise Unsupported("has no memory of its own; save outside vmap, grad and compile") from None
+    if freed:
+        raise Unsupported("has had its memory freed; save when the tensor is in place")
+    return Tensor(tensor, dtype)
+
+
+def _subclass(walker: Walker, tensor: torch.Tensor, name: str) -> Node:
+    raise Unsupported(f"is a {type_name(tensor)}, a tensor subclass; call midrun.register for its type")
+
+
+class Lazy(Array):
+    """A lazy module's parameter before the first forward. Its module gives it the saved shape."""
+
+    __slots__ = ()
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.obj, self.dtype, self.shape, self.alias = tensor, _NAMES[tensor.dtype], (0,), None
+
+    @property
+    def origin(self) -> str:
+        return "torch:cpu"
+
+    def sources(self) -> Sequence[Window]:
+        raise Unsupported("is not initialized yet; run its lazy module once before the save")
+
+    def objection(self, saved: ArrayInfo) -> str | None:
+        return "is not initialized; load it as a part of its module"
+
+    def like(self, dtype: str, shape: Shape) -> Array:
+        return new(dtype, shape, None)

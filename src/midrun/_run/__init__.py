@@ -1,0 +1,1 @@
+"""A run: numbered steps in one folder, and the `Checkpointer` that writes them."""

@@ -1,0 +1,56 @@
+"""One job at a time on another thread, whose failure is never lost."""
+
+import os
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable
+
+
+class Background:
+    def __init__(self) -> None:
+        self._done = threading.Event()
+        self._done.set()
+        self._failures: list[BaseException] = []
+        self._process = os.getpid()
+        # At exit this runs after Python has waited for the thread.
+        weakref.finalize(self, _print, self._failures, self._process)
+
+    def start(self, job: Callable[[], None]) -> None:
+        done = threading.Event()
+
+        def work() -> None:
+            try:
+                job()
+            except BaseException as error:
+                self._failures.append(error)
+            finally:
+                done.set()
+
+        self._done, self._process = done, os.getpid()
+        try:
+            threading.Thread(target=work, name="midrun-save", daemon=False).start()
+        except RuntimeError:
+            # Some Python versions start no thread during exit.
+            work()
+
+    def wait(self) -> None:
+        # A forked child has the event, but not the thread that would set it.
+        if self._process == os.getpid():
+            self._done.wait()
+        self.raise_failure()
+
+    def raise_failure(self) -> None:
+        if self._failures:
+            raise self._failures.pop(0)
+
+    def is_idle(self) -> bool:
+        return self._done.is_set() or self._process != os.getpid()
+
+
+def _print(failures: list[BaseException], process: int) -> None:
+    if process == os.getpid():
+        for error in failures:
+            print("midrun: a background save failed, and no later call raised it:", file=sys.stderr)
+            traceback.print_exception(error)

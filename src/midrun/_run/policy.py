@@ -1,0 +1,96 @@
+"""When a save is due, and which steps are kept."""
+
+import math
+import operator
+import re
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+_UNITS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+
+
+def whole_number(value: Any, argument: str, least: int) -> int:
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{argument} must be a whole number; got a {type(value).__name__}.") from None
+    if number < least:
+        raise ValueError(f"{argument} must be at least {least}; got {number}.")
+    return number
+
+
+class Schedule:
+    def __init__(self, every: int | str) -> None:
+        self._steps, self._seconds = 0, math.inf
+        if isinstance(every, str):
+            match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z]+)\s*", every)
+            if match is None or match[2] not in _UNITS or not float(match[1]):
+                raise ValueError(
+                    f"every is a number of steps or a duration such as '30s', '10min' or '2h'; got {every!r}."
+                )
+            self._seconds = float(match[1]) * _UNITS[match[2]]
+        else:
+            self._steps = whole_number(every, "every", 1)
+        self.restart()
+
+    def restart(self) -> None:
+        self._since = time.monotonic()
+
+    def is_due(self, step: int) -> bool:
+        return step % self._steps == 0 if self._steps else time.monotonic() - self._since >= self._seconds
+
+
+class Retention:
+    """With no rule, everything is kept. Otherwise the newest step, and what any rule names."""
+
+    def __init__(self, keep: int | None, keep_every: int | None, keep_best: tuple[str, str, int] | None) -> None:
+        self.active = (keep, keep_every, keep_best) != (None, None, None)
+        self._newest = 1 if keep is None else whole_number(keep, "keep", 1)
+        self._every = None if keep_every is None else whole_number(keep_every, "keep_every", 1)
+        self.metric: str | None = None
+        if keep_best is not None:
+            match keep_best:
+                case (str(metric), "min" | "max" as direction, count):
+                    self.metric, self._sign = metric, 1 if direction == "min" else -1
+                    self._best = whole_number(count, "keep_best's count", 1)
+                case _:
+                    raise ValueError(
+                        f"keep_best is (metric, 'min' or 'max', count), as in ('loss', 'min', 2); got {keep_best!r}."
+                    )
+
+    def wants(self, step: int, metrics: Mapping[str, Any] | None) -> bool:
+        """Whether a rule would keep this step, which makes it due."""
+        return (self._every is not None and step % self._every == 0) or (metrics is not None and self.metric in metrics)
+
+    def doomed(self, steps: list[int], metrics_of: Callable[[int], Mapping[str, float] | None]) -> list[int]:
+        """`metrics_of` gives None for a step that cannot be read. That one might be the best, and stays."""
+        kept = set(steps[-self._newest :])
+        if self._every is not None:
+            kept |= {step for step in steps if step % self._every == 0}
+        if self.metric is not None:
+            ranked = []
+            for step in steps:
+                if (metrics := metrics_of(step)) is None:
+                    kept.add(step)
+                elif not math.isnan(score := metrics.get(self.metric, math.nan)):
+                    ranked.append((self._sign * score, step))
+            kept |= {step for _, step in sorted(ranked)[: self._best]}
+        return [step for step in steps if step not in kept]
+
+
+def as_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    numbers = {}
+    for name, value in (metrics or {}).items():
+        try:
+            if not isinstance(name, str) or isinstance(value, str | bytes):
+                raise TypeError
+            numbers[name] = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError):
+            raise TypeError(
+                f"metrics maps names to single numbers; got {name!r}: a {type(value).__name__}. "
+                "Reduce it to one number, or put it in the state."
+            ) from None
+    return numbers

@@ -1,0 +1,86 @@
+"""A whole state, to a snapshot and back from a checkpoint."""
+
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from midrun import _frameworks
+from midrun._engine.reader import Reader
+from midrun._engine.snapshot import Snapshot
+from midrun._errors import Damaged, explained
+from midrun._format import names
+from midrun._format.tree import Saved
+from midrun._tree import host, nodes
+from midrun._tree.fill import Fills
+from midrun._tree.flatten import flatten
+from midrun._tree.match import Matcher
+from midrun._tree.report import Report
+
+
+@dataclass
+class Matching:
+    """The keywords that `load` and `resume` share."""
+
+    allow_missing: str | Iterable[str] = ()
+    allow_unused: str | Iterable[str] = ()
+    cast: bool = False
+    device: Any = None
+
+    def __post_init__(self) -> None:
+        self.allow_missing = names.patterns(self.allow_missing, "allow_missing")
+        self.allow_unused = names.patterns(self.allow_unused, "allow_unused")
+        if not isinstance(self.cast, bool):
+            raise TypeError(f"cast is True or False; got {self.cast!r}.")
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Our many short-lived objects would set off a full collection, which with torch loaded takes 0.1 s."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def capture(state: Any, own: Any = None) -> Snapshot:
+    root = _frameworks.walker().walk(state, "saved")
+    return flatten(root, None if own is None else _frameworks.walker().walk(own, "saved"))
+
+
+def read_tree(reader: Reader, saved: Saved, name: str = "") -> Any:
+    """A saved tree with no target: arrays as NumPy, records as dicts."""
+    with explained(f"read {reader.folder}"):
+        report = Report(str(reader.folder), (), ())
+        fills = Fills(reader, report, cast=False)
+        build = Matcher(reader, report, fills, host.blank).as_saved(saved, name, records=True)
+        fills.prepare(None, verify_first=False)
+        fills.read()
+        fills.close()
+        return build()
+
+
+def restore(reader: Reader, into: Any, matching: Matching, *, resuming: bool = False) -> Any:
+    """Check everything, then read everything, and only then run the owners' own code."""
+    target = _frameworks.walker().walk(into, "restored")
+    report = Report(str(reader.folder), matching.allow_missing, matching.allow_unused)
+    fills = Fills(reader, report, matching.cast)
+    with explained(f"read {reader.folder}", "Nothing was changed."):
+        build = Matcher(reader, report, fills, _frameworks.blank).root(target, reader.tree, every_entry=resuming)
+        report.check(nodes.leaves(target))
+        fills.check_values()
+        report.check(nodes.leaves(target))
+        # A fallback overwrites all that a damaged step wrote, except the leaves that it is allowed to lack.
+        fills.prepare(matching.device, verify_first=resuming and bool(matching.allow_missing))
+    changes = fills.changes_target()
+    try:
+        with explained(f"read {reader.folder}", "The target is partly restored." if changes else ""):
+            fills.read()
+    except Damaged as damage:
+        raise Damaged(damage.finding, changes) from None
+    fills.close()
+    return build()

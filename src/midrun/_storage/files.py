@@ -1,0 +1,150 @@
+"""Large local files: direct I/O where it works and pays, ordinary I/O otherwise."""
+
+import ctypes
+import errno
+import mmap
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+
+from midrun._storage import memory
+
+if sys.platform != "win32":
+    import fcntl
+
+_DIRECT = getattr(os, "O_DIRECT", 0)
+BINARY = getattr(os, "O_BINARY", 0)
+UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+
+
+def sync(descriptor: int) -> None:
+    if sys.platform == "darwin":
+        # There, fsync leaves the data in the drive's cache.
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
+class _File:
+    def __init__(self, path: str, flags: int) -> None:
+        self._descriptor = os.open(path, flags | BINARY, 0o666)
+        self._direct = False
+        self._seeking = threading.Lock()
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    def _set_direct(self, direct: bool) -> None:
+        if sys.platform != "win32" and _DIRECT:
+            # A file system may refuse here, or only at the first transfer.
+            with suppress(OSError):
+                fcntl.fcntl(self._descriptor, fcntl.F_SETFL, _DIRECT if direct else 0)
+                self._direct = direct
+
+    def _transfer(self, call: Callable[[memoryview, int], int], view: memoryview, offset: int, least: int) -> int:
+        """Move at least `least` bytes, unless the file ends first."""
+        done = 0
+        while done < least:
+            direct = self._direct
+            try:
+                count = call(view[done:], offset + done)
+            except OSError as error:
+                if direct and error.errno in UNSUPPORTED:
+                    self._set_direct(False)
+                    if not self._direct:
+                        continue
+                raise
+            if count == 0:
+                break
+            done += count
+        return done
+
+
+class FileWriter(_File):
+    """A new file of a known size, written from any number of threads."""
+
+    def __init__(self, path: str, size: int) -> None:
+        super().__init__(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+        self._size = size
+        try:
+            # A full disk shows at once, and writes that do not extend the file can run side by side.
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(self._descriptor, 0, memory.round_up(size))
+        except OSError as error:
+            if error.errno not in UNSUPPORTED:
+                self.close()
+                raise
+        self._set_direct(True)
+
+    def write(self, offset: int, view: memoryview) -> None:
+        """The offset and the view's address and length are whole pages."""
+        if self._transfer(self._write_once, view, offset, len(view)) < len(view):
+            raise OSError(errno.EIO, "The file system accepted no bytes")
+
+    def finish(self) -> None:
+        os.ftruncate(self._descriptor, self._size)
+        sync(self._descriptor)
+        self.close()
+
+    def _write_once(self, view: memoryview, offset: int) -> int:
+        if hasattr(os, "pwrite"):
+            return os.pwrite(self._descriptor, view, offset)
+        with self._seeking:
+            os.lseek(self._descriptor, offset, os.SEEK_SET)
+            return os.write(self._descriptor, view)
+
+
+class FileReader(_File):
+    """One thread's reads from one range of a file. Raises `EOFError` if the file ends early."""
+
+    def __init__(self, path: str, start: int, stop: int) -> None:
+        super().__init__(path, os.O_RDONLY)
+        # Cached bytes go fastest straight into their targets; others, around the cache into `scratch`.
+        self.cached = not _DIRECT or _in_page_cache(self._descriptor, start, stop)
+        if not self.cached:
+            self._set_direct(True)
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        """For a range that is `cached`."""
+        if self._transfer(self._read_once, target, offset, len(target)) < len(target):
+            raise EOFError
+
+    def read(self, start: int, stop: int, scratch: memoryview) -> memoryview:
+        """`scratch` is page-aligned, with two pages to spare."""
+        lead = start % memory.PAGE
+        end = lead + stop - start
+        if self._transfer(self._read_once, scratch[: memory.round_up(end)], start - lead, end) < end:
+            raise EOFError
+        return scratch[lead:end]
+
+    def _read_once(self, view: memoryview, offset: int) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self._descriptor, [view], offset)
+        os.lseek(self._descriptor, offset, os.SEEK_SET)
+        data = os.read(self._descriptor, len(view))
+        view[: len(data)] = data
+        return len(data)
+
+
+def _in_page_cache(descriptor: int, start: int, stop: int) -> bool:
+    """Whether the page in the middle of the range is cached. Asking does not read it."""
+    middle = (start + stop) // 2
+    try:
+        with mmap.mmap(descriptor, 1, access=mmap.ACCESS_COPY, offset=middle - middle % mmap.PAGESIZE) as page:
+            answer = ctypes.c_ubyte()
+            address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(page)))
+            failed = _libc().mincore(address, ctypes.c_size_t(1), ctypes.byref(answer))
+            return bool(failed or answer.value & 1)
+    except (OSError, ValueError):
+        return True
+
+
+@cache
+def _libc() -> ctypes.PyDLL:
+    return ctypes.PyDLL(None)

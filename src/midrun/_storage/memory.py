@@ -1,0 +1,42 @@
+"""Page-aligned memory, and the fastest way to copy into it."""
+
+import mmap
+import sys
+from contextlib import suppress
+
+import numpy as np
+
+PAGE = 4096
+# Below this, a copy costs less than letting go of the GIL.
+SMALL = 1 << 16
+
+_MADV_WIPEONFORK = 18
+
+
+def round_up(size: int) -> int:
+    return size + -size % PAGE
+
+
+def allocate(size: int) -> memoryview:
+    size = round_up(max(size, 1))
+    if sys.platform == "win32":
+        return memoryview(mmap.mmap(-1, size))
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if sys.platform == "linux":
+        # Without the second, each fork of a loader's workers would make every page copy-on-write.
+        for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+            with suppress(OSError):
+                memory.madvise(advice)
+    return memoryview(memory)
+
+
+def address(view: memoryview) -> int:
+    return int(np.frombuffer(view, np.uint8).ctypes.data)
+
+
+def copy(target: memoryview, source: memoryview) -> None:
+    if len(source) < SMALL:
+        target[:] = source
+    else:
+        # NumPy's vector loop lets go of the GIL, and beats the `rep movsb` that memcpy uses at these sizes.
+        np.positive(np.frombuffer(source, np.uint8), out=np.frombuffer(target, np.uint8))

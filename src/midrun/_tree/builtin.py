@@ -1,0 +1,197 @@
+"""The rules for what needs no framework: plain values, containers, records, NumPy and `state_dict`."""
+
+import copy
+import dataclasses
+import enum
+import functools
+import pathlib
+import types
+from argparse import Namespace
+from collections import Counter, OrderedDict, deque
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from midrun._format import dtypes, names, values
+from midrun._format.tree import Kind
+from midrun._tree.host import HostArray
+from midrun._tree.nodes import Code, Group, Mode, Node, Owner, Plain
+from midrun._tree.walk import Handler, Unsupported, Walker, type_name
+
+_LARGE_BYTES = 1 << 16
+
+
+def exact(obj: Any) -> Handler | None:
+    """The built-in types themselves. Their subclasses may be somebody's own, and wait for `general`."""
+    return EXACT.get(type(obj))
+
+
+def stateful(obj: Any) -> Handler | None:
+    if callable(getattr(obj, "state_dict", None)) and callable(getattr(obj, "load_state_dict", None)):
+        return state_dict_owner
+    return None
+
+
+def is_record_or_container(obj: Any) -> bool:
+    """Whether `general` knows the type better than a framework's tree registry does."""
+    return (isinstance(obj, tuple) and hasattr(obj, "_fields")) or type(obj).__module__ == "collections"
+
+
+def general(obj: Any) -> Handler:
+    if isinstance(obj, np.ndarray | np.generic):
+        return _numpy
+    if isinstance(obj, enum.Enum):
+        return lambda walker, obj, name: _converted(walker, obj, obj.value, name)
+    if isinstance(obj, pathlib.PurePath):
+        return lambda walker, obj, name: _converted(walker, obj, str(obj), name)
+    if isinstance(obj, tuple) and hasattr(obj, "_fields"):
+        return _named_tuple
+    if isinstance(obj, MutableMapping):
+        return mapping
+    if isinstance(obj, list | tuple | deque):
+        return _sequence
+    if isinstance(obj, Namespace | types.SimpleNamespace):
+        return lambda walker, obj, name: _record(walker, obj, list(vars(obj)), name)
+    if dataclasses.is_dataclass(obj) and not isinstance(obj, type):
+        return lambda walker, obj, name: _record(walker, obj, [f.name for f in dataclasses.fields(obj)], name)
+    return _unknown
+
+
+def state_dict_owner(walker: Walker, obj: Any, name: str, *, closed: bool = False) -> Node:
+    if isinstance(obj, type):
+        raise Unsupported(f"is the class {obj.__qualname__}; pass an instance of it")
+    return Owner(obj, walker.inner(obj, obj.state_dict(), name), obj.load_state_dict, Mode.OWNED, closed=closed)
+
+
+def mapping(walker: Walker, obj: MutableMapping[Any, Any], name: str) -> Node:
+    by_segment, encoded = segments(obj)
+
+    def rebuild(children: dict[str, Any], in_place: bool) -> Any:
+        result = obj if in_place else copy.copy(obj)
+        for segment, child in children.items():
+            result[by_segment[segment]] = child
+        return result
+
+    kind: Kind = "ordered" if isinstance(obj, OrderedDict) else "counter" if isinstance(obj, Counter) else "dict"
+    children = walker.children(obj, zip(by_segment, obj.values(), strict=True), name)
+    return Group(obj, kind, children, rebuild, encoded)
+
+
+def segments(keys: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Each key by its segment, and the encoded form of those that are not strings."""
+    by_segment, encoded = {}, {}
+    for key in keys:
+        plain = key if type(key) is str else _plain_key(key)
+        segment = names.segment(plain)
+        if segment in by_segment:
+            raise Unsupported(f"has two keys that are both saved as {plain!r}; rename one")
+        by_segment[segment] = key
+        if type(plain) is not str:
+            try:
+                encoded[segment] = values.encode(plain)
+            except values.NotPlain:
+                raise Unsupported(f"has a key of type {type_name(key)}; use strings, numbers or tuples") from None
+    return by_segment, encoded
+
+
+def _plain_key(key: Any) -> Any:
+    if type(key) is tuple:
+        return tuple(map(_plain_key, key))
+    return key.value if isinstance(key, enum.Enum) else key.item() if isinstance(key, np.generic) else key
+
+
+def _plain(walker: Walker, obj: Any, name: str) -> Node:
+    try:
+        return Plain(obj, values.encode(obj))
+    except values.NotPlain as error:
+        raise Unsupported(f"is a set with a {error.args[0].__name__} in it; sets hold plain values only") from None
+
+
+def _bytes(walker: Walker, obj: bytes, name: str) -> Node:
+    return Blob(obj, None) if len(obj) > _LARGE_BYTES else _plain(walker, obj, name)
+
+
+class Blob(Plain):
+    """Bytes that are too many for the manifest, and go in a pack."""
+
+    __slots__ = ()
+
+    def array(self) -> HostArray:
+        return HostArray(np.frombuffer(self.obj, np.uint8), "uint8", (len(self.obj),), "bytes")
+
+
+def _sequence(walker: Walker, obj: Any, name: str) -> Node:
+    kind: Kind = "tuple" if isinstance(obj, tuple) else "list" if isinstance(obj, list) else "deque"
+    try:
+        return Plain(obj, values.encode(obj if type(obj).__name__ == kind or kind == "deque" else list(obj)))
+    except (values.NotPlain, RecursionError):
+        pass
+    children = walker.children(obj, ((str(i), item) for i, item in enumerate(obj)), name)
+    return Group(obj, kind, children, lambda restored, in_place: refill(obj, restored.values(), in_place))
+
+
+def refill(container: Any, items: Any, in_place: bool) -> Any:
+    """The container, or one of its type, with these items and no others."""
+    if isinstance(container, tuple | frozenset | bytes):
+        return type(container)(items)
+    result = container if in_place else copy.copy(container)
+    result.clear()
+    if isinstance(result, Mapping):
+        for key, item in items.items():
+            result[key] = item  # type: ignore[index]
+    else:
+        (result.update if isinstance(result, set) else result.extend)(items)
+    return result
+
+
+def _named_tuple(walker: Walker, obj: Any, name: str) -> Node:
+    children = walker.children(obj, zip(obj._fields, obj, strict=True), name)
+    return Group(obj, "record", children, lambda restored, _: obj._make(restored.values()))
+
+
+def _record(walker: Walker, obj: Any, fields: list[str], name: str) -> Node:
+    by_segment, _ = segments(field for field in fields if hasattr(obj, field))
+    frozen = dataclasses.is_dataclass(obj) and obj.__dataclass_params__.frozen  # type: ignore[union-attr]
+
+    def rebuild(children: dict[str, Any], in_place: bool) -> Any:
+        result = obj if in_place and not frozen else copy.copy(obj)
+        for segment, child in children.items():
+            object.__setattr__(result, by_segment[segment], child)
+        return result
+
+    children = walker.children(obj, ((segment, getattr(obj, field)) for segment, field in by_segment.items()), name)
+    return Group(obj, "record", children, rebuild)
+
+
+def _converted(walker: Walker, obj: Any, state: Any, name: str) -> Node:
+    return Owner(obj, walker.inner(obj, state, name), type(obj), Mode.OPAQUE, in_place=False)
+
+
+def _numpy(walker: Walker, obj: Any, name: str) -> Node:
+    if type(obj).__module__.startswith("numpy.ma"):
+        raise Unsupported("is a masked array; save its .data and .mask")
+    dtype = dtypes.from_numpy(np.asarray(obj).dtype)
+    if dtype is None:
+        raise Unsupported(f"has dtype {obj.dtype}, which holds Python objects; use a list or a fixed-size dtype")
+    return HostArray(obj, dtype, obj.shape, "numpy" if isinstance(obj, np.ndarray) else "scalar")
+
+
+def _unknown(walker: Walker, obj: Any, name: str) -> Node:
+    # Functions, classes and what wraps them (jit, custom_jvp) have a name; objects with state do not.
+    is_code = callable(obj) and (hasattr(obj, "__name__") or isinstance(obj, functools.partial))
+    if walker.pytree_depth and (is_code or isinstance(obj, np.dtype)):
+        return Code(obj)
+    if is_code:
+        raise Unsupported("is a function or a class, and a checkpoint holds no code; leave it out")
+    raise Unsupported(
+        f"is a {type_name(obj)}; give it state_dict() and load_state_dict(), or call midrun.register for its type"
+    )
+
+
+EXACT: dict[type, Handler] = {
+    **dict.fromkeys([int, float, bool, str, complex, type(None), set, frozenset, bytearray], _plain),
+    **dict.fromkeys([list, tuple, deque], _sequence),
+    **dict.fromkeys([dict, OrderedDict], mapping),
+    bytes: _bytes,
+}

@@ -1,0 +1,156 @@
+"""The arrays of one load: their checks, the read, and the restored values."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from midrun._engine import read
+from midrun._engine.reader import Reader
+from midrun._format import dtypes
+from midrun._format.manifest import ArrayInfo
+from midrun._format.tree import Saved
+from midrun._tree import compare
+from midrun._tree.nodes import Array, Build
+from midrun._tree.report import Report
+
+# A saved array by its number, or a saved Python number that is bound for a 0-d array.
+Source = int | NDArray[Any]
+
+
+class _Fill:
+    __slots__ = ("first", "info", "name", "source", "target", "value")
+
+    value: Any
+
+    def __init__(self, name: str, target: Array, source: Source, info: ArrayInfo) -> None:
+        self.name, self.target, self.source, self.info = name, target, source, info
+        self.first: _Fill | None = None  # the earlier fill of the same memory
+
+    def __call__(self) -> Any:
+        return self.value
+
+
+class Fills:
+    def __init__(self, reader: Reader, report: Report, cast: bool) -> None:
+        self._reader, self._report, self.cast = reader, report, cast
+        self._fills: list[_Fill] = []
+        self._by_alias: dict[Hashable, _Fill] = {}
+        self._checks: list[tuple[Callable[[], bool], str, str, str]] = []
+        self._numbers: list[Callable[[], None]] = []
+        self._plan = read.ReadPlan(reader)
+
+    def add(self, name: str, target: Array, source: Source, info: ArrayInfo) -> Build:
+        fill = _Fill(name, target, source, info)
+        self._fills.append(fill)
+        if info.shape != target.shape:
+            self._differs(fill, "")
+        elif objection := target.objection(info):
+            self._report.add(name, objection)
+        elif info.dtype != target.dtype:
+            self._check_dtype(fill)
+        if target.alias is not None and target.in_place:
+            first = self._by_alias.setdefault(target.alias, fill)
+            if first is not fill:
+                fill.first = first
+                self.require_equal(first.name, first.source, name, source)
+            elif target.repeats and isinstance(source, int) and info.shape == target.shape:
+                problem = "the target is an expanded view, and the saved values differ along it"
+                self._checks.append((partial(self._repeats, fill), name, problem, "Give the target its own memory."))
+        return fill
+
+    def require_equal(self, first_name: str, first: Saved | Source, name: str, saved: Saved | Source) -> None:
+        def equal() -> bool:
+            if isinstance(first, np.ndarray) or isinstance(saved, np.ndarray):
+                return self._values(name, first) == self._values(name, saved)
+            return compare.same(first, self._reader, saved, self._reader)
+
+        problem = f"is the same object or memory as {first_name} in the target, but their saved values differ"
+        self._checks.append((equal, name, problem, "Untie them in the target."))
+
+    def check_values(self) -> None:
+        """The checks that need to read. Run them once names, shapes and dtypes are known to fit."""
+        for passes, name, problem, advice in self._checks:
+            if not passes():
+                self._report.add(name, problem, advice)
+
+    def prepare(self, device: Any, *, verify_first: bool) -> None:
+        """Allocate, plan the read, and find what damage can be found before the target changes."""
+        rehearsal = read.ReadPlan(self._reader)
+        for fill in self._fills:
+            if fill.first is None:
+                windows = fill.target.open(fill.info, device)
+                if isinstance(fill.source, int):
+                    self._plan.add(fill.name, fill.source, windows, fill.target.dtype)
+                    if verify_first:
+                        rehearsal.add(fill.name, fill.source, None, fill.info.dtype)
+                else:
+                    self._numbers += [partial(window.put, (), fill.source) for window in windows]
+        self._plan.check_files()
+        rehearsal.run()
+
+    def changes_target(self) -> bool:
+        """Whether `read` writes to the target's own memory."""
+        return any(fill.target.in_place and not fill.target.abstract for fill in self._fills)
+
+    def read(self) -> None:
+        self._plan.run()
+        for put in self._numbers:
+            put()
+
+    def close(self) -> None:
+        for fill in self._fills:
+            try:
+                fill.value = fill.target.close((fill.first or fill).target)
+            except Exception:
+                with self._report.calling(fill.name):
+                    raise
+
+    def _check_dtype(self, fill: _Fill) -> None:
+        saved, wanted = fill.info.dtype, fill.target.dtype
+        kinds = dtypes.category(saved), dtypes.category(wanted)
+        if not all(kinds) or (kinds[0] == "complex" and kinds[1] != "complex"):
+            self._differs(fill, "")
+        elif self.cast:
+            if kinds[1] == "int":
+                self._require(fill, _in_range, f"some saved values are out of the range of {wanted}", "")
+        elif fill.target.narrows(saved):
+            advice = "Turn on jax_enable_x64, or pass cast=True to round floats."
+            self._require(fill, _survives, f"saved {saved}, with values that would change as {wanted}", advice)
+        else:
+            self._differs(fill, "Pass cast=True to convert dtypes.")
+
+    def _require(self, fill: _Fill, test: Callable[[Any, Any], bool], problem: str, advice: str) -> None:
+        assert isinstance(fill.source, int)
+        each = partial(test, dtypes.to_numpy(fill.target.dtype))
+        check = partial(read.holds_everywhere, self._reader, fill.name, fill.source, each)
+        self._checks.append((check, fill.name, problem, advice or "Give the target a wider dtype."))
+
+    def _differs(self, fill: _Fill, advice: str) -> None:
+        saved, target = (dtypes.describe(side.dtype, side.shape) for side in (fill.info, fill.target))
+        self._report.add(fill.name, f"saved {saved}, target {target}", advice)
+
+    def _values(self, name: str, source: Any) -> bytes:
+        array = source if isinstance(source, np.ndarray) else read.read_array(self._reader, name, source)
+        return array.tobytes()
+
+    def _repeats(self, fill: _Fill) -> bool:
+        assert isinstance(fill.source, int)
+        values = read.read_array(self._reader, fill.name, fill.source)
+        first = values[tuple(slice(1 if axis in fill.target.repeats else None) for axis in range(values.ndim))]
+        return np.broadcast_to(first, values.shape).tobytes() == values.tobytes()
+
+
+def _survives(dtype: dtypes.DType, values: NDArray[Any]) -> bool:
+    back = read.convert(read.convert(values, dtype), values.dtype)
+    return bool(np.array_equal(back, values, equal_nan=True))
+
+
+def _in_range(dtype: dtypes.DType, values: NDArray[Any]) -> bool:
+    limits = ml_dtypes.iinfo(dtype)
+    if values.dtype.kind not in "iu":
+        values = values.astype(np.float64)
+    return bool(limits.min - 1 < values.min().item() and values.max().item() < limits.max + 1)

@@ -1,0 +1,58 @@
+"""From nodes to what is saved."""
+
+from collections.abc import Hashable
+
+from midrun._engine.snapshot import Snapshot
+from midrun._format import names
+from midrun._format.manifest import ArrayInfo
+from midrun._format.tree import Branch, Saved, Value
+from midrun._tree.builtin import Blob
+from midrun._tree.nodes import Array, Group, Node, Owner, Plain
+from midrun._tree.walk import Unsupported, refuse
+
+
+def flatten(root: Node, own: Node | None) -> Snapshot:
+    """The snapshot still looks at the live arrays."""
+    flattener = _Flattener()
+    snapshot = flattener.snapshot
+    snapshot.tree = flattener.saved(root, "")
+    snapshot.own = None if own is None else flattener.saved(own, names.OWN)
+    refuse(flattener.problems, "saved")
+    snapshot.seal()
+    return snapshot
+
+
+class _Flattener:
+    def __init__(self) -> None:
+        self.snapshot = Snapshot()
+        self.problems: list[tuple[str, str]] = []
+        self._stored: dict[Hashable, int] = {}
+
+    def saved(self, node: Node, name: str) -> Saved:
+        if isinstance(node, Array):
+            return self._array(node, name)
+        if isinstance(node, Group):
+            node.on_save()
+            prefix = names.join(name, "")
+            items = {segment: self.saved(child, prefix + segment) for segment, child in node.children.items()}
+            return Branch(node.kind, items, node.keys)
+        if isinstance(node, Owner):
+            inner = self.saved(node.inner, name)
+            if type(inner) is Branch and inner.kind in ("dict", "ordered") and node.obj is not node.inner.obj:
+                inner.kind = "record"
+            return inner
+        if isinstance(node, Blob):
+            return self._array(node.array(), name)
+        return Value(node.encoded if isinstance(node, Plain) else None)
+
+    def _array(self, node: Array, name: str) -> Saved:
+        number = self._stored.get(node.alias)
+        if number is None:
+            try:
+                number = self.snapshot.add(name, ArrayInfo(node.dtype, node.shape, node.origin), node.sources())
+            except Unsupported as problem:
+                self.problems.append((name, str(problem)))
+                return Value(None)
+            if node.alias is not None:
+                self._stored[node.alias] = number
+        return number

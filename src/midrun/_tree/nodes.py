@@ -1,0 +1,165 @@
+"""A live state as a tree of nodes. The same tree is the source of a save and the target of a load."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+from midrun._engine.window import Window
+from midrun._format import names
+from midrun._format.boxes import Shape
+from midrun._format.manifest import ArrayInfo
+from midrun._format.tree import Branch, Kind
+
+if TYPE_CHECKING:
+    from midrun._tree.match import Matcher
+
+Build = Callable[[], Any]
+
+
+class Mode(Enum):
+    """How the nodes below some point are restored."""
+
+    LIVE = "names must match, and everything mutable is filled in place"
+    PURE = "the same, but containers are made anew: they are inside an immutable value"
+    OWNED = "the saved tree is made anew for its owner; the target's lends types, and shapes to check"
+    OPAQUE = "the same, with nothing checked"
+
+
+class Node:
+    __slots__ = ("obj",)
+
+    obj: Any
+
+
+class Plain(Node):
+    """A number, string or the like, or a list, tuple or set of nothing else."""
+
+    __slots__ = ("encoded",)
+
+    def __init__(self, obj: Any, encoded: Any) -> None:
+        self.obj, self.encoded = obj, encoded
+
+
+class Fixed(Plain):
+    """A fact that the rest of the state depends on. It is compared, never restored; None means unknown."""
+
+    __slots__ = ("advice",)
+
+    def __init__(self, obj: Any, encoded: Any, advice: str) -> None:
+        super().__init__(obj, encoded)
+        self.advice = advice
+
+
+class Code(Node):
+    """A function that a pytree carries as a leaf. It is saved as None, and the target keeps its own."""
+
+    __slots__ = ()
+
+    def __init__(self, obj: Any) -> None:
+        self.obj = obj
+
+
+class Array(Node):
+    __slots__ = ("alias", "dtype", "shape")
+
+    dtype: str
+    shape: Shape
+    alias: Hashable | None  # equal for arrays that are the same memory
+
+    @property
+    def origin(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def abstract(self) -> bool:
+        """Whether it has a shape but no values."""
+        return False
+
+    @property
+    def in_place(self) -> bool:
+        """Whether loading changes this object. Only then does `alias` tie it to others."""
+        return False
+
+    @property
+    def repeats(self) -> tuple[int, ...]:
+        """The axes along which every position is the same memory."""
+        return ()
+
+    def sources(self) -> Sequence[Window]:
+        """Windows that tile the array, for saving. Raises `Unsupported`."""
+        raise NotImplementedError
+
+    def objection(self, saved: ArrayInfo) -> str | None:
+        """What keeps a saved array of the right shape and dtype from fitting."""
+        return None
+
+    def narrows(self, dtype: str) -> bool:
+        """Whether the framework cannot hold `dtype`, and this array's is its stand-in."""
+        return False
+
+    def like(self, dtype: str, shape: Shape) -> "Array":
+        """A new target in the same framework and place."""
+        raise NotImplementedError
+
+    def open(self, saved: ArrayInfo, device: Any) -> Sequence[Window]:
+        """The windows to read into. Changes nothing."""
+        raise NotImplementedError
+
+    def close(self, filled: "Array") -> Any:
+        """The restored value, once `filled` (this array, or one tied to it) has been read."""
+        raise NotImplementedError
+
+
+class Group(Node):
+    """Named children. `rebuild` takes their restored values by segment, and whether it may change `obj`."""
+
+    __slots__ = ("children", "keys", "kind", "mode", "rebuild")
+
+    def __init__(
+        self,
+        obj: Any,
+        kind: Kind,
+        children: dict[str, Node],
+        rebuild: Callable[[dict[str, Any], bool], Any],
+        keys: dict[str, Any] | None = None,
+        mode: Mode | None = None,
+    ) -> None:
+        self.obj, self.kind, self.children, self.rebuild, self.mode = obj, kind, children, rebuild, mode
+        self.keys = keys or {}  # the encoded keys of the segments that start with "#"
+
+    def on_save(self) -> None:
+        """Called when the group is the source of a save."""
+
+    def restore(self, matcher: "Matcher", saved: Branch, name: str, mode: Mode) -> Build:
+        """Subclasses with rules of their own override this."""
+        return matcher.by_name(self, saved, name, mode)
+
+
+class Owner(Node):
+    """An object that shows its state as another tree, and takes it back through `accept`. Adds no name."""
+
+    __slots__ = ("accept", "closed", "in_place", "inner", "mode")
+
+    def __init__(
+        self,
+        obj: Any,
+        inner: Node,
+        accept: Callable[[Any], Any],
+        mode: Mode,
+        *,
+        in_place: bool = True,
+        closed: bool = False,
+    ) -> None:
+        self.obj, self.inner, self.accept, self.mode = obj, inner, accept, mode
+        self.in_place = in_place  # otherwise `accept` returns a replacement
+        self.closed = closed  # it makes no entries lazily, so one that only the checkpoint has is a mismatch
+
+
+def leaves(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:
+    while isinstance(node, Owner):
+        node = node.inner
+    if isinstance(node, Group) and node.children:
+        for segment, child in node.children.items():
+            yield from leaves(child, names.join(name, segment))
+    else:
+        yield name, node

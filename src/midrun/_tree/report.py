@@ -1,0 +1,71 @@
+"""Everything that does not fit, gathered into one error."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from midrun._errors import CheckpointError, StateMismatch, table
+from midrun._format import names
+
+_MISSING = "not in the checkpoint"
+_SUGGESTIONS = 20  # finding the closest name is quadratic
+
+
+class Report:
+    def __init__(self, where: str, allow_missing: Iterable[str], allow_unused: Iterable[str]) -> None:
+        self.where = where
+        self.may_miss = names.matcher(allow_missing)
+        self.may_skip = names.matcher(allow_unused)
+        self.also_saved: list[str] = []  # further names to suggest
+        self._unused: list[str] = []
+        self._rows: list[tuple[str, str]] = []
+        self._advice: dict[str, None] = {}
+
+    def add(self, name: str, problem: str, advice: str = "") -> None:
+        self._rows.append((name, problem))
+        self._advice[advice or "Build the target as it was built when it was saved."] = None
+
+    def missing(self, name: str, *, abstract: bool = False) -> None:
+        if not self.may_miss(name):
+            self.add(name, _MISSING, "Pass allow_missing= to keep a leaf of the target as it is.")
+        elif abstract:
+            self.left_abstract(name)
+
+    def left_abstract(self, name: str) -> None:
+        self.add(
+            name,
+            "has no values (it is on meta, or shapes-only), and the checkpoint does not fill it",
+            "Give such a leaf real values before the load.",
+        )
+
+    def unused(self, name: str) -> None:
+        if not self.may_skip(name):
+            self._unused.append(name)
+            self.add(name, "not in the target", "Pass allow_unused= to leave a saved leaf out.")
+
+    def check(self, leaves: Iterable[object]) -> None:
+        """Raise if anything was noted. `leaves` are the target's, and are counted only then."""
+        if not self._rows:
+            return
+        rows, candidates = list(self._rows), self._unused + self.also_saved
+        missing = [number for number, (_, problem) in enumerate(rows) if problem == _MISSING]
+        for number in missing[:_SUGGESTIONS]:
+            name = rows[number][0]
+            for closest in difflib.get_close_matches(name, candidates, 1):
+                rows[number] = (name, f"{_MISSING}; closest saved name: {closest}")
+        total = max(len(rows), sum(1 for _ in leaves) + len(self._unused))
+        raise StateMismatch(
+            f"{self.where} does not fit the given state ({len(rows)} of {total} leaves); nothing was changed.\n"
+            + "\n".join([table(rows), *self._advice])
+        )
+
+    @contextmanager
+    def calling(self, name: str) -> Iterator[None]:
+        """Around code of the user's, which runs when parts of the target have changed."""
+        try:
+            yield
+        except Exception as error:
+            raise CheckpointError(
+                f"Restoring {name or 'the state'} from {self.where} raised {type(error).__name__}: {error}\n"
+                "The target is partly restored. Fix the cause and load again."
+            ) from error

@@ -1,0 +1,225 @@
+"""Schedules, retention, going back, and the background."""
+
+import random
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from support import assert_same, contents, damage, make_run, numbered, packs, python, resumed
+
+import midrun
+from midrun._engine import commit
+from midrun._run import policy
+
+
+def test_a_fresh_run_gets_its_state_back_and_writes_nothing(path):
+    state = numbered(7)
+    with midrun.Checkpointer(path, every=5) as ckpt:
+        restored, step = ckpt.resume(state)
+        assert restored is state and step == 0 and ckpt.steps() == []
+        # A save that is not due does not even look at the state.
+        assert ckpt.save(1, object()) is False
+    assert not path.exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        ({"every": 3}, [3, 6, 9]),
+        ({"keep": 2}, [9, 10]),
+        ({"keep": 2, "keep_every": 4}, [4, 8, 9, 10]),
+        ({"every": 3, "keep_every": 4}, [4, 8, 9]),
+    ],
+)
+def test_what_is_saved_and_kept(path, options, kept):
+    assert make_run(path, range(1, 11), **options) == kept
+    assert sorted(entry.name for entry in path.glob("step-*")) == [f"step-{step:08d}" for step in kept]
+
+
+def test_every_as_a_duration(path, monkeypatch):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(policy, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    with midrun.Checkpointer(path, every="10min") as ckpt:
+        for step in range(1, 10):
+            clock.now += 250
+            ckpt.save(step, {})
+    assert ckpt.steps() == [3, 6, 9]
+
+
+@pytest.mark.parametrize(("direction", "kept"), [("min", [2, 5, 7]), ("max", [1, 4, 7])])
+def test_keep_best_across_a_restart(path, direction, kept):
+    losses = {1: 0.9, 2: torch.tensor(0.1), 3: float("nan"), 4: 0.8, 5: np.float32(0.2), 6: 0.5}
+    for steps in ([1, 2, 3], [4, 5, 6]):
+        with midrun.Checkpointer(path, every=100, keep_best=("loss", direction, 2)) as ckpt:
+            ckpt.resume(numbered(0))
+            assert not ckpt.save(steps[0], numbered(0), metrics={"other": 1})
+            assert all(ckpt.save(step, numbered(step), metrics={"loss": losses[step]}) for step in steps)
+            if steps[-1] == 6:
+                ckpt.save(7, numbered(7), force=True)
+    assert ckpt.steps() == kept
+
+
+def test_retention_deletes_only_what_midrun_wrote(path):
+    make_run(path, [1])
+    for name in ("notes.txt", "step-00000001/tokenizer.json", "step-00000001/model.safetensors"):
+        (path / name).write_text("mine")
+    assert make_run(path, [2], keep=1) == [2]
+    assert contents(path / "step-00000001") == {"tokenizer.json": b"mine", "model.safetensors": b"mine"}
+    assert (path / "notes.txt").read_text() == "mine"
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """Holds background saves before they write anything, until it is set."""
+    event, enter = threading.Event(), commit.Draft.__enter__
+    monkeypatch.setattr(commit.Draft, "__enter__", lambda self: (event.wait(60), enter(self)))
+    yield event
+    event.set()
+
+
+def test_the_checkpoint_holds_the_values_at_the_call(path, gate):
+    state = {"torch": torch.ones(100_000), "numpy": np.ones(3), "log": [1], "nested": {"n": 1}}
+    with midrun.Checkpointer(path) as ckpt:
+        assert ckpt.save(1, state)
+        state["torch"] += 1
+        state["numpy"] += 1
+        state["log"].append(2)
+        state["nested"]["n"] = 2
+        assert ckpt.steps() == []
+        gate.set()
+    expected = {"torch": np.ones(100_000, "f4"), "numpy": np.ones(3), "log": [1], "nested": {"n": 1}}
+    assert_same(midrun.load(path), expected)
+
+
+def test_a_state_that_changes_size(path):
+    with midrun.Checkpointer(path) as ckpt:
+        for step, size in enumerate([10, 3_000_000, 5]):
+            ckpt.save(step, np.arange(size))
+    for step, size in enumerate([10, 3_000_000, 5]):
+        assert_same(midrun.load(path, step=step), np.arange(size))
+
+
+def draws():
+    return random.gauss(0, 1), np.random.normal(), torch.rand(()).item()
+
+
+def test_global_generators_are_restored_and_saving_leaves_them_alone(path):
+    def seed():
+        random.seed(0), np.random.seed(0), torch.manual_seed(0)
+        draws()
+
+    seed()
+    expected = draws()
+    seed()
+    make_run(path, [1])
+    assert draws() == expected
+    midrun.load(path, numbered(0))
+    assert draws() != expected
+    resumed(path)
+    assert draws() == expected
+
+
+def test_resume_writes_nothing(path):
+    make_run(path, [5, 10])
+    before = contents(path)
+    assert resumed(path, step=5) == 5
+    assert contents(path) == before and resumed(path) == 10
+
+
+@pytest.mark.parametrize("next_step", [6, 10, 12, 20])
+def test_going_back_abandons_the_later_steps_and_destroys_none(path, next_step):
+    make_run(path, [5, 10, 15])
+    with midrun.Checkpointer(path, keep=2) as ckpt:
+        ckpt.resume(numbered(0), step=5)
+        assert ckpt.steps() == [5, 10, 15]
+        ckpt.save(next_step, numbered(-1))
+        ckpt.wait()
+        assert ckpt.steps() == [5, next_step] and midrun.load(path)["n"] == -1
+        for step in range(next_step + 1, 23):
+            ckpt.save(step, numbered(step))
+    assert ckpt.steps() == [21, 22]
+    assert [midrun.load(folder)["n"] for folder in sorted(path.glob("abandoned-*"))] == [10, 15]
+
+
+def test_saving_at_or_below_the_current_step(path):
+    make_run(path, [5, 10])
+    with midrun.Checkpointer(path) as ckpt:
+        ckpt.resume(numbered(0))
+        with pytest.raises(midrun.CheckpointError, match=r"already has step 10.*resume"):
+            ckpt.save(10, numbered(0))
+        for step in (5, 7):
+            with pytest.raises(midrun.CheckpointError, match=r"is at step 10.*resume\(state, step="):
+                ckpt.save(step, numbered(0), force=True)
+    assert resumed(path) == 10
+
+
+def test_forcing_the_same_step(path):
+    with midrun.Checkpointer(path) as ckpt:
+        state = numbered(1)
+        assert ckpt.save(1, state, metrics={"loss": 1})
+        assert ckpt.save(1, state, force=True) is False
+        for change in (lambda: state["w"].__setitem__(-1, 9), lambda: state.update(n=1.0), random.random):
+            change()
+            assert ckpt.save(1, state, force=True) is True
+        assert ckpt.save(1, state, metrics={"acc": 2}, force=True) is True
+    assert len(packs(path / "step-00000001")) == 1 and midrun.open(path).metrics == {"loss": 1, "acc": 2}
+    before = contents(path)
+    with midrun.Checkpointer(path) as ckpt:
+        restored, step = ckpt.resume(numbered(0))
+        assert ckpt.save(step, restored, force=True) is False
+    assert_same(restored, state)
+    assert contents(path) == before
+
+
+def test_a_damaged_step_is_passed_over_then_set_aside(path):
+    make_run(path, [1, 2])
+    damage(path / "step-00000002", "w")
+    with midrun.Checkpointer(path, keep=1) as ckpt:
+        with pytest.warns(UserWarning, match="trying step 1.*step-00000002 is damaged: w fails its checksum"):
+            state, step = ckpt.resume(numbered(0))
+        assert_same((state, step), (numbered(1), 1))
+        ckpt.save(2, numbered(2))
+    assert resumed(path) == 2 and len(list(path.glob("abandoned-*"))) == 1
+
+
+@pytest.mark.parametrize("call", ["wait", "close", "steps", "save", "resume"])
+def test_a_background_failure_is_raised_by_the_next_call(path, call):
+    make_run(path, [2])
+    (path / "step-00000004").write_text("in the way")
+    ckpt = midrun.Checkpointer(path, every=2, keep=1)
+    ckpt.resume(numbered(0))
+    assert ckpt.save(4, numbered(4))
+    for thread in threading.enumerate():
+        if thread.name == "midrun-save":
+            thread.join()
+    with pytest.raises(midrun.CheckpointError, match=r"Could not save step 4.*Earlier steps are intact"):
+        getattr(ckpt, call)(*{"save": (5, numbered(5)), "resume": (numbered(0),)}.get(call, ()))
+    assert ckpt.steps() == [2]
+    if call != "close":
+        ckpt.save(6, numbered(6))
+        ckpt.close()
+        assert resumed(path) == 6
+
+
+def test_at_exit_the_last_save_finishes_and_a_failure_is_printed(tmp_path):
+    code = """
+        import sys, numpy as np, midrun
+        ckpt = midrun.Checkpointer(sys.argv[1])
+        ckpt.save(1, np.arange(10_000_000))
+    """
+    assert python(code, tmp_path / "good").stderr == ""
+    assert midrun.open(tmp_path / "good")[""][-1] == 9_999_999
+    (tmp_path / "bad").mkdir()
+    (tmp_path / "bad/step-00000001").write_text("in the way")
+    printed = python(code, tmp_path / "bad").stderr
+    assert "a background save failed" in printed and "Could not save step 1" in printed
+
+
+def test_a_relative_path_survives_chdir(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with midrun.Checkpointer("a/b/") as ckpt:
+        monkeypatch.chdir("/")
+        ckpt.save(1, numbered(1))
+    assert resumed(tmp_path / "a/b") == 1

@@ -1,0 +1,20 @@
+"""The examples, through a real kill and a resume."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+from support import ROOT
+
+
+@pytest.mark.parametrize("script", ["torch_gpt.py", "nnx_gpt.py"])
+def test_killed_and_resumed_ends_with_the_same_bits(script):
+    arguments = [sys.executable, ROOT / "examples/kill_and_resume.py", ROOT / "examples" / script]
+    result = subprocess.run(arguments, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stdout + result.stderr
+    unbroken, resumed = re.findall(r"weights sha256 (\w+)", result.stdout)
+    assert unbroken == resumed
+    # An epoch has 50 steps, so the third start is in mid-epoch.
+    assert int(re.findall(r"starting after step (\d+)", result.stdout)[2]) % 50 != 0
+    assert "midrun:" not in result.stderr

@@ -1,0 +1,101 @@
+"""SIGKILL before each call that changes the disk, in turn."""
+
+import shutil
+
+import pytest
+from support import make_run, numbered, python, resumed
+
+import midrun
+
+# Runs the action in one forked child for each kill point, each in its own copy of the folder.
+KILLER = """
+import itertools, os, shutil, signal, sys, numpy as np, midrun
+def numbered(step): return {"w": np.full(1000, step, np.float32), "n": step}
+start, action = sys.argv[1:]
+for point in itertools.count():
+    folder = shutil.copytree(start, f"{start}-{point}")
+    if child := os.fork():
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if status != -signal.SIGKILL:
+            sys.exit(status)
+        continue
+    calls = itertools.count()
+    def fatal(real):
+        def call(*args):
+            if next(calls) == point:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return real(*args)
+        return call
+    for name in ("mkdir", "pwrite", "fsync", "link", "replace", "unlink", "rmdir"):
+        setattr(os, name, fatal(getattr(os, name)))
+    exec(action)
+    os._exit(0)
+"""
+
+
+def killed_at_every_point(start, action):
+    python(KILLER, start, action)
+    folders = sorted(start.parent.glob(f"{start.name}-*"), key=lambda folder: int(folder.name.split("-")[1]))
+    assert len(folders) > 10
+    return folders
+
+
+def in_run(*lines):
+    return "\n  ".join(["with midrun.Checkpointer(folder, keep=2) as ckpt:", *lines])
+
+
+def switches_once(outcomes, before, after):
+    """The old outcome up to some point, and the new one from there on."""
+    count = outcomes.count(before)
+    return 0 < count < len(outcomes) and outcomes == [before] * count + [after] * (len(outcomes) - count)
+
+
+def assert_recovers(folder):
+    """The run goes on, and no leftover stays."""
+    with midrun.Checkpointer(folder, keep=1) as ckpt:
+        ckpt.resume(numbered(0))
+        ckpt.save(99, numbered(99))
+    assert sorted(entry.name for entry in folder.glob("[!a]*")) == [".lock", "step-00000099"]
+    assert len(list((folder / "step-00000099").iterdir())) == 3
+
+
+def test_an_overwrite(path):
+    midrun.save(path, numbered(1))
+    folders = killed_at_every_point(path, "midrun.save(folder, numbered(2), overwrite=True)")
+    assert switches_once([midrun.load(folder)["n"] for folder in folders], 1, 2)
+    for folder in folders:
+        midrun.save(folder, numbered(3), overwrite=True)
+        assert len(list(folder.iterdir())) == 3
+
+
+def test_the_first_save_of_a_run(path):
+    path.mkdir()
+    folders = killed_at_every_point(path, in_run("ckpt.save(1, numbered(1))"))
+    assert switches_once([resumed(folder) for folder in folders], 0, 1)
+    for folder in folders:
+        assert_recovers(folder)
+
+
+def test_a_save_and_its_retention(path):
+    make_run(path, [1, 2])
+    folders = killed_at_every_point(path, in_run("ckpt.save(3, numbered(3))"))
+    assert switches_once([resumed(folder) for folder in folders], 2, 3)
+    for folder in folders:
+        steps = midrun.Checkpointer(folder).steps()
+        assert steps in ([1, 2], [1, 2, 3], [2, 3])
+        assert [resumed(folder, step=step) for step in steps] == steps
+        assert_recovers(folder)
+
+
+@pytest.mark.parametrize("step", [6, 10])
+def test_going_back(path, step):
+    make_run(path, [5, 10, 15])
+    action = in_run("ckpt.resume(numbered(0), step=5)", f"ckpt.save({step}, numbered(-1))")
+    folders = killed_at_every_point(path, action)
+    outcomes = [{s: midrun.load(f, step=s)["n"] for s in midrun.Checkpointer(f).steps()} for f in folders]
+    assert switches_once(outcomes, {5: 5, 10: 10, 15: 15}, {5: 5, step: -1})
+    for folder, outcome in zip(folders, outcomes, strict=True):
+        assert_recovers(folder)
+        if 15 not in outcome:
+            assert [midrun.load(aside)["n"] for aside in sorted(folder.glob("abandoned-*"))] == [10, 15]
+        shutil.rmtree(folder)

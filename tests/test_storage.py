@@ -1,0 +1,112 @@
+"""The ways to the disk, and their fallbacks."""
+
+import errno
+import fcntl
+import os
+
+import numpy as np
+import pytest
+from support import assert_same, damage, make_run, numbered, packs, python, resumed, through
+
+import midrun
+
+STATE = {"large": np.arange(3_000_001), "small": [np.full(n, n, np.uint8) for n in range(250)]}
+
+
+def is_direct(descriptor):
+    return bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT)
+
+
+def watch(monkeypatch, name, before):
+    """Call `before` with the arguments of each `os.<name>`."""
+    real = getattr(os, name)
+    monkeypatch.setattr(os, name, lambda *args: (before(*args), real(*args))[1])
+
+
+def refuse(code):
+    def call(*args):
+        raise OSError(code, os.strerror(code))
+
+    return call
+
+
+def test_cold_reads_go_around_the_cache_and_warm_ones_through_it(path, monkeypatch):
+    writes, reads = set(), set()
+    watch(monkeypatch, "pwrite", lambda descriptor, *_: writes.add(is_direct(descriptor)))
+    watch(monkeypatch, "preadv", lambda descriptor, *_: reads.add(is_direct(descriptor)))
+    midrun.save(path, STATE)
+    if os.major(path.stat().st_dev) == 0:
+        pytest.skip("needs a disk, and the temporary folder is not directly on one")
+    assert_same(midrun.load(path), STATE)
+    assert writes == reads == {True}
+    packs(path)[0].read_bytes()
+    reads.clear()
+    assert_same(midrun.load(path), STATE)
+    assert reads == {False}
+    damage(path, "large", offset=9_000_000)
+    with pytest.raises(midrun.CorruptCheckpoint, match="large fails its checksum"):
+        midrun.load(path)
+
+
+def test_direct_io_refused_at_once(path, monkeypatch):
+    monkeypatch.setattr(fcntl, "fcntl", refuse(errno.EINVAL))
+    monkeypatch.setattr(os, "posix_fallocate", refuse(errno.EOPNOTSUPP))
+    assert_same(through(path, STATE), STATE)
+
+
+def test_direct_io_refused_at_the_first_transfer(path, monkeypatch):
+    for name in ("pwrite", "preadv"):
+        watch(monkeypatch, name, lambda descriptor, *_: is_direct(descriptor) and refuse(errno.EINVAL)())
+    assert_same(through(path, STATE), STATE)
+
+
+def test_short_reads_and_writes(path, monkeypatch):
+    write, read = os.pwrite, os.preadv
+    monkeypatch.setattr(os, "pwrite", lambda descriptor, view, offset: write(descriptor, view[:65536], offset))
+    monkeypatch.setattr(os, "preadv", lambda descriptor, views, offset: read(descriptor, [views[0][:65536]], offset))
+    assert_same(through(path, STATE), STATE)
+
+
+def test_no_hard_links_and_no_locks(path, monkeypatch):
+    monkeypatch.setattr(os, "link", refuse(errno.EPERM))
+    monkeypatch.setattr(fcntl, "flock", refuse(errno.ENOSYS))
+    make_run(path, [1, 2])
+    with midrun.Checkpointer(path) as ckpt:
+        ckpt.resume(numbered(0), step=1)
+        ckpt.save(3, numbered(3))
+    assert resumed(path) == 3 and midrun.load(*path.glob("abandoned-*"))["n"] == 2
+
+
+def test_everything_is_synced_before_the_commit_and_the_commit_after(tmp_path, monkeypatch):
+    events = []
+    watch(monkeypatch, "fsync", lambda descriptor: events.append(os.readlink(f"/proc/self/fd/{descriptor}")))
+    watch(monkeypatch, "link", lambda *_: events.append("commit"))
+    folder = tmp_path / "a/b"
+    midrun.save(folder, STATE)
+    [pack], [index] = packs(folder), folder.glob("*.index.json")
+    draft = folder / f"{pack.name[:8]}.pending"
+    expected = [tmp_path, folder.parent, folder, pack, index, folder, draft, "commit", folder]
+    assert events == list(map(str, expected))
+
+
+def test_a_write_error_leaves_no_file_or_descriptor(path, monkeypatch):
+    descriptors = os.listdir("/proc/self/fd")
+    watch(monkeypatch, "pwrite", lambda _, __, offset: offset > 9_000_000 and refuse(errno.EIO)())
+    with pytest.raises(midrun.CheckpointError, match="Input/output error"):
+        midrun.save(path, STATE)
+    assert not path.exists() and len(os.listdir("/proc/self/fd")) <= len(descriptors)
+
+
+def test_importing_and_reading_need_no_framework(path):
+    import jax
+    import torch
+
+    midrun.save(path, {"torch": torch.ones(2, dtype=torch.bfloat16), "key": jax.random.key(0)})
+    code = """
+        import sys, midrun
+        state = midrun.load(sys.argv[1])
+        with midrun.Checkpointer(sys.argv[1] + "-run") as ckpt:
+            ckpt.save(1, state), ckpt.resume(state)
+        print(state["torch"].dtype, state["key"].dtype, {"torch", "jax", "flax", "grain"} & set(sys.modules))
+    """
+    assert python(code, path).stdout.strip() == "bfloat16 uint32 set()"
