@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -19,10 +19,11 @@ from midrun._format.boxes import Box
 from midrun._format.checksums import DIGITS
 from midrun._format.manifest import Pack
 from midrun._storage import memory
+from midrun._storage.files import OPEN_FILES, FileReader
 
-_BATCH = 4 << 20  # the most bytes in one read
+_BATCH = 2 << 20  # the most bytes in one read; they are hashed and copied while still in cache
 _GAP = 16 << 10  # reading over a gap this small is cheaper than a second call
-_THREADS = 8
+_THREADS = 16
 
 
 class _Scatter:
@@ -113,11 +114,25 @@ class ReadPlan:
                 raise self._reader.damaged(f"{pack.file} is cut off: it has {size} of {pack.size} bytes")
 
     def run(self) -> None:
-        spans = [span for _, spans in self._packs.values() for span in spans]
+        files = list(self._packs)
+        for first in range(0, len(files), OPEN_FILES):
+            with ExitStack() as stack:
+                self._run({file: stack.enter_context(closing(self._open(file))) for file in files[first:][:OPEN_FILES]})
+
+    def _run(self, sources: dict[str, FileReader]) -> None:
+        spans = [span for file in sources for span in self._packs[file][1]]
         total = sum(span.size for span in spans)
+        # From the cache, reading is all computation; from a disk, half the threads are waiting.
+        count = threads.cores() * (1 if all(source.cached for source in sources.values()) else 2)
         # Small arrays are handled under the GIL, where more threads would only fight for it.
         large = total // memory.SMALL >= len(spans)
-        threads.run(self._jobs(), min(_THREADS, 1 + total // _BATCH) if large else 1)
+        threads.run(self._jobs(sources), min(count, _THREADS, 1 + total // _BATCH) if large else 1)
+
+    def _open(self, file: str) -> FileReader:
+        try:
+            return self._reader.folder.reader(file)
+        except FileNotFoundError:
+            raise self._reader.damaged(f"{file}, which holds {self._packs[file][1][-1].name}, is missing") from None
 
     def _add(self, name: str, array: int, cell: int, writer: int, size: int, dtype: str, target: Any) -> None:
         if not size:
@@ -134,22 +149,23 @@ class ReadPlan:
             spans.append(_Span(0, offset, pack.header_checksum, "the header", None, offset))
         spans.append(_Span(offset, size, pack.checksums[row], name, target, dtypes.itemsize(dtype)))
 
-    def _jobs(self) -> Iterator[threads.Job]:
-        for pack, spans in self._packs.values():
+    def _jobs(self, sources: dict[str, FileReader]) -> Iterator[threads.Job]:
+        for file, source in sources.items():
+            spans = self._packs[file][1]
             spans.sort(key=attrgetter("offset"))
             batch: list[_Span] = []
             start = stop = 0
             for block in self._blocks(spans):
                 end = block.offset + block.size
                 if batch and (block.offset > stop + _GAP or end - start > _BATCH):
-                    yield partial(self._read, pack.file, start, stop, batch)
+                    yield partial(self._read, source, file, start, stop, batch)
                     batch = []
                 if not batch:
                     start = stop = block.offset
                 batch.append(block)
                 stop = max(stop, end)
             if batch:
-                yield partial(self._read, pack.file, start, stop, batch)
+                yield partial(self._read, source, file, start, stop, batch)
 
     def _blocks(self, spans: list[_Span]) -> Iterator[_Span]:
         limit = self._reader.manifest.block
@@ -167,21 +183,19 @@ class ReadPlan:
                 checksum = span.checksums[number * DIGITS : (number + 1) * DIGITS]
                 yield _Span(span.offset + start, size, checksum, span.name, target, span.itemsize, start)
 
-    def _read(self, file: str, start: int, stop: int, blocks: list[_Span]) -> None:
-        scratch = self._scratch.get(max(stop - start, _BATCH) + 2 * memory.PAGE)
+    def _read(self, source: FileReader, file: str, start: int, stop: int, blocks: list[_Span]) -> None:
+        direct = source.cached and (stop - start) // memory.SMALL >= len(blocks)
         try:
-            with closing(self._reader.folder.reader(file, start, stop)) as source:
-                if source.cached and (stop - start) // memory.SMALL >= len(blocks):
-                    for block in blocks:
-                        if isinstance(block.target, memoryview):
-                            source.read_into(block.offset, block.target)
-                            self._verify(file, block, block.target)
-                        else:
-                            self._deliver(file, block, source.read(block.offset, block.offset + block.size, scratch))
-                    return
-                data = source.read(start, stop, scratch)
-        except (EOFError, FileNotFoundError):
-            raise self._reader.damaged(f"{file}, which holds {blocks[-1].name}, is missing or cut off") from None
+            if direct and all(isinstance(block.target, memoryview) for block in blocks):
+                for block in blocks:
+                    assert isinstance(block.target, memoryview)
+                    source.read_into(block.offset, block.target)
+                    self._verify(file, block, block.target)
+                return
+            size = stop - start if stop - start < memory.SMALL else max(stop - start, _BATCH)
+            data = source.read(start, stop, self._scratch.get(size + 2 * memory.PAGE))
+        except EOFError:
+            raise self._reader.damaged(f"{file}, which holds {blocks[-1].name}, is cut off") from None
         for block in blocks:
             self._deliver(file, block, data[block.offset - start : block.offset - start + block.size])
 

@@ -48,14 +48,18 @@ class PackPlan:
     def hasher(self) -> checksums.PieceHasher:
         return checksums.PieceHasher((piece.size, dtypes.itemsize(piece.dtype)) for piece in self.pieces)
 
-    def chunks(self, scratch: threads.Scratch) -> Iterator[tuple[int, int, memoryview]]:
-        """The offset and size of each chunk, and page-aligned memory that starts with its bytes."""
-        for start in range(0, self.size, CHUNK):
-            size = min(CHUNK, self.size - start)
+    def chunks(self, scratch: threads.Scratch, lead: int = 0) -> Iterator[tuple[int, int, memoryview]]:
+        """The offset and size of each chunk, and page-aligned memory that starts with its bytes.
+
+        Disks are faster with round offsets, so the cuts allow for the `lead` bytes that precede the data.
+        """
+        cuts = [0, *range(CHUNK - lead % CHUNK, self.size, CHUNK), self.size] if self.size else []
+        for start, stop in itertools.pairwise(cuts):
+            size = stop - start
             if self.image is not None:
                 yield start, size, self.image[start:]
             else:
-                buffer = scratch.get(memory.round_up(size))
+                buffer = scratch.get(memory.round_up(min(CHUNK, self.size)))
                 self.export(start, buffer[:size])
                 yield start, size, buffer
 

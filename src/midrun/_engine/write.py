@@ -1,9 +1,7 @@
 """Writing a snapshot: its packs, its index and, to commit them, the manifest."""
 
-import itertools
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -15,9 +13,9 @@ from midrun._engine.snapshot import CHUNK, PackPlan, Snapshot
 from midrun._format import boxes, checksums, manifest, pack
 from midrun._format.manifest import Index, Layout, Manifest, Pack
 from midrun._storage import Folder, memory
-from midrun._storage.files import FileWriter
+from midrun._storage.files import OPEN_FILES, FileWriter
 
-_THREADS = 6
+_THREADS = 8
 
 
 def write(
@@ -60,43 +58,48 @@ def write_index(folder: Folder, token: str, process: int, index: Index) -> str:
 
 
 def write_packs(folder: Folder, token: str, process: int, plans: list[PackPlan]) -> list[Pack]:
-    """One thread at a time gathers and hashes the next chunk, while the others wait for the disk."""
+    named = [(manifest.pack_file(token, process, number), plan) for number, plan in enumerate(plans)]
     written: list[Pack] = []
-    scratch = threads.Scratch()
-
-    def jobs(files: ExitStack) -> Iterator[threads.Job]:
-        for number, plan in enumerate(plans):
-            name = manifest.pack_file(token, process, number)
-            header = pack.header((pack.piece_name(p.name, p.box), p.dtype, p.shape, p.size) for p in plan.pieces)
-            writer = folder.writer(name, len(header) + plan.size)
-            files.callback(writer.close)
-            remaining = itertools.count(-(-plan.size // CHUNK), -1)
-            aligned = memory.allocate(len(header))
-            aligned[:] = header
-            yield partial(_write_chunk, writer, remaining, 0, aligned)
-            hasher = plan.hasher()
-            for start, size, view in plan.chunks(scratch):
-                hasher.feed(view[:size])
-                yield partial(_write_chunk, writer, remaining, len(header) + start, view[: memory.round_up(size)])
-            written.append(
-                Pack(
-                    file=name,
-                    size=len(header) + plan.size,
-                    header_size=len(header),
-                    header_checksum=checksums.digest(header),
-                    arrays=[piece.array for piece in plan.pieces],
-                    cells=[piece.cell for piece in plan.pieces],
-                    offsets=[len(header) + offset for offset in plan.offsets],
-                    checksums=hasher.result(),
-                )
-            )
-
-    with ExitStack() as files:
-        threads.run(jobs(files), min(_THREADS, 1 + sum(plan.size for plan in plans) // CHUNK))
+    for first in range(0, len(named), OPEN_FILES):
+        group = named[first : first + OPEN_FILES]
+        writers: list[FileWriter] = []
+        try:
+            size = sum(plan.size for _, plan in group)
+            threads.run(_jobs(folder, group, writers, written), min(_THREADS, 1 + size // CHUNK))
+            # Only now: a sync flushes the whole device, and holds up every write behind it.
+            for writer in writers:
+                writer.finish()
+        finally:
+            for writer in writers:
+                writer.close()
     return written
 
 
-def _write_chunk(writer: FileWriter, remaining: Iterator[int], offset: int, view: memoryview) -> None:
-    writer.write(offset, view)
-    if next(remaining) == 0:
-        writer.finish()
+def _jobs(
+    folder: Folder, group: list[tuple[str, PackPlan]], writers: list[FileWriter], written: list[Pack]
+) -> Iterator[threads.Job]:
+    """One thread at a time gathers and hashes the next chunk here, while the others wait for the disk."""
+    scratch = threads.Scratch()
+    for name, plan in group:
+        header = pack.header((pack.piece_name(p.name, p.box), p.dtype, p.shape, p.size) for p in plan.pieces)
+        writer = folder.writer(name, len(header) + plan.size)
+        writers.append(writer)
+        aligned = memory.allocate(len(header))
+        aligned[:] = header
+        yield partial(writer.write, 0, aligned)
+        hasher = plan.hasher()
+        for start, size, view in plan.chunks(scratch, len(header)):
+            hasher.feed(view[:size])
+            yield partial(writer.write, len(header) + start, view[: memory.round_up(size)])
+        written.append(
+            Pack(
+                file=name,
+                size=len(header) + plan.size,
+                header_size=len(header),
+                header_checksum=checksums.digest(header),
+                arrays=[piece.array for piece in plan.pieces],
+                cells=[piece.cell for piece in plan.pieces],
+                offsets=[len(header) + offset for offset in plan.offsets],
+                checksums=hasher.result(),
+            )
+        )

@@ -15,8 +15,11 @@ from midrun._storage import memory
 if sys.platform != "win32":
     import fcntl
 
+OPEN_FILES = 64  # at a time, in one save or load
+
 _DIRECT = getattr(os, "O_DIRECT", 0)
-BINARY = getattr(os, "O_BINARY", 0)
+_SAMPLES = 16
+_BINARY = getattr(os, "O_BINARY", 0)
 UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 
 
@@ -31,7 +34,7 @@ def sync(descriptor: int) -> None:
 
 class _File:
     def __init__(self, path: str, flags: int) -> None:
-        self._descriptor = os.open(path, flags | BINARY, 0o666)
+        self._descriptor = os.open(path, flags | _BINARY, 0o666)
         self._direct = False
         self._seeking = threading.Lock()
 
@@ -101,17 +104,17 @@ class FileWriter(_File):
 
 
 class FileReader(_File):
-    """One thread's reads from one range of a file. Raises `EOFError` if the file ends early."""
+    """A file read from any number of threads. Raises `EOFError` if the file ends early."""
 
-    def __init__(self, path: str, start: int, stop: int) -> None:
+    def __init__(self, path: str) -> None:
         super().__init__(path, os.O_RDONLY)
         # Cached bytes go fastest straight into their targets; others, around the cache into `scratch`.
-        self.cached = not _DIRECT or _in_page_cache(self._descriptor, start, stop)
+        self.cached = not _DIRECT or _in_page_cache(self._descriptor)
         if not self.cached:
             self._set_direct(True)
 
     def read_into(self, offset: int, target: memoryview) -> None:
-        """For a range that is `cached`."""
+        """For a file that is `cached`."""
         if self._transfer(self._read_once, target, offset, len(target)) < len(target):
             raise EOFError
 
@@ -126,21 +129,24 @@ class FileReader(_File):
     def _read_once(self, view: memoryview, offset: int) -> int:
         if hasattr(os, "preadv"):
             return os.preadv(self._descriptor, [view], offset)
-        os.lseek(self._descriptor, offset, os.SEEK_SET)
-        data = os.read(self._descriptor, len(view))
+        with self._seeking:
+            os.lseek(self._descriptor, offset, os.SEEK_SET)
+            data = os.read(self._descriptor, len(view))
         view[: len(data)] = data
         return len(data)
 
 
-def _in_page_cache(descriptor: int, start: int, stop: int) -> bool:
-    """Whether the page in the middle of the range is cached. Asking does not read it."""
-    middle = (start + stop) // 2
+def _in_page_cache(descriptor: int) -> bool:
+    """Whether most of a sample of the file's pages is cached. Asking does not read them."""
     try:
-        with mmap.mmap(descriptor, 1, access=mmap.ACCESS_COPY, offset=middle - middle % mmap.PAGESIZE) as page:
-            answer = ctypes.c_ubyte()
-            address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(page)))
-            failed = _libc().mincore(address, ctypes.c_size_t(1), ctypes.byref(answer))
-            return bool(failed or answer.value & 1)
+        with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as mapped:
+            with memoryview(mapped) as view:
+                base = memory.address(view)
+            pages, answer, hits = len(mapped) // mmap.PAGESIZE, ctypes.c_ubyte(), 0
+            for sample in range(_SAMPLES):
+                address = ctypes.c_void_p(base + pages * sample // _SAMPLES * mmap.PAGESIZE)
+                hits += bool(_libc().mincore(address, ctypes.c_size_t(1), ctypes.byref(answer)) or answer.value & 1)
+            return 2 * hits > _SAMPLES
     except (OSError, ValueError):
         return True
 

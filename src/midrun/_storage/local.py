@@ -40,8 +40,8 @@ class Folder:
         with open(self._at(name), "rb") as file:
             return file.read()
 
-    def reader(self, name: str, start: int, stop: int) -> files.FileReader:
-        return files.FileReader(self._at(name), start, stop)
+    def reader(self, name: str) -> files.FileReader:
+        return files.FileReader(self._at(name))
 
     def create(self) -> bool:
         """Make the folder and its parents, durably. False if it was there."""

@@ -10,6 +10,7 @@ PAGE = 4096
 # Below this, a copy costs less than letting go of the GIL.
 SMALL = 1 << 16
 
+_HUGE_PAGE = 2 << 20
 _MADV_WIPEONFORK = 18
 
 
@@ -21,13 +22,17 @@ def allocate(size: int) -> memoryview:
     size = round_up(max(size, 1))
     if sys.platform == "win32":
         return memoryview(mmap.mmap(-1, size))
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # Whole huge pages: direct I/O to scattered small ones splits into many requests, and takes twice as long.
+    slack = 2 * _HUGE_PAGE if size >= _HUGE_PAGE // 2 else 0
+    memory = mmap.mmap(-1, size + slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if sys.platform == "linux":
         # Without the second, each fork of a loader's workers would make every page copy-on-write.
         for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
             with suppress(OSError):
                 memory.madvise(advice)
-    return memoryview(memory)
+    view = memoryview(memory)
+    start = -address(view) % _HUGE_PAGE if slack else 0
+    return view[start : start + size]
 
 
 def address(view: memoryview) -> int:
@@ -39,4 +44,5 @@ def copy(target: memoryview, source: memoryview) -> None:
         target[:] = source
     else:
         # NumPy's vector loop lets go of the GIL, and beats the `rep movsb` that memcpy uses at these sizes.
-        np.positive(np.frombuffer(source, np.uint8), out=np.frombuffer(target, np.uint8))
+        values = np.frombuffer(source, np.uint8)
+        np.maximum(values, values, out=np.frombuffer(target, np.uint8))

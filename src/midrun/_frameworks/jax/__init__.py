@@ -7,12 +7,14 @@ import jax
 from midrun._frameworks.jax.array import array_node, blank
 from midrun._tree import builtin
 from midrun._tree.nodes import Group, Mode, Node
-from midrun._tree.walk import Handler, Walker
+from midrun._tree.walk import Handler, Unsupported, Walker
 
 __all__ = ["blank", "last_rule", "rule"]
 
 
 def rule(obj: Any) -> Handler | None:
+    if isinstance(obj, jax.core.Tracer):
+        return _tracer
     return array_node if isinstance(obj, jax.Array | jax.ShapeDtypeStruct) else None
 
 
@@ -20,6 +22,10 @@ def last_rule(obj: Any) -> Handler | None:
     if builtin.is_record_or_container(obj):
         return None
     return None if jax.tree_util.all_leaves([obj]) else _pytree
+
+
+def _tracer(walker: Walker, obj: Any, name: str) -> Node:
+    raise Unsupported("is a tracer; save and load outside jit and other transformations")
 
 
 def _pytree(walker: Walker, obj: Any, name: str) -> Node:

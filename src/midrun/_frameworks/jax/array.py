@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import jax
@@ -22,8 +22,6 @@ _WEAK = "jax:weak"
 
 
 def array_node(walker: Walker, obj: Any, name: str) -> Node:
-    if isinstance(obj, jax.core.Tracer):
-        raise Unsupported("is a tracer; save and load outside jit and other transformations")
     dtype = obj.dtype
     if isinstance(dtype, np.dtype):
         if isinstance(obj, jax.ShapeDtypeStruct):
@@ -67,7 +65,7 @@ class JaxArray(Array):
         return not isinstance(self.obj, jax.Array) or self.obj.is_deleted()
 
     def sources(self) -> Sequence[Window]:
-        if not isinstance(self.obj, jax.Array):
+        if isinstance(self.obj, jax.ShapeDtypeStruct):
             raise Unsupported("is a ShapeDtypeStruct, and has no values; save the real array")
         if self.obj.is_deleted():
             raise Unsupported("was donated or deleted; save the state that the step returned")
@@ -167,9 +165,12 @@ def _aligned(shape: Shape, dtype: str) -> NDArray[Any]:
 
 
 def _source(array: jax.Array, box: Box | None) -> Window:
-    if next(iter(array.sharding.device_set)).platform == "cpu":
-        return HostWindow(np.asarray(array), box)
-    return DeviceWindow(array, box)
+    return HostWindow(np.asarray(array), box) if _on_cpu(array.sharding) else DeviceWindow(array, box)
+
+
+@lru_cache(256)
+def _on_cpu(sharding: Any) -> bool:
+    return all(device.platform == "cpu" for device in sharding.device_set)
 
 
 class DeviceWindow(Window):
