@@ -1,0 +1,215 @@
+"""Each contender, at the fastest settings that work here.
+
+`save` returns when training could go on, `finish` when the tool is done, and `load` gives the restored arrays.
+The caller then syncs the files of those tools that do not.
+"""
+
+import mmap
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import safetensors.flax
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+import torch_checkpointing as tc
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
+import midrun
+
+
+class Tool:
+    framework = "torch"
+
+    def __init__(self, state, target):
+        self.state, self.target = state, target
+
+    def finish(self):
+        pass
+
+    def close(self):
+        pass
+
+    def fill(self, loaded):
+        for name, tensor in self.target.items():
+            tensor.copy_(loaded[name])
+        return self.target
+
+
+class Limit(Tool):
+    """One memcpy of one buffer; direct I/O of that buffer; no checksum. Warm reads go through the cache."""
+
+    name, framework = "raw limit", None
+    CHUNK, THREADS = 8 << 20, 8
+
+    def __init__(self, state, target):
+        self.size = sum(tensor.nbytes for tensor in state.values()) // 4096 * 4096
+        self.source, self.buffer = self.allocate(), self.allocate()
+        np.random.default_rng(0).standard_normal(out=self.source.view(np.float32), dtype=np.float32)
+        self.cached = False
+
+    def allocate(self):
+        memory = mmap.mmap(-1, self.size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        return np.frombuffer(memory, np.uint8)
+
+    def save(self, folder):
+        self.folder = folder
+        np.copyto(self.buffer, self.source)
+
+    def finish(self):
+        self.folder.mkdir()
+        descriptor = os.open(self.folder / "raw", os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+        os.posix_fallocate(descriptor, 0, self.size)
+        self.each_chunk(lambda chunk, offset: os.pwrite(descriptor, chunk, offset), self.THREADS)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+    def load(self, folder):
+        descriptor = os.open(folder / "raw", os.O_RDONLY | (0 if self.cached else os.O_DIRECT))
+        self.each_chunk(lambda chunk, offset: os.preadv(descriptor, [chunk], offset), self.THREADS)
+        os.close(descriptor)
+
+    def each_chunk(self, transfer, threads):
+        with ThreadPoolExecutor(threads) as pool:
+            offsets = range(0, self.size, self.CHUNK)
+            assert sum(pool.map(lambda at: transfer(self.buffer[at : at + self.CHUNK], at), offsets)) == self.size
+
+
+class Midrun(Tool):
+    name = "midrun Checkpointer"
+    checkpointer, step = None, 0
+
+    def save(self, folder):
+        self.checkpointer = self.checkpointer or midrun.Checkpointer(folder)
+        self.step += 1
+        self.checkpointer.save(self.step, self.state)
+
+    def finish(self):
+        self.checkpointer.wait()
+
+    def load(self, folder):
+        return midrun.load(folder, dict(self.target))
+
+    def close(self):
+        self.checkpointer.close()
+
+
+class MidrunSave(Tool):
+    name, load = "midrun.save", Midrun.load
+
+    def save(self, folder):
+        midrun.save(folder, self.state)
+
+
+class Safetensors(Tool):
+    name, library = "safetensors", safetensors.torch
+
+    def save(self, folder):
+        folder.mkdir()
+        self.library.save_file(self.state, folder / "state")
+
+    def load(self, folder):
+        return self.fill(self.library.load_file(folder / "state"))
+
+
+class TorchSave(Tool):
+    name = "torch.save"
+
+    def save(self, folder):
+        folder.mkdir()
+        torch.save(self.state, folder / "state")
+
+    def load(self, folder):
+        return self.fill(torch.load(folder / "state", mmap=True, weights_only=True))
+
+
+class Dcp(Tool):
+    """`async_save` with a kept stager."""
+
+    name, stager = "DCP", None
+
+    def save(self, folder):
+        options = StagingOptions(
+            use_pinned_memory=False, use_shared_memory=False, use_async_staging=False, use_non_blocking_copy=False
+        )
+        self.stager = self.stager or DefaultStager(options)
+        writer = dcp.FileSystemWriter(folder, thread_count=2)
+        self.future = dcp.async_save(self.state, storage_writer=writer, async_stager=self.stager, no_dist=True)
+
+    def finish(self):
+        self.future.result()
+
+    def load(self, folder):
+        dcp.load(self.target, checkpoint_id=folder, no_dist=True)
+        return self.target
+
+
+class TorchCheckpointing(Tool):
+    """Pinned memory needs CUDA, and its direct I/O fails on ext4."""
+
+    name, manager = "torch-checkpointing", None
+
+    def save(self, folder):
+        if self.manager is None:
+            staging = tc.CheckpointStagerConfig(use_pinned_memory=False, use_non_blocking_copy=False)
+            self.manager = tc.CheckpointManager.Config(
+                save=tc.AsyncCheckpointSaverConfig(staging_config=staging),
+                storage_config=LocalFileSystemStorageConfig(use_direct_io=False),
+            ).build()
+        self.future = self.manager.save(str(folder), {"state": self.state})
+        # The optimizer may step again once this lock is free.
+        with self.manager.lock():
+            pass
+
+    def finish(self):
+        self.future.result()
+
+    def load(self, folder):
+        return self.manager.load(str(folder), into={"state": self.target})["state"]
+
+    def close(self):
+        self.manager.close()
+
+
+class MidrunJax(Midrun):
+    name, framework = "midrun Checkpointer, JAX", "jax"
+
+    def load(self, folder):
+        return jax.block_until_ready(super().load(folder))
+
+
+class SafetensorsJax(Safetensors):
+    name, framework, library = "safetensors, JAX", "jax", safetensors.flax
+
+    def save(self, folder):
+        # It replaces the values of the dict that it is given.
+        folder.mkdir()
+        self.library.save_file(dict(self.state), folder / "state")
+
+    def fill(self, loaded):
+        return jax.block_until_ready(loaded)
+
+
+class Orbax(Tool):
+    name, framework, checkpointer = "Orbax", "jax", None
+
+    def save(self, folder):
+        self.checkpointer = self.checkpointer or ocp.StandardCheckpointer()
+        self.checkpointer.save(folder, self.state)
+
+    def finish(self):
+        self.checkpointer.wait_until_finished()
+
+    def load(self, folder):
+        return jax.block_until_ready(self.checkpointer.restore(folder, self.target))
+
+    def close(self):
+        self.checkpointer.close()
+
+
+TOOLS = [Limit, Midrun, MidrunSave, Safetensors, TorchSave, Dcp, TorchCheckpointing, MidrunJax, SafetensorsJax, Orbax]
