@@ -22,7 +22,7 @@ def targets(gpt2, many, extra, frameworks):
     """`frameworks` gives each tool's. A restore is compared with the peers that restore into the same one."""
 
     def best(figure, framework=None):
-        peers = [name for name in gpt2 if name != LIMIT and not name.startswith("midrun")]
+        peers = [name for name in gpt2 if not name.startswith((LIMIT, "midrun"))]
         return min(gpt2[name][figure] for name in peers if framework in (None, frameworks[name]))
 
     limit, rows = gpt2[LIMIT], []

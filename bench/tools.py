@@ -44,7 +44,6 @@ class Limit(Tool):
     """One memcpy of one buffer; direct I/O of that buffer; no checksum. Warm reads go through the cache."""
 
     name, framework = "raw limit", None
-    CHUNK, THREADS = 8 << 20, 8
 
     def __init__(self, state, target):
         self.size = sum(tensor.nbytes for tensor in state.values()) // 4096 * 4096
@@ -65,19 +64,31 @@ class Limit(Tool):
         self.folder.mkdir()
         descriptor = os.open(self.folder / "raw", os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
         os.posix_fallocate(descriptor, 0, self.size)
-        self.each_chunk(lambda chunk, offset: os.pwrite(descriptor, chunk, offset), self.THREADS)
+        self.each_chunk(lambda chunk, offset: os.pwrite(descriptor, chunk, offset), 2 << 20)
         os.fsync(descriptor)
         os.close(descriptor)
 
     def load(self, folder):
         descriptor = os.open(folder / "raw", os.O_RDONLY | (0 if self.cached else os.O_DIRECT))
-        self.each_chunk(lambda chunk, offset: os.preadv(descriptor, [chunk], offset), self.THREADS)
+        self.each_chunk(lambda chunk, offset: os.preadv(descriptor, [chunk], offset), 8 << 20)
         os.close(descriptor)
 
-    def each_chunk(self, transfer, threads):
-        with ThreadPoolExecutor(threads) as pool:
-            offsets = range(0, self.size, self.CHUNK)
-            assert sum(pool.map(lambda at: transfer(self.buffer[at : at + self.CHUNK], at), offsets)) == self.size
+    def each_chunk(self, transfer, size):
+        with ThreadPoolExecutor(8) as pool:
+            offsets = range(0, self.size, size)
+            assert sum(pool.map(lambda at: transfer(self.buffer[at : at + size], at), offsets)) == self.size
+
+
+class FreshLimit(Limit):
+    """The same, but reading into new memory, as a restore of JAX's immutable arrays must."""
+
+    name = "raw limit, new memory"
+
+    def load(self, folder):
+        kept, self.buffer = self.buffer, self.allocate()
+        super().load(folder)
+        fresh, self.buffer = self.buffer, kept
+        return fresh
 
 
 class Midrun(Tool):
@@ -156,6 +167,8 @@ class TorchCheckpointing(Tool):
 
     def save(self, folder):
         if self.manager is None:
+            # By default it holds descriptors for each tensor, and runs out of them with 10,000.
+            torch.multiprocessing.set_sharing_strategy("file_system" if len(self.state) > 1000 else "file_descriptor")
             staging = tc.CheckpointStagerConfig(use_pinned_memory=False, use_non_blocking_copy=False)
             self.manager = tc.CheckpointManager.Config(
                 save=tc.AsyncCheckpointSaverConfig(staging_config=staging),
@@ -212,4 +225,5 @@ class Orbax(Tool):
         self.checkpointer.close()
 
 
-TOOLS = [Limit, Midrun, MidrunSave, Safetensors, TorchSave, Dcp, TorchCheckpointing, MidrunJax, SafetensorsJax, Orbax]
+TOOLS = [Limit, Midrun, MidrunSave, Safetensors, TorchSave, Dcp, TorchCheckpointing]
+TOOLS += [FreshLimit, MidrunJax, SafetensorsJax, Orbax]

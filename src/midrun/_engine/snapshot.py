@@ -19,7 +19,8 @@ from midrun._storage import memory
 
 PACK_BYTES = 256 << 20
 PACK_PIECES = 20_000  # keeps a header within what safetensors readers accept
-CHUNK = 8 << 20
+CHUNK = 2 << 20  # of a write: still in cache from being hashed
+_COPY = 8 << 20
 
 
 class Piece(Struct, gc=False):
@@ -160,8 +161,8 @@ class Staging:
         for pack in snapshot.packs:
             image = pack.image = self._memory[position : position + memory.round_up(pack.size)]
             position += len(image)
-            for start in range(0, pack.size, CHUNK):
-                jobs.append(partial(pack.export, start, image[start : min(start + CHUNK, pack.size)]))
+            for start in range(0, pack.size, _COPY):
+                jobs.append(partial(pack.export, start, image[start : min(start + _COPY, pack.size)]))
         # Small arrays are copied under the GIL, where more threads would only fight for it.
         large = total // memory.SMALL >= sum(len(pack.pieces) for pack in snapshot.packs)
         threads.run(jobs, min(len(jobs), threads.cores(), 8) if large else 1)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from midrun._engine.window import HostWindow, Window
 from midrun._format import boxes, dtypes
 from midrun._format.boxes import Box, Index, Shape
 from midrun._format.manifest import ArrayInfo
+from midrun._storage import memory
 from midrun._tree import host
 from midrun._tree.nodes import Array, Node
 from midrun._tree.walk import Unsupported, Walker
@@ -96,21 +97,21 @@ class JaxArray(Array):
         self._weak = saved.origin in (_WEAK, "number") if from_jax else getattr(self.obj, "weak_type", False)
         self._weak = self._weak and not self._impl and dtypes.category(self.dtype) != "bool"
         self._place = _placement(self.obj, device)
-        wanted = {boxes.whole(self.shape)}
-        if isinstance(self._place, jax.sharding.Sharding) and len(self._place.device_set) > 1:
-            wanted = {
-                _box(index, self.shape) for index in self._place.addressable_devices_indices_map(self.shape).values()
-            }
-        self._buffers = {box: _aligned(boxes.extent(box), self.dtype) for box in wanted}
-        return [
-            HostWindow(buffer, None if buffer.shape == self.shape else box) for box, buffer in self._buffers.items()
-        ]
+        self._buffers: dict[Box | None, NDArray[Any]]
+        if isinstance(self._place, jax.sharding.Sharding) and not self._place.is_fully_replicated:
+            wanted = {_box(i, self.shape) for i in self._place.addressable_devices_indices_map(self.shape).values()}
+            self._buffers = {box: _buffer(boxes.extent(box), self.dtype) for box in wanted}
+        else:
+            self._buffers = {None: _buffer(self.shape, self.dtype)}
+        return [HostWindow(buffer, box) for box, buffer in self._buffers.items()]
 
     def close(self, filled: Array) -> Any:
         # On the CPU the array takes over these buffers, so they are never used again.
         buffers, self._buffers = self._buffers, {}
         if isinstance(self._place, jax.sharding.Sharding):
-            array = jax.make_array_from_callback(self.shape, self._place, lambda i: buffers[_box(i, self.shape)])
+            array = jax.make_array_from_callback(
+                self.shape, self._place, lambda index: buffers[None if None in buffers else _box(index, self.shape)]
+            )
         else:
             [buffer] = buffers.values()
             if self._place is None:
@@ -156,21 +157,19 @@ def _box(index: Index | None, shape: Shape) -> Box:
     return tuple(range(size)[part] for size, part in zip(shape, index or (), strict=True))
 
 
-def _aligned(shape: Shape, dtype: str) -> NDArray[Any]:
-    """Memory that `device_put` takes over without a copy, on the CPU."""
+def _buffer(shape: Shape, dtype: str) -> NDArray[Any]:
+    """If large, aligned, so that on the CPU `device_put` takes it over without a copy."""
     size = math.prod(shape) * dtypes.itemsize(dtype)
-    memory = np.empty(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    return memory[start : start + size].view(dtypes.to_numpy(dtype)).reshape(shape)
+    if size < memory.SMALL:
+        return np.empty(shape, dtypes.to_numpy(dtype))
+    raw = np.empty(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size].view(dtypes.to_numpy(dtype)).reshape(shape)
 
 
 def _source(array: jax.Array, box: Box | None) -> Window:
-    return HostWindow(np.asarray(array), box) if _on_cpu(array.sharding) else DeviceWindow(array, box)
-
-
-@lru_cache(256)
-def _on_cpu(sharding: Any) -> bool:
-    return all(device.platform == "cpu" for device in sharding.device_set)
+    """`array` is on one device."""
+    return HostWindow(np.asarray(array), box) if array.platform() == "cpu" else DeviceWindow(array, box)
 
 
 class DeviceWindow(Window):
