@@ -223,3 +223,110 @@ def test_a_relative_path_survives_chdir(tmp_path, monkeypatch):
         monkeypatch.chdir("/")
         ckpt.save(1, numbered(1))
     assert resumed(tmp_path / "a/b") == 1
+
+
+def test_a_count_that_jumps_over_the_multiples(path):
+    assert make_run(path, range(1, 40, 6), every=10) == [13, 25, 31]
+
+
+def test_without_resume_retention_spares_what_was_there(path):
+    make_run(path, [4, 5])
+    with pytest.warns(UserWarning, match="resume was not called"):
+        assert make_run(path, [100, 200], keep=1) == [4, 5, 200]
+    assert make_run(path, [201], keep=1) == [201]
+
+
+def test_a_misspelled_metric_is_pointed_out(path):
+    with midrun.Checkpointer(path, every=9, keep_best=("val_loss", "min", 1)) as ckpt:
+        ckpt.save(1, 1, metrics={"train_loss": 1})
+        with pytest.warns(UserWarning, match="misspelled"):
+            ckpt.save(2, 2, metrics={"val/loss": 1})
+
+
+def test_a_linked_step_is_never_changed_through_the_link(tmp_path):
+    make_run(tmp_path / "a", [1])
+    (tmp_path / "b").mkdir()
+    (tmp_path / "b/step-00000001").symlink_to(tmp_path / "a/step-00000001")
+    with midrun.Checkpointer(tmp_path / "b", keep=1) as ckpt:
+        ckpt.resume(numbered(0))
+        assert not ckpt.save(1, numbered(1), force=True)
+        with pytest.raises(midrun.CheckpointError, match="is a link"):
+            ckpt.save(1, numbered(7), force=True)
+        ckpt.save(2, numbered(2))
+    assert ckpt.steps() == [2] and resumed(tmp_path / "a") == 1
+
+
+def test_steps_that_were_tampered_with_do_not_pass_silently(path):
+    make_run(path, [1])
+    (path / "step-00000001").rename(path / "step-00000009")
+    with pytest.raises(midrun.CheckpointError, match="holds step 1"):
+        resumed(path)
+    for file in (path / "step-00000009").iterdir():
+        file.unlink()
+    with pytest.warns(UserWarning, match="It is empty"):
+        assert resumed(path) == 0
+    (path / "step-00000010").symlink_to(path / "nowhere")
+    with pytest.raises(midrun.CorruptCheckpoint):
+        resumed(path)
+
+
+def test_forcing_a_step_that_lost_a_pack_writes_it_again(path):
+    with midrun.Checkpointer(path) as ckpt:
+        ckpt.save(1, numbered(1))
+        ckpt.wait()
+        next(path.glob("*/*.safetensors")).unlink()
+        assert ckpt.save(1, numbered(1), force=True)
+    assert resumed(path) == 1
+
+
+def test_calls_do_not_overlap(path):
+    class Meddler:
+        def state_dict(self):
+            other.start()
+            other.join(0.2)
+            assert other.is_alive()
+            with pytest.raises(midrun.CheckpointError, match="in the middle of another call"):
+                ckpt.save(3, 3)
+            return {}
+
+        def load_state_dict(self, state): ...
+
+    with midrun.Checkpointer(path) as ckpt:
+        other = threading.Thread(target=ckpt.save, args=(2, 2))
+        ckpt.save(1, Meddler())
+        other.join()
+    assert ckpt.steps() == [1, 2]
+
+
+def test_a_save_from_an_exit_handler_is_finished(path):
+    python("import atexit, sys, midrun; atexit.register(midrun.Checkpointer(sys.argv[1]).save, 1, 1)", path)
+    assert midrun.load(path) == 1
+
+
+def test_a_failure_in_a_forked_child_is_printed(path):
+    code = """
+        import multiprocessing, os, sys, numpy as np, midrun
+        os.pwrite = lambda *_: 1 / 0
+        ckpt = midrun.Checkpointer(sys.argv[1])
+        multiprocessing.get_context("fork").Process(target=ckpt.save, args=(1, np.ones(1))).start()
+    """
+    assert "a background save failed" in python(code, path).stderr
+
+
+def test_a_reader_beside_a_writer_that_prunes(path):
+    class Slow:
+        def state_dict(self):
+            if ckpt.steps() == [1]:
+                ckpt.save(2, {"w": np.full(3, 2), "slow": {}})
+                ckpt.wait()
+            return {}
+
+        def load_state_dict(self, state): ...
+
+    with midrun.Checkpointer(path, keep=1) as ckpt:
+        ckpt.save(1, {"w": np.full(3, 1), "slow": {}})
+        ckpt.wait()
+        opened = midrun.open(path)
+        assert midrun.load(path, {"w": np.full(3, 0), "slow": Slow()})["w"].tolist() == [2, 2, 2]
+    with pytest.raises(midrun.CheckpointNotFound, match="deleted or replaced"):
+        opened["w"][0]

@@ -128,3 +128,11 @@ def test_a_step_folder_stands_alone(tmp_path):
     shutil.rmtree(tmp_path / "run")
     assert_same(midrun.load(tmp_path / "elsewhere"), {"w": np.ones(3)})
     assert not any(str(tmp_path).encode() in data for data in contents(tmp_path / "elsewhere").values())
+
+
+def test_a_dtype_of_the_future_is_no_damage(path):
+    midrun.save(path, np.ones(1), metadata={"version": np.str_("2.0")})
+    write_manifest(path, read_manifest(path) | {"arrays": [["float3", [1], "numpy", 0]]})
+    with pytest.raises(midrun.CheckpointError, match=r"float3.*Upgrade") as caught:
+        midrun.load(path)
+    assert not isinstance(caught.value, midrun.CorruptCheckpoint)

@@ -68,6 +68,7 @@ def test_an_overwrite(path):
         assert len(list(folder.iterdir())) == 3
 
 
+@pytest.mark.filterwarnings("ignore:midrun. starting from step 0")  # a kill between mkdir and the marker
 def test_the_first_save_of_a_run(path):
     path.mkdir()
     folders = killed_at_every_point(path, in_run("ckpt.save(1, numbered(1))"))

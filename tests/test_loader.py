@@ -181,3 +181,20 @@ class Custom(data.SequentialSampler):
 def test_what_cannot_be_exact_is_refused_at_once(make, error):
     with pytest.raises(error):
         midrun.resumable(make())
+
+
+def test_another_random_split_is_noticed(path):
+    def split(seed):
+        torch.manual_seed(seed)
+        return midrun.resumable(DataLoader(data.random_split(range(20), [8, 12])[0]))
+
+    through(path, split(0), split(0))
+    with pytest.raises(midrun.StateMismatch, match=r"(?s)chosen_indices.*random split seeded"):
+        midrun.load(path, split(1))
+
+
+def test_position_continues_an_enumeration(path):
+    loader = wrapped()
+    list(itertools.islice(loader, 5))
+    loader = through(path, loader, wrapped())
+    assert [number for number, _ in enumerate(loader, loader.position)] == [5, 6]

@@ -1,9 +1,13 @@
 """What must fit between a checkpoint and its target, and what happens when it does not."""
 
 import copy
+from collections import OrderedDict
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from support import assert_same, damage, data_bytes, through
 
 import midrun
@@ -156,3 +160,65 @@ def test_damage_says_so_too_and_runs_no_hook(path):
     with pytest.raises(midrun.CorruptCheckpoint, match="partly restored"):
         midrun.load(path, target)
     assert (target["hook"].loads, target["n"]) == (0, 0)
+
+
+@pytest.mark.parametrize(("saved", "target"), [(Path("x"), None), ([Path("x")], []), (torch.float32, "")])
+def test_an_object_never_comes_back_as_its_raw_value(path, saved, target):
+    with pytest.raises(midrun.StateMismatch, match="saved from an object"):
+        through(path, {"a": saved}, {"a": target})
+
+
+def test_a_count_that_became_a_tensor_stays_one(path):
+    assert_same(through(path, {"tokens": torch.tensor(7)}, {"tokens": 0}), {"tokens": torch.tensor(7)})
+
+
+def test_an_ordered_dict_gets_its_order_back(path):
+    assert list(through(path, OrderedDict(b=1, a=2), OrderedDict(a=0, b=0))) == ["b", "a"]
+
+
+def test_containers_within_a_plain_list_are_filled_in_place(path):
+    inner, twice = {"lr": 0.0}, [0]
+    restored = through(path, {"groups": [{"lr": 0.5}, [1], [2]]}, {"groups": [inner, twice, twice]})
+    assert inner == {"lr": 0.5} and restored == {"groups": [{"lr": 0.5}, [1], [2]]}
+
+
+def test_a_dataclass_keeps_what_it_set_on_itself(path):
+    @dataclass
+    class Average:
+        start: float
+
+        def __post_init__(self):
+            self.shadow = np.full(2, self.start)
+
+    assert through(path, Average(3.0), Average(0.0)).shadow.tolist() == [3, 3]
+
+
+def test_an_owner_gets_tensors_of_the_kind_that_it_shows(path):
+    class Holder:
+        def __init__(self):
+            self.w = torch.nn.Parameter(torch.rand(3, 2).T)
+
+        def state_dict(self):
+            return {"w": self.w}
+
+        def load_state_dict(self, state):
+            self.w = state["w"]
+
+    saved = Holder()
+    restored = through(path, saved, Holder())
+    assert_same(restored.w, saved.w)
+    assert restored.w.requires_grad and restored.w.stride() == saved.w.stride()
+
+
+def test_an_optimizers_state_dict_is_no_stand_in_for_it(path):
+    opt = torch.optim.Adam([torch.zeros(1)])
+    with pytest.warns(UserWarning, match="Put the optimizer itself"):
+        midrun.Checkpointer(path).resume({"opt": opt.state_dict()})
+    with pytest.raises(midrun.StateMismatch, match=r"saved from optimizer.state_dict\(\)"):
+        through(path, {"opt": opt.state_dict()}, {"opt": opt})
+
+
+def test_what_grew_during_training_gets_advice(path):
+    with pytest.raises(midrun.StateMismatch, match=r"(?s)load_state_dict.*defaultdict"):
+        through(path, {"ema": {"w": np.ones(2)}, "log": {1: 0.5}}, {"ema": None, "log": {}})
+    assert midrun.load(path, {"ema": None}, allow_unused="ema") == {"ema": None}

@@ -50,6 +50,10 @@ class Damaged(CorruptCheckpoint):
         return f"{self.finding}{outcome} Use another step, or another copy of this one."
 
 
+class Vanished(CheckpointNotFound):
+    """A writer took the checkpoint away during the read."""
+
+
 class CheckpointExists(CheckpointError, FileExistsError):
     """The save would replace something."""
 

@@ -9,7 +9,7 @@ from typing import Any
 from midrun import _frameworks
 from midrun._engine.reader import Reader
 from midrun._engine.snapshot import Snapshot
-from midrun._errors import Damaged, explained
+from midrun._errors import Damaged, explained, warn
 from midrun._format import names
 from midrun._format.tree import Saved
 from midrun._tree import host, nodes
@@ -52,6 +52,21 @@ def capture(state: Any, own: Any = None) -> Snapshot:
     return flatten(root, None if own is None else _frameworks.walker().walk(own, "saved"))
 
 
+def rehearse(state: Any) -> None:
+    """Raise now for what a save would refuse."""
+    _frameworks.walker().walk(state, "saved")
+    _warn_of_copies(state)
+
+
+def _warn_of_copies(state: Any) -> None:
+    for key, entry in state.items() if isinstance(state, dict) else ():
+        if type(entry) is dict and entry.keys() == {"state", "param_groups"}:
+            warn(
+                f"{key} looks like optimizer.state_dict(), a copy that does not follow the optimizer or restore it. "
+                "Put the optimizer itself in the state."
+            )
+
+
 def read_tree(reader: Reader, saved: Saved, name: str = "") -> Any:
     """A saved tree with no target: arrays as NumPy, records as dicts."""
     with explained(f"read {reader.folder}"):
@@ -67,6 +82,7 @@ def read_tree(reader: Reader, saved: Saved, name: str = "") -> Any:
 def restore(reader: Reader, into: Any, matching: Matching, *, resuming: bool = False) -> Any:
     """Check everything, then read everything, and only then run the owners' own code."""
     target = _frameworks.walker().walk(into, "restored")
+    _warn_of_copies(into)
     report = Report(str(reader.folder), matching.allow_missing, matching.allow_unused)
     fills = Fills(reader, report, matching.cast)
     with explained(f"read {reader.folder}", "Nothing was changed."):

@@ -43,7 +43,8 @@ class Checkpoint(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._leaves:
-            closest = difflib.get_close_matches(str(name), self._leaves, 1)
+            below = [leaf for leaf in self._leaves if leaf.startswith(f"{name}/")]
+            closest = below[:1] or difflib.get_close_matches(str(name), self._leaves, 1)
             raise KeyError(f"{self._reader.folder} has no leaf {name}" + "".join(f"; closest: {n}" for n in closest))
         node = self._leaves[name]
         if type(node) is int and self._reader.info(node).origin != "bytes":

@@ -1,6 +1,7 @@
 """`save`, `load`, `open` and `resumable`."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from midrun import _state
@@ -9,7 +10,7 @@ from midrun._api.paths import check_free, find
 from midrun._engine.commit import Draft
 from midrun._engine.reader import Reader
 from midrun._engine.write import write
-from midrun._errors import UnsupportedState, explained
+from midrun._errors import UnsupportedState, Vanished, explained
 from midrun._format import values
 from midrun._run.policy import whole_number
 from midrun._storage import PathLike, folder_at
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from midrun._data.loader import ResumableLoader
 
 T = TypeVar("T")
+
+_RETRIES = 3
 
 
 def save(path: PathLike, state: Any, *, overwrite: bool = False, metadata: Mapping[str, Any] | None = None) -> None:
@@ -33,7 +36,8 @@ def save(path: PathLike, state: Any, *, overwrite: bool = False, metadata: Mappi
     if metadata is not None and not isinstance(metadata, Mapping):
         raise TypeError(f"metadata is a dict of plain values; got a {type(metadata).__name__}.")
     try:
-        encoded = values.encode(dict(metadata or {}))
+        # Version strings are often of a subclass.
+        encoded = values.encode({k: str.__str__(v) if isinstance(v, str) else v for k, v in (metadata or {}).items()})
     except values.NotPlain as error:
         raise UnsupportedState(
             f"metadata holds a {error.args[0].__name__}. Keep it to numbers, strings, lists and dicts, "
@@ -75,9 +79,18 @@ def load(
     matching = _state.Matching(allow_missing, allow_unused, cast, device)
     if into is None and matching != _state.Matching():
         raise ValueError("allow_missing, allow_unused, cast and device apply to a target. Pass into= too.")
-    with _state.collector_paused():
-        reader = _reader(path, step, 0 if process is None else whole_number(process, "process", 0))
-        return _state.read_tree(reader, reader.tree) if into is None else _state.restore(reader, into, matching)
+    process = 0 if process is None else whole_number(process, "process", 0)
+
+    def attempt() -> Any:
+        with _state.collector_paused():
+            reader = _reader(path, step, process)
+            return _state.read_tree(reader, reader.tree) if into is None else _state.restore(reader, into, matching)
+
+    # Beside a writer, the newest step may be pruned under us.
+    for _ in range(_RETRIES):
+        with suppress(Vanished):
+            return attempt()
+    return attempt()
 
 
 def open(path: PathLike, *, step: int | None = None) -> Checkpoint:

@@ -12,7 +12,15 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import torch
 import xxhash
-from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    SubsetRandomSampler,
+    get_worker_info,
+)
 
 from midrun._data.order import Order
 from midrun._errors import StateMismatch, UnsupportedState, table
@@ -22,7 +30,7 @@ from midrun._tree.walk import Walker, fixed
 T = TypeVar("T")
 
 _ADVICE = (
-    "The saved data position would mean other samples. Build the loader as it was; "
+    "The saved data position would mean other samples. Build the loader as it was, with any random split seeded; "
     "or, to start the data afresh, leave the loader out of this load and name it in allow_unused=."
 )
 _PASSED_ON = (
@@ -44,6 +52,7 @@ class ResumableLoader(Generic[T]):
         generator = getattr(self._order.sampler, "generator", None) or loader.generator
         self._shuffle_seed = None if generator in (None, torch.default_generator) else generator.initial_seed()
         self._seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+        self._chosen = _chosen_indices(loader.dataset, self._order.sampler)
         self._epoch = self._position = 0
         self._tasks = _Tasks()
         self._reader: object | None = None  # the iterator that `_inner` is at the right position for
@@ -62,6 +71,11 @@ class ResumableLoader(Generic[T]):
     def epoch(self) -> int:
         """The number of finished passes."""
         return self._epoch
+
+    @property
+    def position(self) -> int:
+        """The number of batches given so far in the current pass."""
+        return self._position
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -110,6 +124,7 @@ class ResumableLoader(Generic[T]):
             "dataset_length": len(self._loader.dataset) if hasattr(self._loader.dataset, "__len__") else None,
             "sampler": type(self._order.sampler).__name__,
             "samples": len(self._order.sampler),
+            "chosen_indices": self._chosen,
             "batch_size": self._order.batch_size or 1,
             "drop_last": self._order.drop_last,
             "shuffle_seed": self._shuffle_seed,
@@ -140,6 +155,22 @@ def _check(loader: Any) -> None:
         )
     if not getattr(loader, "in_order", True):
         raise UnsupportedState("With in_order=False the order of batches depends on timing. Pass in_order=True.")
+
+
+def _chosen_indices(dataset: Any, sampler: Any) -> str:
+    """A digest of the index lists that pick the samples. An unseeded `random_split` changes them at each start."""
+    digest = xxhash.xxh3_64()
+    stack = [sampler, dataset]
+    while stack:
+        item = stack.pop()
+        if isinstance(item, ConcatDataset):
+            stack += item.datasets
+        elif isinstance(item, Subset | SubsetRandomSampler):
+            digest.update(repr(np.asarray(item.indices).tolist()).encode())
+            stack += [item.dataset] if isinstance(item, Subset) else []
+    if isinstance(sampler, list | tuple | range):
+        digest.update(repr(list(sampler)).encode())
+    return digest.hexdigest()
 
 
 def _derive(*parts: object) -> int:

@@ -49,6 +49,17 @@ def summary(folder: Folder) -> Summary | None:
         raise Damaged(f"{folder} is damaged: {MANIFEST} cannot be read: {error}.") from None
 
 
+def is_gone(folder: Folder, token: str | None) -> bool:
+    """Whether the checkpoint, or the one with this token, was removed on purpose."""
+    if status(folder.list()) in ("unfinished", "none"):
+        return not folder.is_link()
+    try:
+        head = summary(folder)
+    except Damaged:
+        return False
+    return head is not None and head.token != token
+
+
 class Draft:
     """A save in progress. Leaving the `with` block by an error removes what it wrote."""
 
@@ -115,6 +126,10 @@ def sweep(folder: Folder) -> None:
 
 def remove(folder: Folder) -> None:
     """Delete a checkpoint, and its folder unless somebody else's files are in it."""
+    if folder.is_link():
+        # The files are another run's.
+        folder.unlink()
+        return
     names = folder.list()
     tokens = _tokens(names, DATA_FILE) | _tokens(names, _MARKER)
     if not tokens and MANIFEST not in names:

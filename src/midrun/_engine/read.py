@@ -106,12 +106,7 @@ class ReadPlan:
     def check_files(self) -> None:
         """Find missing and short packs before anything is read."""
         for pack, spans in self._packs.values():
-            try:
-                size = self._reader.folder.size(pack.file)
-            except FileNotFoundError:
-                raise self._reader.damaged(f"{pack.file}, which holds {spans[-1].name}, is missing") from None
-            if size < pack.size:
-                raise self._reader.damaged(f"{pack.file} is cut off: it has {size} of {pack.size} bytes")
+            _check_file(self._reader, pack, spans[-1].name)
 
     def run(self) -> None:
         files = list(self._packs)
@@ -132,7 +127,7 @@ class ReadPlan:
         try:
             return self._reader.folder.reader(file)
         except FileNotFoundError:
-            raise self._reader.damaged(f"{file}, which holds {self._packs[file][1][-1].name}, is missing") from None
+            raise self._reader.missing(f"{file}, which holds {self._packs[file][1][-1].name},") from None
 
     def _add(self, name: str, array: int, cell: int, writer: int, size: int, dtype: str, target: Any) -> None:
         if not size:
@@ -212,6 +207,21 @@ class ReadPlan:
                 f"{block.name or 'the array'} fails its checksum in {file}, "
                 f"bytes {block.offset} to {block.offset + block.size}"
             )
+
+
+def check_files(reader: Reader) -> None:
+    """Raise if a pack of the reader's own process is missing or short."""
+    for pack in reader.index(reader.process).packs:
+        _check_file(reader, pack, "")
+
+
+def _check_file(reader: Reader, pack: Pack, holds: str) -> None:
+    try:
+        size = reader.folder.size(pack.file)
+    except FileNotFoundError:
+        raise reader.missing(f"{pack.file}, which holds {holds},") from None
+    if size < pack.size:
+        raise reader.damaged(f"{pack.file} is cut off: it has {size} of {pack.size} bytes")
 
 
 def read_into(reader: Reader, name: str, array: int, window: Window) -> None:

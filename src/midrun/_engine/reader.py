@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from midrun._errors import Damaged
+from midrun._engine import commit
+from midrun._errors import CheckpointError, Damaged, Vanished
 from midrun._format import manifest, names, values
 from midrun._format.boxes import Cuts
 from midrun._format.manifest import MANIFEST, ArrayInfo, Index, Layout, Pack
@@ -14,7 +15,7 @@ class Reader:
     """Per-process nodes show the value of `process`."""
 
     def __init__(self, folder: Folder, process: int = 0) -> None:
-        self.folder, self._process = folder, process
+        self.folder, self.process = folder, process
         try:
             self.manifest = manifest.decode_manifest(self._read(MANIFEST), str(folder))
         except ValueError as error:
@@ -30,6 +31,13 @@ class Reader:
     def damaged(self, what: str) -> Damaged:
         return Damaged(f"{self.folder} is damaged: {what}.")
 
+    def missing(self, what: str) -> CheckpointError:
+        """A missing file is damage, unless a writer has pruned or replaced the checkpoint meanwhile."""
+        token = self.manifest.token if hasattr(self, "manifest") else None
+        if commit.is_gone(self.folder, token):
+            return Vanished(f"{self.folder} was deleted or replaced while it was being read. Read it again.")
+        return self.damaged(f"{what} is missing")
+
     def decode(self, encoded: Any) -> Any:
         try:
             return values.decode(encoded)
@@ -38,7 +46,7 @@ class Reader:
 
     def info(self, array: int) -> ArrayInfo:
         try:
-            return self.manifest.arrays[array] if array >= 0 else self._index(self._process).arrays[~array]
+            return self.manifest.arrays[array] if array >= 0 else self.index(self.process).arrays[~array]
         except IndexError:
             raise self.damaged(f"its tree names array {array}, which is not there") from None
 
@@ -46,7 +54,7 @@ class Reader:
         return self.layout(array).cuts
 
     def layout(self, array: int) -> Layout:
-        return self.manifest.layouts[self.info(array).layout] if array >= 0 else Layout((), (self._process,))
+        return self.manifest.layouts[self.info(array).layout] if array >= 0 else Layout((), (self.process,))
 
     def checksums(self, array: int) -> list[str]:
         found = (self.piece(array, cell, writer) for cell, writer in enumerate(self.layout(array).writers))
@@ -58,7 +66,7 @@ class Reader:
         if pieces is None:
             pieces = self._pieces[writer] = {
                 key: (pack, row)
-                for pack in self._index(writer).packs
+                for pack in self.index(writer).packs
                 for row, key in enumerate(zip(pack.arrays, pack.cells, strict=True))
             }
         try:
@@ -66,7 +74,7 @@ class Reader:
         except KeyError:
             raise self.damaged(f"the index of process {writer} lacks piece {cell} of array {array}") from None
 
-    def _index(self, process: int) -> Index:
+    def index(self, process: int) -> Index:
         if process not in self._indexes:
             file = manifest.index_file(self.manifest.token, process)
             try:
@@ -79,13 +87,13 @@ class Reader:
         try:
             return self.folder.read(file)
         except FileNotFoundError:
-            raise self.damaged(f"{file} is missing") from None
+            raise self.missing(file) from None
 
     def _resolve(self, node: Saved, name: str) -> Saved:
         if type(node) is PerProcess:
-            local = self._index(self._process).local.get(name)
+            local = self.index(self.process).local.get(name)
             if local is None:
-                raise self.damaged(f"the index of process {self._process} lacks its value of {name}")
+                raise self.damaged(f"the index of process {self.process} lacks its value of {name}")
             return local
         if type(node) is Branch:
             for segment, child in node.items.items():

@@ -111,7 +111,7 @@ def decode_manifest(data: bytes, where: str) -> Manifest:
         if any(a >= b for points in layout.cuts for a, b in itertools.pairwise((0, *points))):
             raise ValueError("a layout's cuts do not ascend")
     for info in manifest.arrays:
-        dtypes.to_numpy(info.dtype)
+        _check_dtype(info.dtype)
         if info.layout >= len(manifest.layouts):
             raise ValueError("an array names a layout that is not there")
         cuts = manifest.layouts[info.layout].cuts
@@ -129,13 +129,20 @@ def decode_index(data: bytes, checksum: str) -> Index:
         raise ValueError("its checksum is wrong")
     index = _decode(data, Index)
     for info in index.arrays:
-        dtypes.to_numpy(info.dtype)
+        _check_dtype(info.dtype)
     for pack in index.packs:
         if not DATA_FILE.fullmatch(pack.file):
             raise ValueError(f"{pack.file!r} is not the name of a pack")
         if not len(pack.arrays) == len(pack.cells) == len(pack.offsets) == len(pack.checksums):
             raise ValueError("its columns differ in length")
     return index
+
+
+def _check_dtype(name: str) -> None:
+    if name not in dtypes.NAMES and name.isidentifier():
+        # The checksum was right, so this is no damage, and must cause no fallback.
+        raise CheckpointError(f"The checkpoint has arrays of dtype {name}, which is newer than this midrun. Upgrade.")
+    dtypes.to_numpy(name)
 
 
 def _check_envelope(data: bytes, where: str) -> None:

@@ -19,8 +19,9 @@ MAPPINGS: dict[str, Callable[[Any], Any]] = {
 SEQUENCES: dict[str, Callable[[Any], Any]] = {"list": list, "tuple": tuple, "deque": deque}
 
 
-class Value(Struct, tag="value", gc=False):
+class Value(Struct, tag="value", gc=False, omit_defaults=True):
     value: Any  # as `values.encode` gives it
+    converted: bool = False  # it stands for an object, such as an enum, that only a target can bring back
 
 
 class PerProcess(Struct, tag="per-process", gc=False):
@@ -31,6 +32,7 @@ class Branch(Struct, tag="branch", omit_defaults=True):
     kind: Kind
     items: "dict[str, Saved]"  # by segment
     keys: dict[str, Any] = {}  # the encoded keys of those segments that start with "#"
+    converted: bool = False
 
     def key(self, segment: str) -> Any:
         return values.decode(self.keys[segment]) if segment in self.keys else names.string_key(segment)

@@ -1,11 +1,13 @@
 """One job at a time on another thread, whose failure is never lost."""
 
+import multiprocessing
 import os
 import sys
 import threading
 import traceback
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 
 
 class Background:
@@ -25,15 +27,20 @@ class Background:
                 job()
             except BaseException as error:
                 self._failures.append(error)
+                if multiprocessing.parent_process() is not None:
+                    # Such a process may end without running any exit handler.
+                    _print([error], os.getpid())
             finally:
                 done.set()
 
         self._done, self._process = done, os.getpid()
-        try:
-            threading.Thread(target=work, name="midrun-save", daemon=False).start()
-        except RuntimeError:
-            # Some Python versions start no thread during exit.
-            work()
+        # During exit, Python either starts no thread or does not wait for it.
+        if threading.main_thread().is_alive():
+            with suppress(RuntimeError):
+                threading.Thread(target=work, name="midrun-save", daemon=False).start()
+                return
+        work()
+        self.raise_failure()
 
     def wait(self) -> None:
         # A forked child has the event, but not the thread that would set it.
@@ -52,5 +59,5 @@ class Background:
 def _print(failures: list[BaseException], process: int) -> None:
     if process == os.getpid():
         for error in failures:
-            print("midrun: a background save failed, and no later call raised it:", file=sys.stderr)
+            print("midrun: a background save failed:", file=sys.stderr)
             traceback.print_exception(error)

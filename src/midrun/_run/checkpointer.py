@@ -1,12 +1,13 @@
 """The training loop's view of a run."""
 
+import threading
 import weakref
-from collections.abc import Iterable, Mapping
-from functools import partial
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial, wraps
+from typing import Any, Self, TypeVar, cast
 
 from midrun import _frameworks, _state
-from midrun._engine import commit
+from midrun._engine import commit, read
 from midrun._engine.reader import Reader
 from midrun._engine.snapshot import Snapshot, Staging
 from midrun._engine.write import write
@@ -19,8 +20,29 @@ from midrun._storage import PathLike, folder_at
 from midrun._tree import compare
 
 T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 _LOCK = ".lock"
+
+
+def _alone(method: Method) -> Method:
+    """Two calls at once would share the staging memory, and commit each other's bytes."""
+
+    @wraps(method)
+    def call(self: "Checkpointer", *args: Any, **kwargs: Any) -> Any:
+        with self._calls:
+            if self._in_call:
+                raise CheckpointError(
+                    f"{method.__name__} was called in the middle of another call on this Checkpointer, as from a "
+                    "signal handler. Set a flag there, and call it from the loop."
+                )
+            try:
+                self._in_call = True
+                return method(self, *args, **kwargs)
+            finally:
+                self._in_call = False
+
+    return cast(Method, call)
 
 
 class Checkpointer:
@@ -50,11 +72,12 @@ class Checkpointer:
         self._schedule, self._retention = Schedule(every), Retention(keep, keep_every, keep_best)
         self._staging, self._background = Staging(), Background()
         self._unlock: weakref.finalize[..., Checkpointer] | None = None
-        self._closed = False
+        self._calls, self._in_call, self._closed = threading.RLock(), False, False
         self._first_step: int | None = None  # the first that `save` was given, due or not
         self._current: int | None = None  # the step last saved or resumed
         self._seen: list[int] | None = None  # the steps that `resume` found
         self._abandoned: list[int] = []  # those that the next commit hides
+        self._spared: set[int] = set()  # steps that may be another run's
         self._metrics: dict[int, dict[str, float]] = {}
 
     def __enter__(self) -> Self:
@@ -63,6 +86,7 @@ class Checkpointer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @_alone
     def resume(
         self,
         state: T,
@@ -92,12 +116,18 @@ class Checkpointer:
             state, step = self._restore_newest(steps, state, matching)
         else:
             # Better now than at the first save, which may be hours away.
-            _frameworks.walker().walk(state, "saved")
+            _state.rehearse(state)
+            for empty in self._run.empty_steps():
+                warn(
+                    f"starting from step 0, though {empty} exists. It is empty: "
+                    "its save was killed at once, or its files were deleted."
+                )
         self._seen, self._current, self._first_step = steps, step, None
         self._abandoned = [later for later in steps if step is not None and later > step]
-        self._schedule.restart()
+        self._schedule.restart(step)
         return state, step or 0
 
+    @_alone
     def save(self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None, force: bool = False) -> bool:
         """If the step is due, copy the state and write it in the background. Returns whether it did.
 
@@ -113,19 +143,20 @@ class Checkpointer:
             )
         if self._first_step is None:
             self._first_step = step
-        if not (force or self._schedule.is_due(step) or self._retention.wants(step, metrics)):
+        if not (self._schedule.is_due(step) | self._retention.wants(step, metrics) or force):
             return False
         numbers = as_metrics(metrics)
         self.wait()
         with _state.collector_paused():
             started = self._start(step, state, numbers, force)
-        self._schedule.restart()
+        self._schedule.restart(step)
         return started
 
     def wait(self) -> None:
         """Block until every save is durable, and raise if one failed."""
         self._background.wait()
 
+    @_alone
     def close(self) -> None:
         """Wait, then free the staging memory and let another writer have the run."""
         try:
@@ -151,6 +182,11 @@ class Checkpointer:
     def _restore(self, step: int, state: T, matching: _state.Matching) -> T:
         with explained(f"read {self._run.at(step)}"):
             reader = Reader(self._run.at(step))
+        if reader.manifest.step not in (step, None):
+            raise CheckpointError(
+                f"{reader.folder} holds step {reader.manifest.step}. Give the folder its own name back; "
+                "to start a new count from this checkpoint, use midrun.load."
+            )
         own = {} if reader.own is None else _state.read_tree(reader, reader.own, names.OWN)
         with _state.collector_paused():
             restored: T = _state.restore(reader, state, matching, resuming=True)
@@ -188,6 +224,10 @@ class Checkpointer:
                 metrics = earlier | metrics
                 if values.encode(metrics) == values.encode(earlier) and self._is_stored(step, snapshot):
                     return False
+            if self._run.at(step).is_link():
+                raise CheckpointExists(
+                    f"{self._run.at(step)} is a link, and saving would change what it points to. Remove the link."
+                )
         self._staging.hold(snapshot)
         self._background.start(partial(self._write, step, snapshot, metrics))
         return True
@@ -225,6 +265,12 @@ class Checkpointer:
             raise
         if self._seen is None and steps:
             self._current = steps[-1]
+            if self._first_step != steps[-1] + 1 and self._retention.active:
+                self._spared = set(steps)
+                warn(
+                    f"{folder} has steps up to {steps[-1]}, and resume was not called, so retention leaves them "
+                    "alone. To continue that run, first call `state, step = ckpt.resume(state)`."
+                )
         self._unlock = weakref.finalize(self, lock.release)
 
     def _check_order(self, step: int, force: bool) -> None:
@@ -243,6 +289,7 @@ class Checkpointer:
     def _is_stored(self, step: int, snapshot: Snapshot) -> bool:
         try:
             reader = Reader(self._run.at(step))
+            read.check_files(reader)
             pairs = [(snapshot.tree, reader.tree), (snapshot.own, reader.own)]
             return all(a is not None and b is not None and compare.same(a, snapshot, b, reader) for a, b in pairs)
         except CorruptCheckpoint:
@@ -264,7 +311,7 @@ class Checkpointer:
         with explained(f"clear away old steps of {run.folder}", f"Step {step} is saved."):
             run.finish_rollbacks()
             if self._retention.active:
-                for old in self._retention.doomed(run.steps(), self._metrics_of):
+                for old in self._retention.doomed([s for s in run.steps() if s not in self._spared], self._metrics_of):
                     commit.remove(run.at(old))
                     self._metrics.pop(old, None)
 

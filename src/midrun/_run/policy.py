@@ -1,11 +1,14 @@
 """When a save is due, and which steps are kept."""
 
+import difflib
 import math
 import operator
 import re
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
+
+from midrun._errors import warn
 
 _UNITS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
@@ -34,13 +37,17 @@ class Schedule:
             self._seconds = float(match[1]) * _UNITS[match[2]]
         else:
             self._steps = whole_number(every, "every", 1)
-        self.restart()
+        self.restart(None)
 
-    def restart(self) -> None:
-        self._since = time.monotonic()
+    def restart(self, step: int | None) -> None:
+        self._since, self._last = time.monotonic(), step
 
     def is_due(self, step: int) -> bool:
-        return step % self._steps == 0 if self._steps else time.monotonic() - self._since >= self._seconds
+        if not self._steps:
+            return time.monotonic() - self._since >= self._seconds
+        # A count of tokens or samples may jump over every multiple.
+        last, self._last = self._last, step
+        return step % self._steps == 0 or (last is not None and step // self._steps > last // self._steps)
 
 
 class Retention:
@@ -51,6 +58,7 @@ class Retention:
         self._newest = 1 if keep is None else whole_number(keep, "keep", 1)
         self._every = None if keep_every is None else whole_number(keep_every, "keep_every", 1)
         self.metric: str | None = None
+        self._unseen, self._others = True, set[str]()
         if keep_best is not None:
             match keep_best:
                 case (str(metric), "min" | "max" as direction, count):
@@ -63,7 +71,15 @@ class Retention:
 
     def wants(self, step: int, metrics: Mapping[str, Any] | None) -> bool:
         """Whether a rule would keep this step, which makes it due."""
-        return (self._every is not None and step % self._every == 0) or (metrics is not None and self.metric in metrics)
+        if metrics and self.metric is not None:
+            if self.metric in metrics:
+                self._unseen = False
+                return True
+            if self._unseen and metrics.keys() - self._others:
+                self._others |= metrics.keys()
+                for close in difflib.get_close_matches(self.metric, map(str, metrics), 1, 0.85):
+                    warn(f"keep_best ranks by {self.metric!r}, and metrics has only {close!r}. Is one misspelled?")
+        return self._every is not None and step % self._every == 0
 
     def doomed(self, steps: list[int], metrics_of: Callable[[int], Mapping[str, float] | None]) -> list[int]:
         """`metrics_of` gives None for a step that cannot be read. That one might be the best, and stays."""

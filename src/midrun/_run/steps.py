@@ -36,11 +36,14 @@ class Run:
         """The steps that were ever committed and are not abandoned, ascending."""
         names = self.folder.list()
         hidden = {step for _, abandons in self._rollbacks(names) for step in abandons}
-        found = {step: commit.status(self.at(step).list()) for step in _numbers(names) if step not in hidden}
+        found = {step: self._status(step) for step in _numbers(names) if step not in hidden}
         return {step: status for step, status in found.items() if status in ("committed", "headless")}
 
     def steps(self) -> list[int]:
         return [step for step, status in self.scan().items() if status == "committed"]
+
+    def empty_steps(self) -> list[Folder]:
+        return [self.at(step) for step in _numbers(self.folder.list()) if not self.at(step).list()]
 
     def require(self, step: int, known: Iterable[int]) -> Folder:
         steps = list(known)
@@ -81,8 +84,13 @@ class Run:
         """Delete what killed saves and deletions left behind. Only for the holder of the run's lock."""
         for step in _numbers(self.folder.list()):
             with suppress(OSError, CheckpointError):
-                commit.sweep(self.at(step))
-                self.at(step).remove_if_empty()
+                if not self.at(step).is_link():
+                    commit.sweep(self.at(step))
+                    self.at(step).remove_if_empty()
+
+    def _status(self, step: int) -> commit.Status:
+        status = commit.status(self.at(step).list())
+        return "headless" if status == "none" and self.at(step).is_link() else status
 
     def _rollbacks(self, names: list[str]) -> list[tuple[str, list[int]]]:
         """Each note, with the steps that it hides: none, if its save did not commit."""

@@ -27,6 +27,12 @@ class Folder:
     def is_file(self) -> bool:
         return os.path.isfile(self.path)
 
+    def is_link(self) -> bool:
+        return os.path.islink(self.path)
+
+    def unlink(self) -> None:
+        os.unlink(self.path)
+
     def list(self) -> list[str]:
         try:
             return os.listdir(self.path)

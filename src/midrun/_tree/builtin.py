@@ -54,8 +54,18 @@ def general(obj: Any) -> Handler:
     if isinstance(obj, Namespace | types.SimpleNamespace):
         return lambda walker, obj, name: _record(walker, obj, list(vars(obj)), name)
     if dataclasses.is_dataclass(obj) and not isinstance(obj, type):
-        return lambda walker, obj, name: _record(walker, obj, [f.name for f in dataclasses.fields(obj)], name)
+        return lambda walker, obj, name: _record(walker, obj, _attributes(obj), name)
     return _unknown
+
+
+def _attributes(obj: Any) -> list[str]:
+    """A dataclass's fields, and whatever else it has set on itself, caches aside."""
+    others = [
+        name
+        for name in getattr(obj, "__dict__", ())
+        if not name.startswith("__") and not isinstance(getattr(type(obj), name, None), functools.cached_property)
+    ]
+    return list(dict.fromkeys([*(field.name for field in dataclasses.fields(obj)), *others]))
 
 
 def state_dict_owner(walker: Walker, obj: Any, name: str, *, closed: bool = False) -> Node:
@@ -71,6 +81,8 @@ def mapping(walker: Walker, obj: MutableMapping[Any, Any], name: str) -> Node:
         result = obj if in_place else copy.copy(obj)
         for segment, child in children.items():
             result[by_segment[segment]] = child
+            if isinstance(result, OrderedDict):
+                result.move_to_end(by_segment[segment])
         return result
 
     kind: Kind = "ordered" if isinstance(obj, OrderedDict) else "counter" if isinstance(obj, Counter) else "dict"

@@ -40,6 +40,8 @@ class _Flattener:
             inner = self.saved(node.inner, name)
             if type(inner) is Branch and inner.kind in ("dict", "ordered") and node.obj is not node.inner.obj:
                 inner.kind = "record"
+            elif isinstance(inner, Value | Branch) and not node.in_place and node.obj is not node.inner.obj:
+                inner.converted = True
             return inner
         if isinstance(node, Blob):
             return self._array(node.array(), name)

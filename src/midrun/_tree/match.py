@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any
 
+from msgspec import structs
+
 from midrun._engine.reader import Reader
 from midrun._format import dtypes, names, tree
 from midrun._format.manifest import ArrayInfo
@@ -18,6 +20,10 @@ from midrun._tree.report import Report
 Place = Callable[[str, ArrayInfo], Array]
 
 _OPEN = (Mode.OWNED, Mode.OPAQUE)
+_GROWING = (
+    "Each saved array needs one in the target. Arrays that are made during training can live in an object with "
+    "state_dict() and load_state_dict()."
+)
 _FAMILIES = [
     (bool, int, float, complex),
     (str,),
@@ -80,6 +86,8 @@ class Matcher:
             for segment in items:
                 if segment not in builds:
                     self.unused(items[segment], prefix + segment)
+        elif target.kind == saved.kind == "ordered":
+            builds = {segment: builds[segment] for segment in items}
         return lambda: self._fill(target.obj, _run(builds), target.rebuild, mode)
 
     def missing(self, target: Node, name: str) -> Build:
@@ -102,14 +110,16 @@ class Matcher:
             if info.origin == "numpy" or info.origin.startswith("torch"):
                 self._made[saved] = build
             return build
-        if type(saved) is Value:
-            return partial(_constant, self.reader.decode(saved.value))
-        if type(saved) is not Branch:
+        if not isinstance(saved, Value | Branch):
             raise self.reader.damaged(f"{name} is a per-process leaf within another")
-        if saved.kind == "record" and not records:
-            self.report.add(name, "saved from an object, and the target has none there to give its type")
+        from_object = saved.converted or (type(saved) is Branch and saved.kind == "record")
+        if from_object and not records:
+            problem = "saved from an object, and the target has none there to give its type"
+            self.report.add(name, problem, "Put an object of that type in the target, or save plain values.")
+        if isinstance(saved, Value):
+            return partial(_constant, self.reader.decode(saved.value))
         builds = {
-            segment: self.as_saved(child, names.join(name, segment), place, records=records or saved.kind == "record")
+            segment: self.as_saved(child, names.join(name, segment), place, records=records or from_object)
             for segment, child in saved.items.items()
         }
         return lambda: saved.container(_run(builds))
@@ -123,7 +133,7 @@ class Matcher:
             info = self.reader.info(saved)
             return dtypes.describe(info.dtype, info.shape)
         if type(saved) is Branch:
-            return f"a {saved.kind} of {len(saved.items)}"
+            return f"a {'dict' if saved.kind == 'ordered' else saved.kind} of {len(saved.items)}"
         return _short(self.reader.decode(saved.value)) if type(saved) is Value else "a value for each process"
 
     def _differs(self, name: str, saved: Saved, target: str, advice: str = "") -> Build:
@@ -150,14 +160,16 @@ class Matcher:
     def _plain(self, target: Plain, saved: Saved, name: str, mode: Mode) -> Build:
         obj = target.obj
         if not self._is_data(saved):
-            if isinstance(obj, list | tuple | deque) and type(saved) is Branch and saved.kind in tree.SEQUENCES:
-                return self._differs(name, saved, _short(obj), "A list of arrays needs a target of its length.")
-            return self._differs(name, saved, _short(obj))
+            if obj is None and self.report.may_skip(name):
+                return partial(_constant, None)
+            return self._differs(name, saved, _short(obj), _GROWING)
         if type(saved) is int:
             info = self.reader.info(saved)
             category = dtypes.category(info.dtype)
             sample: Any = b"" if info.origin == "bytes" else 0 if category else ""
-            if isinstance(obj, int | float) and category in ("int", "bool") and info.origin != "bytes":
+            # Other arrays stay arrays, since arithmetic on them rounds differently.
+            like_python = info.origin in ("numpy", "scalar", "jax:weak")
+            if isinstance(obj, int | float) and category in ("int", "bool") and like_python:
                 scalar = self.fills.add(name, self.blank(ArrayInfo(info.dtype, (), "scalar")), saved, info)
                 return lambda: scalar().item()
         elif type(saved) is Branch:
@@ -177,7 +189,20 @@ class Matcher:
         branch = tree.as_branch(saved) if getattr(obj, "maxlen", None) is not None else None
         if branch and len(branch.items) > obj.maxlen:
             return self._differs(name, saved, f"a deque of at most {obj.maxlen}")
-        return lambda: self._fill(obj, build(), partial(refill, obj), mode)
+        return lambda: self._refill(obj, build(), mode)
+
+    def _refill(self, obj: Any, contents: Any, mode: Mode) -> Any:
+        """Containers within are filled in place too, where each has its counterpart."""
+        if mode is Mode.LIVE and len(obj) == len(contents):
+            if isinstance(obj, list | tuple) and isinstance(contents, list | tuple):
+                contents = [self._inner(old, new) for old, new in zip(obj, contents, strict=True)]
+            elif isinstance(obj, dict) and obj.keys() == contents.keys():
+                contents = {key: self._inner(obj[key], new) for key, new in contents.items()}
+        return self._fill(obj, contents, partial(refill, obj), mode)
+
+    def _inner(self, old: Any, new: Any) -> Any:
+        alike = type(old) is type(new) and type(old) in (dict, list, tuple, set)
+        return self._refill(old, new, Mode.LIVE) if alike else new
 
     def _is_data(self, saved: Saved) -> bool:
         """Whether it holds only plain values and single numbers, like a log, and so needs no target."""
@@ -194,6 +219,8 @@ class Matcher:
             return self._differs(name, saved, f"a {type(target.obj).__name__}")
         if target.children.keys() != branch.items.keys() and _is_log(target, branch) and self._is_data(saved):
             return self._replace_contents(target.obj, saved, name, mode)
+        if type(target.obj) is dict and branch.items.keys() - target.children.keys() and self._is_data(saved):
+            self.report.hint(name, "A dict that grows during training can be a defaultdict, which takes any keys.")
         if target.mode is not None and not (target.mode is Mode.PURE and mode in _OPEN):
             mode = target.mode
         return target.restore(self, branch, name, mode)
@@ -224,6 +251,8 @@ class Matcher:
             self.fills.require_equal(first_name, first, name, saved)
             return build
         outer, self._made = self._made, {}
+        if isinstance(saved, Value | Branch) and saved.converted:
+            saved = structs.replace(saved, converted=False)
         inner = self._owned(target, saved, name)
         self._made = outer
 

@@ -19,11 +19,16 @@ class Report:
         self.also_saved: list[str] = []  # further names to suggest
         self._unused: list[str] = []
         self._rows: list[tuple[str, str]] = []
+        self._hints: list[tuple[str, str]] = []
         self._advice: dict[str, None] = {}
 
     def add(self, name: str, problem: str, advice: str = "") -> None:
         self._rows.append((name, problem))
         self._advice[advice or "Build the target as it was built when it was saved."] = None
+
+    def hint(self, name: str, advice: str) -> None:
+        """Advice that is given only if something below `name` does not fit."""
+        self._hints.append((names.join(name, ""), advice))
 
     def missing(self, name: str, *, abstract: bool = False) -> None:
         if not self.may_miss(name):
@@ -53,6 +58,7 @@ class Report:
             name = rows[number][0]
             for closest in difflib.get_close_matches(name, candidates, 1):
                 rows[number] = (name, f"{_MISSING}; closest saved name: {closest}")
+        self._advice |= {advice: None for at, advice in self._hints if any(name.startswith(at) for name, _ in rows)}
         total = max(len(rows), sum(1 for _ in leaves) + len(self._unused))
         raise StateMismatch(
             f"{self.where} does not fit the given state ({len(rows)} of {total} leaves); nothing was changed.\n"

@@ -101,6 +101,10 @@ class _OptimizerNode(Group):
 
     def restore(self, matcher: Matcher, saved: Branch, name: str, mode: Mode) -> Build:
         saved_groups = _find(saved, "param_groups")
+        if type(saved_groups) is Value:
+            advice = "Load it into that optimizer's state_dict(); in future, put the optimizer itself in the state."
+            matcher.report.add(name, "saved from optimizer.state_dict(), whose slots have no names", advice)
+            return lambda: None
         if type(saved_groups) is not Branch or len(saved_groups.items) != len(self.obj.param_groups):
             count = len(saved_groups.items) if type(saved_groups) is Branch else "no"
             problem = f"saved {count} parameter groups, target {len(self.obj.param_groups)}"

@@ -119,7 +119,12 @@ class Tensor(Array):
         return [TensorWindow(self.obj)]
 
     def like(self, dtype: str, shape: Shape) -> Array:
-        return new(dtype, shape, None if self.obj.is_meta else self.obj.device)
+        device = None if self.obj.is_meta else self.obj.device
+        return (
+            _Copy(dtype, shape, device, self.obj)
+            if (dtype, shape) == (self.dtype, self.shape)
+            else new(dtype, shape, device)
+        )
 
     def open(self, saved: ArrayInfo, device: Any) -> Sequence[Window]:
         tensor = self.obj
@@ -162,6 +167,19 @@ class _New(Array):
 
     def close(self, filled: Array) -> Any:
         return self.obj
+
+
+class _Copy(_New):
+    """Its owner may put it in the original's place, so it is of the same kind."""
+
+    __slots__ = ()
+
+    def close(self, filled: Array) -> Any:
+        original = self._strides_of
+        assert original is not None
+        if isinstance(original, torch.nn.Parameter):
+            return torch.nn.Parameter(self.obj, original.requires_grad)
+        return self.obj.requires_grad_(original.requires_grad)
 
 
 def new(dtype: str, shape: Shape, device: Any, strides_of: torch.Tensor | None = None) -> Array:
