@@ -2,12 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench finetune
+.PHONY: demo test lint bench finetune seaweedfs
 
 demo: .venv/has-demo
 	$(BIN)/python examples/kill_and_resume.py
 
-test: .venv/has-dev
+test: .venv/has-dev seaweedfs
 	$(BIN)/python -m pytest --numprocesses 2
 
 lint: .venv/has-dev
@@ -16,11 +16,16 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/has-bench
+bench: .venv/has-bench seaweedfs
 	$(BIN)/python -m bench $(ARGS)
 
 finetune: .venv/has-finetune
 	$(BIN)/python examples/finetune_distilgpt2.py runs/distilgpt2
+
+# The S3 server of the tests. Without it or micromamba they are skipped, except in CI.
+seaweedfs: | $(BIN)/python
+	@if ! command -v weed >/dev/null && [ ! -x .venv/seaweedfs/bin/weed ] && command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/seaweedfs" --channel conda-forge seaweedfs=4.18; fi
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,9 +1,16 @@
 import os
+import uuid
 
 import pytest
 
+from bench import seaweed
+
 # Before JAX starts; child processes inherit it.
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+# No test may reach a real account.
+for variable in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[variable]
+os.environ.update(seaweed.environment(9))
 
 pytest.register_assert_rewrite("support")
 
@@ -12,3 +19,24 @@ pytest.register_assert_rewrite("support")
 def path(tmp_path):
     """A path that does not exist yet."""
     return tmp_path / "ckpt"
+
+
+@pytest.fixture(scope="session")
+def server():
+    if seaweed.PROGRAM is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs SeaweedFS: put `weed` or micromamba on PATH")
+    with seaweed.Server() as running:
+        yield running
+
+
+@pytest.fixture
+def url(server, monkeypatch):
+    """A prefix that holds nothing yet."""
+    for name, value in server.environment.items():
+        monkeypatch.setenv(name, value)
+    return f"s3://{seaweed.BUCKET}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture(params=["folder", "bucket"])
+def place(request):
+    return str(request.getfixturevalue("path" if request.param == "folder" else "url"))

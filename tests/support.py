@@ -67,9 +67,9 @@ def flip(file, offset, bit=0):
     file.write_bytes(data)
 
 
-def damage(folder, name, offset=0):
+def damage(folder, name, offset=0, within=None):
     """Flip one bit of a leaf, found by the safetensors header alone. Returns the file."""
-    for pack in packs(folder):
+    for pack in within or packs(folder):
         data = pack.read_bytes()
         size = int.from_bytes(data[:8], "little")
         if entry := json.loads(data[8 : 8 + size]).get(name):

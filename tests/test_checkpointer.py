@@ -11,7 +11,7 @@ from support import assert_same, contents, damage, make_run, numbered, packs, py
 
 import midrun
 from midrun._engine import commit
-from midrun._run import policy
+from midrun._run import trigger
 
 
 def test_a_fresh_run_gets_its_state_back_and_writes_nothing(path):
@@ -40,7 +40,7 @@ def test_what_is_saved_and_kept(path, options, kept):
 
 def test_every_as_a_duration(path, monkeypatch):
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(policy, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(trigger, "time", SimpleNamespace(monotonic=lambda: clock.now))
     with midrun.Checkpointer(path, every="10min") as ckpt:
         for step in range(1, 10):
             clock.now += 250
@@ -73,8 +73,8 @@ def test_retention_deletes_only_what_midrun_wrote(path):
 @pytest.fixture
 def gate(monkeypatch):
     """Holds background saves before they write anything, until it is set."""
-    event, enter = threading.Event(), commit.Draft.__enter__
-    monkeypatch.setattr(commit.Draft, "__enter__", lambda self: (event.wait(60), enter(self)))
+    event, enter = threading.Event(), commit.Draft.begin
+    monkeypatch.setattr(commit.Draft, "begin", lambda self: (event.wait(60), enter(self)))
     yield event
     event.set()
 

@@ -6,6 +6,7 @@ from midrun._errors import (
     CheckpointError,
     CheckpointNotFound,
     CorruptCheckpoint,
+    Preempted,
     StateMismatch,
     UnsupportedState,
 )
@@ -18,6 +19,7 @@ __all__ = [
     "CheckpointNotFound",
     "Checkpointer",
     "CorruptCheckpoint",
+    "Preempted",
     "StateMismatch",
     "UnsupportedState",
     "load",

@@ -38,6 +38,19 @@ class UnsupportedState(CheckpointError):
     __module__ = "midrun"
 
 
+class Preempted(SystemExit):
+    """The job was told to stop, and `step` is saved. Uncaught, it ends the process with 128 plus the signal."""
+
+    __module__ = "midrun"
+
+    def __init__(self, step: int, signal: int) -> None:
+        super().__init__(128 + signal)
+        self.step, self.args = step, (step, signal)
+
+    def __str__(self) -> str:
+        return f"preempted by signal {self.args[1]}; step {self.step} is saved"
+
+
 class Damaged(CorruptCheckpoint):
     """Damage to one checkpoint, with the finding apart from the advice."""
 
@@ -62,6 +75,14 @@ class StorageError(CheckpointError, OSError):
     """The operating system refused a call; `errno` says why."""
 
 
+class Refusal(OSError):
+    """A storage's failure, with its own advice."""
+
+    def __init__(self, reason: str, advice: str, code: int = errno.EIO) -> None:
+        super().__init__(reason)
+        self.errno, self.advice = code, advice
+
+
 _ADVICE = {
     errno.ENOSPC: "Free some space, or keep fewer steps, and save again.",
     errno.EDQUOT: "Free some of your quota, or keep fewer steps, and save again.",
@@ -80,7 +101,7 @@ def explained(action: str, outcome: str = "") -> Iterator[None]:
     except CheckpointError:
         raise
     except OSError as cause:
-        advice = _ADVICE.get(cause.errno or 0, "Check the storage and try again.")
+        advice = getattr(cause, "advice", "") or _ADVICE.get(cause.errno or 0, "Check the storage and try again.")
         error = StorageError(" ".join(filter(None, [f"Could not {action}: {cause}.", outcome, advice])))
         error.errno = cause.errno
         raise error from cause

@@ -4,18 +4,20 @@ import gc
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from midrun import _frameworks
+from midrun._cluster.meeting import Meeting
 from midrun._engine.reader import Reader
 from midrun._engine.snapshot import Snapshot
 from midrun._errors import Damaged, explained, warn
-from midrun._format import names
+from midrun._format import names, tree
 from midrun._format.tree import Saved
-from midrun._tree import host, nodes
+from midrun._tree import host, nodes, regroup
 from midrun._tree.fill import Fills
 from midrun._tree.flatten import flatten
 from midrun._tree.match import Matcher
+from midrun._tree.nodes import Build
 from midrun._tree.report import Report
 
 
@@ -35,6 +37,13 @@ class Matching:
             raise TypeError(f"cast is True or False; got {self.cast!r}.")
 
 
+class Place(NamedTuple):
+    """Where the loading process stands in its job."""
+
+    rank: int
+    size: int
+
+
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """Our many short-lived objects would set off a full collection, which with torch loaded takes 0.1 s."""
@@ -47,9 +56,9 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def capture(state: Any, own: Any = None) -> Snapshot:
+def capture(state: Any, own: Any = None, *, alone: bool) -> Snapshot:
     root = _frameworks.walker().walk(state, "saved")
-    return flatten(root, None if own is None else _frameworks.walker().walk(own, "saved"))
+    return flatten(root, None if own is None else _frameworks.walker().walk(own, "saved"), alone=alone)
 
 
 def rehearse(state: Any) -> None:
@@ -67,10 +76,13 @@ def _warn_of_copies(state: Any) -> None:
             )
 
 
-def read_tree(reader: Reader, saved: Saved, name: str = "") -> Any:
+def read_tree(reader: Reader, saved: Saved, name: str = "", place: Place | None = None) -> Any:
     """A saved tree with no target: arrays as NumPy, records as dicts."""
     with explained(f"read {reader.folder}"):
         report = Report(str(reader.folder), (), ())
+        if place is not None and place.size != reader.processes:
+            regroup.regroup(reader, None, report, *place, every_entry=True)
+            report.check(tree.leaves(saved))
         fills = Fills(reader, report, cast=False)
         build = Matcher(reader, report, fills, host.blank).as_saved(saved, name, records=True)
         fills.prepare(None, verify_first=False)
@@ -79,24 +91,44 @@ def read_tree(reader: Reader, saved: Saved, name: str = "") -> Any:
         return build()
 
 
-def restore(reader: Reader, into: Any, matching: Matching, *, resuming: bool = False) -> Any:
-    """Check everything, then read everything, and only then run the owners' own code."""
-    target = _frameworks.walker().walk(into, "restored")
-    _warn_of_copies(into)
+def restore(reader: Reader, into: Any, matching: Matching, place: Place | None, resuming: Meeting | None = None) -> Any:
+    """Check everything, then read everything, and only then run the owners' own code.
+
+    When resuming, no process takes the next of these steps unless all have passed the one before. With no
+    `place`, per-process leaves are taken as the reader shows them.
+    """
     report = Report(str(reader.folder), matching.allow_missing, matching.allow_unused)
-    fills = Fills(reader, report, matching.cast)
-    with explained(f"read {reader.folder}", "Nothing was changed."):
-        build = Matcher(reader, report, fills, _frameworks.blank).root(target, reader.tree, every_entry=resuming)
-        report.check(nodes.leaves(target))
-        fills.check_values()
-        report.check(nodes.leaves(target))
-        # A fallback overwrites all that a damaged step wrote, except the leaves that it is allowed to lack.
-        fills.prepare(matching.device, verify_first=resuming and bool(matching.allow_missing))
-    changes = fills.changes_target()
-    try:
-        with explained(f"read {reader.folder}", "The target is partly restored." if changes else ""):
+    fills, notes = Fills(reader, report, matching.cast), list[str]()
+    meeting, every_entry = resuming or Meeting(""), resuming is not None
+
+    def check() -> Build:
+        target = _frameworks.walker().walk(into, "restored")
+        _warn_of_copies(into)
+        with explained(f"read {reader.folder}", "Nothing was changed."):
+            if place is not None and place.size != reader.processes:
+                notes.extend(regroup.regroup(reader, target, report, *place, every_entry=every_entry))
+            build = Matcher(reader, report, fills, _frameworks.blank).root(target, reader.tree, every_entry=every_entry)
+            report.check(nodes.leaves(target))
+            fills.check_values()
+            report.check(nodes.leaves(target))
+            # A fallback overwrites all that a damaged step wrote, except the leaves that it is allowed to lack.
+            fills.prepare(matching.device, verify_first=every_entry and bool(matching.allow_missing))
+        return build
+
+    def read() -> None:
+        with explained(f"read {reader.folder}", "The target is partly restored." if fills.changes_target() else ""):
             fills.read()
+
+    def finish() -> Any:
+        fills.close()
+        return build()
+
+    build = meeting.together(check)
+    try:
+        meeting.together(read)
     except Damaged as damage:
-        raise Damaged(damage.finding, changes) from None
-    fills.close()
-    return build()
+        raise Damaged(damage.finding, fills.changes_target()) from None
+    restored = meeting.together(finish)
+    if place is not None:
+        regroup.announce(reader, place.size, notes)
+    return restored

@@ -1,19 +1,22 @@
 """`save`, `load`, `open` and `resumable`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from midrun import _state
 from midrun._api.checkpoint import Checkpoint
 from midrun._api.paths import check_free, find
+from midrun._cluster import job
+from midrun._cluster.channel import Channel
+from midrun._cluster.meeting import convene
 from midrun._engine.commit import Draft
 from midrun._engine.reader import Reader
-from midrun._engine.write import write
+from midrun._engine.write import Label, write
 from midrun._errors import UnsupportedState, Vanished, explained
 from midrun._format import values
 from midrun._run.policy import whole_number
-from midrun._storage import PathLike, folder_at
+from midrun._storage import TIMEOUT, PathLike, folder_at
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader
@@ -25,12 +28,20 @@ T = TypeVar("T")
 _RETRIES = 3
 
 
-def save(path: PathLike, state: Any, *, overwrite: bool = False, metadata: Mapping[str, Any] | None = None) -> None:
+def save(
+    path: PathLike,
+    state: Any,
+    *,
+    overwrite: bool = False,
+    metadata: Mapping[str, Any] | None = None,
+    collective: bool = False,
+) -> None:
     """Write `state` as one checkpoint, the folder `path`. It is durable when this returns.
 
     Args:
         overwrite: replace a checkpoint that is there, atomically. Files that midrun did not write stay.
         metadata: plain values to keep beside the state; `open(path).metadata` gives them back.
+        collective: every process of the job makes this call, and writes its share. Otherwise no other is involved.
     """
     folder = folder_at(path)
     if metadata is not None and not isinstance(metadata, Mapping):
@@ -43,14 +54,13 @@ def save(path: PathLike, state: Any, *, overwrite: bool = False, metadata: Mappi
             f"metadata holds a {error.args[0].__name__}. Keep it to numbers, strings, lists and dicts, "
             "and put the rest in the state."
         ) from None
-    action, outcome = f"save {folder}", "Whatever was there before is intact."
-    with explained(action, outcome):
-        check_free(folder, overwrite)
-    with _state.collector_paused():
-        snapshot = _state.capture(state)
-        with explained(action, outcome):
-            write(Draft(folder), snapshot, replace=overwrite, metadata=encoded)
-        del snapshot
+    channel = Channel(job.current() if collective else job.ALONE, TIMEOUT)
+    with convene(channel, f"save {folder}", "Whatever was there before is intact.") as meeting:
+        meeting.lead(lambda: check_free(folder, overwrite))
+        with _state.collector_paused():
+            snapshot = _state.capture(state, alone=meeting.size == 1)
+            write(meeting, Draft(folder, replace=overwrite), snapshot, Label(metadata=encoded))
+            del snapshot
 
 
 def load(
@@ -74,17 +84,26 @@ def load(
         allow_unused: patterns for leaves that only the checkpoint has.
         cast: convert arrays to the target's dtype.
         device: where targets that have only a shape get their memory.
-        process: whose value to take, of leaves that differed between the saving processes.
+        process: whose value to take, of leaves that differed between the saving processes. By default
+            this process's own, or outside a job process 0's.
     """
     matching = _state.Matching(allow_missing, allow_unused, cast, device)
     if into is None and matching != _state.Matching():
         raise ValueError("allow_missing, allow_unused, cast and device apply to a target. Pass into= too.")
-    process = 0 if process is None else whole_number(process, "process", 0)
+    chosen = None if process is None else whole_number(process, "process", 0)
+    ours = job.current()
 
     def attempt() -> Any:
         with _state.collector_paused():
-            reader = _reader(path, step, process)
-            return _state.read_tree(reader, reader.tree) if into is None else _state.restore(reader, into, matching)
+            reader = _reader(
+                path, step, lambda count: ours.rank if chosen is None and 1 < count == ours.size else chosen or 0
+            )
+            place = (
+                _state.Place(ours.rank, ours.size) if chosen is None and ours.size > 1 and reader.per_process else None
+            )
+            if into is None:
+                return _state.read_tree(reader, reader.tree, place=place)
+            return _state.restore(reader, into, matching, place)
 
     # Beside a writer, the newest step may be pruned under us.
     for _ in range(_RETRIES):
@@ -95,7 +114,7 @@ def load(
 
 def open(path: PathLike, *, step: int | None = None) -> Checkpoint:
     """Look inside a checkpoint, or a run's newest step or `step`, reading only what is asked for."""
-    return Checkpoint(_reader(path, step, 0))
+    return Checkpoint(_reader(path, step, lambda count: 0))
 
 
 def resumable(loader: "DataLoader[T]") -> "ResumableLoader[T]":
@@ -105,8 +124,8 @@ def resumable(loader: "DataLoader[T]") -> "ResumableLoader[T]":
     return loader if isinstance(loader, ResumableLoader) else ResumableLoader(loader)
 
 
-def _reader(path: PathLike, step: int | None, process: int) -> Reader:
+def _reader(path: PathLike, step: int | None, choose: Callable[[int], int]) -> Reader:
     folder = folder_at(path)
     step = None if step is None else whole_number(step, "step", 0)
     with explained(f"read {folder}"):
-        return Reader(find(folder, step), process)
+        return Reader(find(folder, step), choose)

@@ -35,7 +35,7 @@ def find(folder: Folder, step: int | None) -> Folder:
         raise CheckpointError(f"{folder} is a file, and a midrun checkpoint is a folder. {advice}.")
     if status == "unfinished":
         raise CheckpointNotFound(f"The save to {folder} is still running, or was killed. Wait for it, or save again.")
-    if not os.path.exists(folder.path):
+    if not folder.exists():
         raise CheckpointNotFound(f"{folder} does not exist. Check the path.")
     holds = f"It holds {', '.join(sorted(names)[:5])}{', ...' if len(names) > 5 else ''}" if names else "It is empty"
     raise CheckpointNotFound(f"{folder} is neither a midrun checkpoint nor a run. {holds}. Check the path.")

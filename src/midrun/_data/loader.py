@@ -22,6 +22,7 @@ from torch.utils.data import (
     get_worker_info,
 )
 
+from midrun import _signals
 from midrun._data.order import Order
 from midrun._errors import StateMismatch, UnsupportedState, table
 from midrun._tree.nodes import Group, Mode, Node
@@ -54,14 +55,14 @@ class ResumableLoader(Generic[T]):
         self._seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
         self._chosen = _chosen_indices(loader.dataset, self._order.sampler)
         self._epoch = self._position = 0
-        self._tasks = _Tasks()
+        self._tasks, self._starter = _Tasks(), _Starter(loader.worker_init_fn)
         self._reader: object | None = None  # the iterator that `_inner` is at the right position for
         self._inner: DataLoader[Any] = DataLoader(
             _Fetcher(loader.dataset, loader.collate_fn, batched=self._order.batch_size is not None),
             batch_size=None,
             sampler=self._tasks,
             collate_fn=_unchanged,
-            worker_init_fn=partial(_start_worker, loader.worker_init_fn),
+            worker_init_fn=self._starter,
             # Or every `iter()` would draw from the global generator, and shift the dropout masks after a resume.
             generator=torch.Generator().manual_seed(self._seed),
             **{option: getattr(loader, option) for option in _PASSED_ON},
@@ -90,6 +91,7 @@ class ResumableLoader(Generic[T]):
                     me,
                     partial(_tasks, self._order, self._seed, self._epoch, self._position),
                 )
+                self._starter.shielded = _signals.listening()
                 batches = iter(self._inner)
             try:
                 batch = next(batches)
@@ -221,12 +223,20 @@ def _generators_put_back() -> Iterator[None]:
         torch.set_rng_state(cpu)
 
 
-def _start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
-    info: Any = get_worker_info()
-    # The user's code expects its own dataset here.
-    object.__setattr__(info, "dataset", info.dataset.dataset)
-    if worker_init_fn is not None:
-        worker_init_fn(worker)
+class _Starter:
+    """Runs first in each worker."""
+
+    def __init__(self, worker_init_fn: Callable[[int], None] | None) -> None:
+        self._worker_init_fn, self.shielded = worker_init_fn, False
+
+    def __call__(self, worker: int) -> None:
+        if self.shielded:
+            _signals.outlive_preemption()
+        info: Any = get_worker_info()
+        # The user's code expects its own dataset here.
+        object.__setattr__(info, "dataset", info.dataset.dataset)
+        if self._worker_init_fn is not None:
+            self._worker_init_fn(worker)
 
 
 def _unchanged(batch: T) -> T:

@@ -2,7 +2,7 @@
 
 A save's files always have the manifest or a marker beside them: `<token>.pending` while they are written,
 `<token>.trash` while they are deleted. So the leftovers of a kill can be told from a checkpoint that lost its
-manifest. The pending file is also what becomes the manifest, so a save that was swept can no longer commit.
+manifest. A commit needs its pending file, so a save that was swept can no longer commit.
 """
 
 import os
@@ -60,62 +60,68 @@ def is_gone(folder: Folder, token: str | None) -> bool:
     return head is not None and head.token != token
 
 
-class Draft:
-    """A save in progress. Leaving the `with` block by an error removes what it wrote."""
+def is_pending(folder: Folder, token: str) -> bool:
+    return folder.has(f"{token}.pending")
 
-    def __init__(self, folder: Folder) -> None:
-        self.folder = folder
+
+class Draft:
+    """A save in progress."""
+
+    def __init__(self, folder: Folder, *, replace: bool) -> None:
+        self.folder, self._replace = folder, replace
         # Not from a generator that training may have seeded, or that a draw would advance.
         self.token = os.urandom(4).hex()
-        self._made_folder = self._published = False
+        self._begun = self._made_folder = self._published = False
 
-    def __enter__(self) -> None:
-        self._made_folder = self.folder.create()
-        try:
-            self.folder.write(f"{self.token}.pending", b"", "xb")
-            self.folder.sync()
-        except BaseException:
-            self._discard()
-            raise
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is not None:
-            self._discard()
-
-    def commit(self, data: bytes, *, replace: bool) -> None:
+    def begin(self) -> None:
+        # Before the marker: whoever sees that, and then commits, has changed the version.
+        self._replaces = self.folder.version(MANIFEST) if self._replace else None
+        self._made_folder, self._begun = self.folder.create(), True
+        self.folder.write(f"{self.token}.pending", b"")
         self.folder.sync()
+
+    def commit(self, data: bytes) -> None:
+        self.folder.sync()
+        others = [name for name in self.folder.list() if is_ours(name) and not name.startswith(self.token)]
         self._published = True
         try:
-            self.folder.publish(f"{self.token}.pending", MANIFEST, data, replace=replace)
+            self.folder.publish(f"{self.token}.pending", MANIFEST, data, self._replaces)
         except (FileExistsError, FileNotFoundError):
             raise CheckpointExists(
                 f"Another writer saved to {self.folder}, or removed it, during this save, so this one was "
                 "dropped. Give each writer a path of its own."
             ) from None
         # The checkpoint stands; what cannot be deleted now goes with the next sweep.
-        with suppress(OSError, CheckpointError):
-            sweep(self.folder)
+        if others:
+            with suppress(OSError, CheckpointError):
+                _sweep(self.folder, others)
 
-    def _discard(self) -> None:
+    def discard(self, *, others_may_write: bool) -> None:
+        """Remove what the save wrote. While more of its files may come, a marker stays to account for them."""
+        if not self._begun:
+            return
         with suppress(OSError):
             if self._published:
                 # The error may have come just after the manifest went in.
                 with suppress(CheckpointError):
                     if (head := summary(self.folder)) and head.token == self.token:
                         return
-            _delete(self.folder, self.token, self.folder.list())
+            _delete(self.folder, self.token, self.folder.list(), markers=not others_may_write)
             if self._made_folder:
-                self.folder.remove_if_empty()
+                self.folder.remove()
 
 
 def sweep(folder: Folder) -> None:
     """Delete the files of every save but the committed one. Safe beside another writer, which then fails."""
     names = folder.list()
+    if _tokens(names, _MARKER) or len(_tokens(names, DATA_FILE)) > 1:
+        _sweep(folder, names)
+
+
+def _sweep(folder: Folder, names: list[str]) -> None:
     marked = _tokens(names, _MARKER)
     tokens = _tokens(names, DATA_FILE) | marked
-    if not marked and len(tokens) <= 1:
-        return
-    for token in tokens:
+    for token in marked:
         with suppress(FileNotFoundError):
             folder.rename(f"{token}.pending", f"{token}.trash")
     # From here on none of these tokens can commit, so the manifest has the last word.
@@ -128,7 +134,7 @@ def remove(folder: Folder) -> None:
     """Delete a checkpoint, and its folder unless somebody else's files are in it."""
     if folder.is_link():
         # The files are another run's.
-        folder.unlink()
+        folder.remove()
         return
     names = folder.list()
     tokens = _tokens(names, DATA_FILE) | _tokens(names, _MARKER)
@@ -141,17 +147,15 @@ def remove(folder: Folder) -> None:
     folder.sync()
     for token in tokens:
         _delete(folder, token, names)
-    folder.remove_if_empty()
+    folder.remove()
 
 
-def _delete(folder: Folder, token: str, names: list[str]) -> None:
-    doomed = [name for name in names if name.startswith(token) and DATA_FILE.fullmatch(name)]
-    for name in doomed:
-        folder.delete(name)
-    if doomed:
+def _delete(folder: Folder, token: str, names: list[str], *, markers: bool = True) -> None:
+    if doomed := [name for name in names if name.startswith(token) and DATA_FILE.fullmatch(name)]:
+        folder.delete(*doomed)
         folder.sync()
-    folder.delete(f"{token}.pending")
-    folder.delete(f"{token}.trash")
+    if markers:
+        folder.delete(f"{token}.pending", f"{token}.trash")
 
 
 def _tokens(names: Iterable[str], pattern: re.Pattern[str]) -> set[str]:

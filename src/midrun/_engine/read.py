@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from midrun._engine import threads
+from midrun import _threads
 from midrun._engine.reader import Reader
 from midrun._engine.window import HostWindow, Window, part
 from midrun._format import boxes, checksums, dtypes
@@ -19,10 +19,9 @@ from midrun._format.boxes import Box
 from midrun._format.checksums import DIGITS
 from midrun._format.manifest import Pack
 from midrun._storage import memory
-from midrun._storage.files import OPEN_FILES, FileReader
+from midrun._storage.files import OPEN_FILES
+from midrun._storage.folder import Source
 
-_BATCH = 2 << 20  # the most bytes in one read; they are hashed and copied while still in cache
-_GAP = 16 << 10  # reading over a gap this small is cheaper than a second call
 _THREADS = 16
 
 
@@ -76,58 +75,66 @@ class ReadPlan:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._packs: dict[str, tuple[Pack, list[_Span]]] = {}
-        self._scratch = threads.Scratch()
+        self._wanted: list[tuple[str, int, int, int, int, str, Any]] = []
+        self._scratch = memory.Scratch()
 
-    def add(self, name: str, array: int, windows: Sequence[Window] | None, dtype: str) -> None:
-        """Plan to read an array into windows whose elements are `dtype`, or with None to verify it."""
+    def add(self, name: str, array: int, windows: Sequence[Window], dtype: str) -> None:
+        """Plan to read an array into windows whose elements are `dtype`."""
         info, layout = self._reader.info(array), self._reader.layout(array)
-        if windows is not None and len(windows) == 1 and not layout.cuts and dtype == info.dtype:
+        if len(windows) == 1 and not layout.cuts and dtype == info.dtype:
             window = windows[0]
             if window.box is None and window.raw is not None:
-                self._add(name, array, 0, layout.writers[0], len(window.raw), dtype, window.raw)
+                self._wanted.append((name, array, 0, layout.writers[0], len(window.raw), dtype, window.raw))
                 return
         everything, itemsize = boxes.whole(info.shape), dtypes.itemsize(info.dtype)
         scatters: dict[int, _Scatter] = {}
-        for placed in [None] if windows is None else windows:
-            box = everything if placed is None or placed.box is None else placed.box
+        for window in windows:
+            box = everything if window.box is None else window.box
             for cell, cell_box in boxes.cells(info.shape, layout.cuts, box):
-                scatter = scatters.setdefault(cell, _Scatter(cell_box, info.dtype, dtype))
-                if placed is not None:
-                    scatter.windows.append((box, placed))
+                scatters.setdefault(cell, _Scatter(cell_box, info.dtype, dtype)).windows.append((box, window))
         for cell, scatter in scatters.items():
-            target: memoryview | _Scatter | None = scatter if windows else None
+            target: memoryview | _Scatter = scatter
             if len(scatter.windows) == 1 and dtype == info.dtype:
                 box, window = scatter.windows[0]
                 if box == scatter.cell and window.raw is not None:
                     target = window.raw
             size = math.prod(boxes.extent(scatter.cell)) * itemsize
-            self._add(name, array, cell, layout.writers[cell], size, info.dtype, target)
+            self._wanted.append((name, array, cell, layout.writers[cell], size, info.dtype, target))
 
     def check_files(self) -> None:
         """Find missing and short packs before anything is read."""
-        for pack, spans in self._packs.values():
-            _check_file(self._reader, pack, spans[-1].name)
+        self._locate()
+        packs, reader = list(self._packs.values()), self._reader
+        _threads.each(lambda entry: _check_file(reader, entry[0], entry[1][-1].name), packs, reader.folder.requests)
 
     def run(self) -> None:
+        self._locate()
         files = list(self._packs)
         for first in range(0, len(files), OPEN_FILES):
             with ExitStack() as stack:
                 self._run({file: stack.enter_context(closing(self._open(file))) for file in files[first:][:OPEN_FILES]})
 
-    def _run(self, sources: dict[str, FileReader]) -> None:
+    def _run(self, sources: dict[str, Source]) -> None:
         spans = [span for file in sources for span in self._packs[file][1]]
-        total = sum(span.size for span in spans)
+        folder, total = self._reader.folder, sum(span.size for span in spans)
         # From the cache, reading is all computation; from a disk, half the threads are waiting.
-        count = threads.cores() * (1 if all(source.cached for source in sources.values()) else 2)
+        count = _threads.cores() * (1 if all(source.cached for source in sources.values()) else 2)
         # Small arrays are handled under the GIL, where more threads would only fight for it.
         large = total // memory.SMALL >= len(spans)
-        threads.run(self._jobs(sources), min(count, _THREADS, 1 + total // _BATCH) if large else 1)
+        count = min(count, _THREADS, 1 + total // folder.batch) if large else 1
+        _threads.run(self._jobs(sources), max(count, min(folder.requests, len(sources) + total // folder.batch)))
 
-    def _open(self, file: str) -> FileReader:
+    def _open(self, file: str) -> Source:
         try:
             return self._reader.folder.reader(file)
         except FileNotFoundError:
             raise self._reader.missing(f"{file}, which holds {self._packs[file][1][-1].name},") from None
+
+    def _locate(self) -> None:
+        self._reader.prefetch({wanted[3] for wanted in self._wanted if wanted[4]})
+        for wanted in self._wanted:
+            self._add(*wanted)
+        self._wanted = []
 
     def _add(self, name: str, array: int, cell: int, writer: int, size: int, dtype: str, target: Any) -> None:
         if not size:
@@ -144,7 +151,8 @@ class ReadPlan:
             spans.append(_Span(0, offset, pack.header_checksum, "the header", None, offset))
         spans.append(_Span(offset, size, pack.checksums[row], name, target, dtypes.itemsize(dtype)))
 
-    def _jobs(self, sources: dict[str, FileReader]) -> Iterator[threads.Job]:
+    def _jobs(self, sources: dict[str, Source]) -> Iterator[_threads.Job]:
+        gap, most = self._reader.folder.gap, self._reader.folder.batch
         for file, source in sources.items():
             spans = self._packs[file][1]
             spans.sort(key=attrgetter("offset"))
@@ -152,7 +160,7 @@ class ReadPlan:
             start = stop = 0
             for block in self._blocks(spans):
                 end = block.offset + block.size
-                if batch and (block.offset > stop + _GAP or end - start > _BATCH):
+                if batch and (block.offset > stop + gap or end - start > most):
                     yield partial(self._read, source, file, start, stop, batch)
                     batch = []
                 if not batch:
@@ -178,7 +186,7 @@ class ReadPlan:
                 checksum = span.checksums[number * DIGITS : (number + 1) * DIGITS]
                 yield _Span(span.offset + start, size, checksum, span.name, target, span.itemsize, start)
 
-    def _read(self, source: FileReader, file: str, start: int, stop: int, blocks: list[_Span]) -> None:
+    def _read(self, source: Source, file: str, start: int, stop: int, blocks: list[_Span]) -> None:
         direct = source.cached and (stop - start) // memory.SMALL >= len(blocks)
         try:
             if direct and all(isinstance(block.target, memoryview) for block in blocks):
@@ -187,8 +195,9 @@ class ReadPlan:
                     source.read_into(block.offset, block.target)
                     self._verify(file, block, block.target)
                 return
-            size = stop - start if stop - start < memory.SMALL else max(stop - start, _BATCH)
-            data = source.read(start, stop, self._scratch.get(size + 2 * memory.PAGE))
+            data = source.read(start, stop, self._scratch)
+        except FileNotFoundError:
+            raise self._reader.missing(f"{file}, which holds {blocks[-1].name},") from None
         except EOFError:
             raise self._reader.damaged(f"{file}, which holds {blocks[-1].name}, is cut off") from None
         for block in blocks:
@@ -212,7 +221,7 @@ class ReadPlan:
 def check_files(reader: Reader) -> None:
     """Raise if a pack of the reader's own process is missing or short."""
     for pack in reader.index(reader.process).packs:
-        _check_file(reader, pack, "")
+        _check_file(reader, pack, "arrays")
 
 
 def _check_file(reader: Reader, pack: Pack, holds: str) -> None:
@@ -237,10 +246,11 @@ def read_array(reader: Reader, name: str, array: int, box: Box | None = None) ->
     return out
 
 
-class _Inspector(Window):
-    def __init__(self, test: Callable[[NDArray[Any]], bool]) -> None:
-        self.box = self.raw = None
-        self.test, self.passed = test, True
+class Inspector(Window):
+    """Tests what is read, and keeps none of it."""
+
+    def __init__(self, test: Callable[[NDArray[Any]], bool] = lambda _: True, box: Box | None = None) -> None:
+        self.box, self.raw, self.test, self.passed = box, None, test, True
 
     def put(self, index: boxes.Index, values: NDArray[Any]) -> None:
         if self.passed and not self.test(values):
@@ -249,6 +259,6 @@ class _Inspector(Window):
 
 def holds_everywhere(reader: Reader, name: str, array: int, test: Callable[[NDArray[Any]], bool]) -> bool:
     """Apply `test` to a saved array one block at a time."""
-    inspector = _Inspector(test)
+    inspector = Inspector(test)
     read_into(reader, name, array, inspector)
     return inspector.passed

@@ -1,26 +1,30 @@
 """A committed checkpoint: its tree, and where each piece lies. Indexes are opened as they are needed."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from midrun import _threads
 from midrun._engine import commit
 from midrun._errors import CheckpointError, Damaged, Vanished
-from midrun._format import manifest, names, values
-from midrun._format.boxes import Cuts
+from midrun._format import boxes, manifest, names, values
+from midrun._format.boxes import Box, Cuts
 from midrun._format.manifest import MANIFEST, ArrayInfo, Index, Layout, Pack
 from midrun._format.tree import Branch, PerProcess, Saved
 from midrun._storage import Folder
 
 
 class Reader:
-    """Per-process nodes show the value of `process`."""
+    """Per-process nodes show the value of the process that `choose` picks, given their number."""
 
-    def __init__(self, folder: Folder, process: int = 0) -> None:
-        self.folder, self.process = folder, process
+    def __init__(self, folder: Folder, choose: Callable[[int], int] = lambda count: 0) -> None:
+        self.folder = folder
         try:
             self.manifest = manifest.decode_manifest(self._read(MANIFEST), str(folder))
         except ValueError as error:
             raise self.damaged(f"{MANIFEST} cannot be read: {error}") from None
-        count = len(self.manifest.indexes)
+        count = self.processes = len(self.manifest.indexes)
+        process = self.process = choose(count)
+        self.per_process: list[str] = []  # the names of such nodes
         if not 0 <= process < count:
             raise ValueError(f"{folder} was saved by processes 0 to {count - 1}; got process={process}.")
         self._indexes: dict[int, Index] = {}
@@ -56,9 +60,25 @@ class Reader:
     def layout(self, array: int) -> Layout:
         return self.manifest.layouts[self.info(array).layout] if array >= 0 else Layout((), (self.process,))
 
-    def checksums(self, array: int) -> list[str]:
-        found = (self.piece(array, cell, writer) for cell, writer in enumerate(self.layout(array).writers))
-        return [pack.checksums[row] for pack, row in found]
+    def checksums(self, array: int) -> dict[Box | None, str | None]:
+        shape, cuts = self.info(array).shape, self.cuts(array)
+        held = [box for _, box in boxes.cells(shape, cuts, boxes.whole(shape))] if cuts else [None]
+        return {box: self.checksum(array, box) for box in held}
+
+    def checksum(self, array: int, box: Box | None) -> str | None:
+        """That of the piece which is exactly this box, or the whole array; None if there is no such piece."""
+        layout, cell = self.layout(array), 0
+        if (box is None) != (not layout.cuts):
+            return None
+        if box is not None:
+            cell, found = next(boxes.cells(self.info(array).shape, layout.cuts, box))
+            if found != box:
+                return None
+        pack, row = self.piece(array, cell, layout.writers[cell])
+        return pack.checksums[row]
+
+    def prefetch(self, processes: Iterable[int]) -> None:
+        _threads.each(self.index, [p for p in processes if p not in self._indexes], self.folder.requests)
 
     def piece(self, array: int, cell: int, writer: int) -> tuple[Pack, int]:
         """The pack that holds a piece, and its row there."""
@@ -94,6 +114,7 @@ class Reader:
             local = self.index(self.process).local.get(name)
             if local is None:
                 raise self.damaged(f"the index of process {self.process} lacks its value of {name}")
+            self.per_process.append(name)
             return local
         if type(node) is Branch:
             for segment, child in node.items.items():

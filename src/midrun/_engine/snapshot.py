@@ -6,12 +6,13 @@ import weakref
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Literal
 
 from msgspec import Struct
 
-from midrun._engine import threads
-from midrun._engine.window import Pinner, Window
-from midrun._format import boxes, checksums, dtypes
+from midrun import _threads
+from midrun._engine.window import Pinner, RawWindow, Window
+from midrun._format import boxes, checksums, dtypes, names
 from midrun._format.boxes import Box, Cuts, Shape
 from midrun._format.manifest import ArrayInfo
 from midrun._format.tree import Saved, Value
@@ -21,6 +22,9 @@ PACK_BYTES = 256 << 20
 PACK_PIECES = 20_000  # keeps a header within what safetensors readers accept
 CHUNK = 2 << 20  # of a write: still in cache from being hashed
 _COPY = 8 << 20
+
+# Of an array that is spread over processes, this one has parts that others have too, or that none should have.
+Holding = Literal["own", "replica", "sole"]
 
 
 class Piece(Struct, gc=False):
@@ -36,7 +40,9 @@ class Piece(Struct, gc=False):
 class PackPlan:
     """The pieces of one pack, end to end. Their bytes are in the live windows, or in `image` once staged."""
 
-    def __init__(self, members: list[tuple[Piece, Window]]) -> None:
+    def __init__(self, members: list[tuple[Piece, Window]], sole: bool) -> None:
+        self.sole = sole
+        self.checksums: list[str] | None = None  # of each piece, if they were needed ahead of the write
         # Widest elements first, so that every piece is aligned with no gaps.
         alignment = {dtype: (n := dtypes.itemsize(dtype)) & -n for dtype in {piece.dtype for piece, _ in members}}
         if len(set(alignment.values())) > 1:
@@ -49,7 +55,7 @@ class PackPlan:
     def hasher(self) -> checksums.PieceHasher:
         return checksums.PieceHasher((piece.size, dtypes.itemsize(piece.dtype)) for piece in self.pieces)
 
-    def chunks(self, scratch: threads.Scratch, lead: int = 0) -> Iterator[tuple[int, int, memoryview]]:
+    def chunks(self, scratch: memory.Scratch, lead: int = 0) -> Iterator[tuple[int, int, memoryview]]:
         """The offset and size of each chunk, and page-aligned memory that starts with its bytes.
 
         Disks are faster with round offsets, so the cuts allow for the `lead` bytes that precede the data.
@@ -78,39 +84,69 @@ class PackPlan:
             number, position, skip = number + 1, stop, 0
 
 
+class _Packer:
+    def __init__(self, packs: list[PackPlan], *, sole: bool = False) -> None:
+        self._packs, self._sole = packs, sole
+        self._members: list[tuple[Piece, Window]] = []
+        self._size = 0
+
+    def add(self, piece: Piece, window: Window) -> None:
+        if self._size + piece.size > PACK_BYTES or len(self._members) == PACK_PIECES:
+            self.seal()
+        self._members.append((piece, window))
+        self._size += piece.size
+
+    def seal(self) -> None:
+        if self._members:
+            self._packs.append(PackPlan(self._members, self._sole))
+        self._members, self._size = [], 0
+
+
 class Snapshot:
-    """What one process saves: the tree, and the pieces of its arrays."""
+    """What one process holds: the tree, and the pieces of its arrays."""
 
     def __init__(self) -> None:
         self.tree: Saved = Value(None)
         self.own: Saved | None = None
+        self.names: list[str] = []
         self.arrays: list[ArrayInfo] = []
-        self.grids: dict[int, Cuts] = {}  # of the arrays that are not in one piece
+        self.grids: dict[int, Cuts] = {}  # of the arrays that are all here, but not in one piece
+        self.spread: set[int] = set()  # the arrays that other processes have parts of
+        self.vacant: list[int] = []  # of those, the ones that this process has no part of
         self.packs: list[PackPlan] = []
-        self._members: list[tuple[Piece, Window]] = []
-        self._size = 0
-        self._checksums: dict[int, dict[int, str]] | None = None
+        # Apart, so that packs which are sure to be written whole need no comparing and no second copy.
+        self._packer, self._sole_packer = _Packer(self.packs), _Packer(self.packs, sole=True)
+        self._checksums: dict[int, dict[Box | None, str]] | None = None
 
-    def add(self, name: str, info: ArrayInfo, windows: Sequence[Window]) -> int:
-        """Add an array, given windows that tile it, and return its number."""
+    def add(self, name: str, info: ArrayInfo, windows: Sequence[Window], holding: Holding = "own") -> int:
+        """Add an array, given windows that do not overlap, and return its number. One's "own" they tile."""
         number, itemsize = len(self.arrays), dtypes.itemsize(info.dtype)
+        self.names.append(name)
         self.arrays.append(info)
-        if len(windows) == 1:
+        packer = self._sole_packer if holding == "sole" else self._packer
+        if holding != "own":
+            self.spread.add(number)
+            self.vacant += [] if windows else [number]
+        if len(windows) == 1 and (windows[0].box is None or windows[0].box == boxes.whole(info.shape)):
             size = math.prod(info.shape) * itemsize
-            self._append(Piece(name, number, 0, info.dtype, info.shape, None, size), windows[0])
+            packer.add(Piece(name, number, 0, info.dtype, info.shape, None, size), windows[0])
             return number
         by_box = {window.box: window for window in windows if window.box is not None}
-        cuts = self.grids[number] = boxes.grid(list(by_box))
-        for cell, box in boxes.cells(info.shape, cuts, boxes.whole(info.shape)):
+        cells: Iterator[tuple[int, Box]] = enumerate(by_box)
+        if holding == "own":
+            cuts = self.grids[number] = boxes.grid(list(by_box))
+            cells = boxes.cells(info.shape, cuts, boxes.whole(info.shape))
+        for cell, box in cells:
             shape = boxes.extent(box)
-            self._append(Piece(name, number, cell, info.dtype, shape, box, math.prod(shape) * itemsize), by_box[box])
+            packer.add(Piece(name, number, cell, info.dtype, shape, box, math.prod(shape) * itemsize), by_box[box])
         return number
 
     def seal(self) -> None:
-        """End the current pack."""
-        if self._members:
-            self.packs.append(PackPlan(self._members))
-        self._members, self._size = [], 0
+        self._packer.seal()
+        self._sole_packer.seal()
+
+    def roots(self) -> dict[str, Saved]:
+        return {"": self.tree} if self.own is None else {"": self.tree, names.OWN: self.own}
 
     def info(self, array: int) -> ArrayInfo:
         return self.arrays[array]
@@ -118,23 +154,43 @@ class Snapshot:
     def cuts(self, array: int) -> Cuts:
         return self.grids.get(array, ())
 
-    def checksums(self, array: int) -> list[str]:
-        """The checksums that the array's pieces would be stored with."""
-        if self._checksums is None:
-            self._checksums, scratch = {}, threads.Scratch()
-            for pack in self.packs:
-                hasher = pack.hasher()
-                for _, size, view in pack.chunks(scratch):
-                    hasher.feed(view[:size])
-                for piece, joined in zip(pack.pieces, hasher.result(), strict=True):
-                    self._checksums.setdefault(piece.array, {})[piece.cell] = joined
-        return [joined for _, joined in sorted(self._checksums[array].items())]
+    def hash(self, packs: list[PackPlan]) -> None:
+        scratch = memory.Scratch()
 
-    def _append(self, piece: Piece, window: Window) -> None:
-        if self._size + piece.size > PACK_BYTES or len(self._members) == PACK_PIECES:
-            self.seal()
-        self._members.append((piece, window))
-        self._size += piece.size
+        def one(pack: PackPlan) -> None:
+            hasher = pack.hasher()
+            for _, size, view in pack.chunks(scratch):
+                hasher.feed(view[:size])
+            pack.checksums = hasher.result()
+
+        _threads.each(one, [pack for pack in packs if pack.checksums is None], min(_threads.cores(), 8))
+
+    def checksums(self, array: int) -> dict[Box | None, str]:
+        """The checksums that this process's pieces of the array would be stored with."""
+        if self._checksums is None:
+            self.hash(self.packs)
+            self._checksums = {}
+            for pack in self.packs:
+                for piece, joined in zip(pack.pieces, pack.checksums or (), strict=True):
+                    self._checksums.setdefault(piece.array, {})[piece.box] = joined
+        return self._checksums.get(array, {})
+
+    def repacked(self, forms: list[list[Piece]]) -> list[PackPlan]:
+        """Packs in which each piece, in order, is replaced by its forms: mostly one, or none. Uses up the snapshot."""
+        packs: list[PackPlan] = []
+        packer, rest = _Packer(packs), iter(forms)
+        for pack in self.packs:
+            wanted = list(itertools.islice(rest, len(pack.pieces)))
+            if all(len(pieces) == 1 for pieces in wanted):
+                pack.pieces = [piece for [piece] in wanted]
+                packs.append(pack)
+                continue
+            for number, (pieces, start) in enumerate(zip(wanted, pack.offsets, strict=True)):
+                for piece in pieces:
+                    staged = None if pack.image is None else RawWindow(pack.image[start : start + piece.size])
+                    packer.add(piece, staged or pack.windows[number])
+        packer.seal()
+        return packs
 
 
 class Staging:
@@ -165,7 +221,7 @@ class Staging:
                 jobs.append(partial(pack.export, start, image[start : min(start + _COPY, pack.size)]))
         # Small arrays are copied under the GIL, where more threads would only fight for it.
         large = total // memory.SMALL >= sum(len(pack.pieces) for pack in snapshot.packs)
-        threads.run(jobs, min(len(jobs), threads.cores(), 8) if large else 1)
+        _threads.run(jobs, min(len(jobs), _threads.cores(), 8) if large else 1)
         for pack in snapshot.packs:
             pack.windows = []
 

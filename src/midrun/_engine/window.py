@@ -62,6 +62,13 @@ class Pinner:
         raise NotImplementedError
 
 
+class RawWindow(Window):
+    __slots__ = ()
+
+    def __init__(self, raw: memoryview) -> None:
+        self.box, self.raw = None, raw
+
+
 class HostWindow(Window):
     """A NumPy array."""
 

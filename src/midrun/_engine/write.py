@@ -1,105 +1,158 @@
-"""Writing a snapshot: its packs, its index and, to commit them, the manifest."""
+"""Writing a checkpoint: each process its packs and index, and then process 0 the manifest, which commits them."""
 
 import time
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import msgspec
+from msgspec import Struct, structs
 
-from midrun._engine import threads
-from midrun._engine.commit import Draft
-from midrun._engine.snapshot import CHUNK, PackPlan, Snapshot
-from midrun._format import boxes, checksums, manifest, pack
-from midrun._format.manifest import Index, Layout, Manifest, Pack
+from midrun._cluster.channel import poll
+from midrun._cluster.meeting import Meeting
+from midrun._engine import division
+from midrun._engine.commit import Draft, is_pending
+from midrun._engine.division import Outline, Part, Plan, Report, Share
+from midrun._engine.snapshot import PackPlan, Snapshot
+from midrun._errors import CheckpointError
+from midrun._format import boxes, checksums, manifest, names, pack
+from midrun._format.manifest import ArrayInfo, Index, Layout, Manifest, Pack
+from midrun._format.tree import Saved
 from midrun._storage import Folder, memory
-from midrun._storage.files import OPEN_FILES, FileWriter
+from midrun._storage.folder import Upload
 
-_THREADS = 8
+_VISIBLE_WITHIN = 5  # seconds; network file systems cache what they have not found
+
+
+class Label(Struct):
+    """`metadata` and `metrics` are encoded."""
+
+    step: int | None = None
+    metadata: Any = None
+    metrics: Any = None
 
 
 def write(
+    meeting: Meeting,
     draft: Draft,
     snapshot: Snapshot,
+    label: Label,
     *,
-    replace: bool,
-    step: int | None = None,
-    metadata: Any = None,
-    metrics: Any = None,
+    before: Callable[[], None] = lambda: None,
+    before_commit: Callable[[], None] = lambda: None,
 ) -> None:
-    """Write a whole checkpoint from one process. `metadata` and `metrics` come encoded."""
-    with draft:
-        index = Index(write_packs(draft.folder, draft.token, 0, snapshot.packs))
-        checksum = write_index(draft.folder, draft.token, 0, index)
-        arrays, layouts = list(snapshot.arrays), {Layout((), (0,)): 0}
-        for number, cuts in snapshot.grids.items():
-            layout = layouts.setdefault(Layout(cuts, (0,) * boxes.cell_count(cuts)), len(layouts))
-            arrays[number] = msgspec.structs.replace(arrays[number], layout=layout)
-        record = Manifest(
-            token=draft.token,
-            time=time.time(),
-            step=step,
-            metadata=metadata,
-            metrics=metrics,
-            block=checksums.BLOCK,
-            tree=snapshot.tree,
-            own=snapshot.own,
-            arrays=arrays,
-            layouts=list(layouts),
-            indexes=[checksum],
-        )
-        draft.commit(manifest.encode_manifest(record), replace=replace)
+    """Only process 0's draft and label count, and only it makes the two calls."""
+    folder = draft.folder
+    arrays, layouts = list[ArrayInfo](), list[Layout]()
+
+    def begin(steps: list[int | None]) -> tuple[str, Outline | None]:
+        if other := next((rank for rank, step in enumerate(steps) if step != steps[0]), 0):
+            raise CheckpointError(
+                f"Process 0 is saving step {steps[0]}, and process {other} step {steps[other]}; nothing was saved. "
+                "Call save on every process, with the same step, force and names of metrics."
+            )
+        before()
+        draft.begin()
+        return draft.token, division.outline(snapshot) if meeting.size > 1 else None
+
+    def report() -> Report:
+        assert outline is not None
+        if not poll(lambda: is_pending(folder, token), _VISIBLE_WITHIN):
+            raise CheckpointError(
+                f"{folder} is not the folder that process 0 is saving to; nothing was saved. "
+                "Give every process the same path, on storage that they all share."
+            )
+        return division.report(snapshot, outline)
+
+    def divide(reports: list[Report]) -> tuple[set[str], list[Part]]:
+        nonlocal arrays, layouts
+        assert outline is not None
+        plan = Plan(outline, reports)
+        arrays, layouts = plan.arrays, list(plan.layouts)
+        return plan.apart, plan.parts
+
+    def commit(indexes: list[str]) -> None:
+        before_commit()
+        draft.commit(encode(token, label, roots, arrays, layouts, indexes))
+
+    try:
+        token, outline = meeting.ask(lambda: label.step, begin, (int | None, tuple[str, Outline | None]))
+        if outline is None:
+            packs, roots, own = snapshot.packs, snapshot.roots(), Index([])
+            arrays, layouts = _undivided(snapshot)
+        else:
+            apart, part = meeting.deal(report, divide, (Report, set[str], Part))
+            assert part is not None
+            share = Share(snapshot, apart, part)
+            packs, roots, own = share.packs, share.roots, Index([], share.local, share.arrays)
+        meeting.ask(lambda: write_share(folder, token, meeting.rank, packs, own), commit, (str, None))
+    except BaseException:
+        draft.discard(others_may_write=not meeting.all_heard)
+        raise
 
 
-def write_index(folder: Folder, token: str, process: int, index: Index) -> str:
-    data = manifest.encode_index(index)
+def write_share(folder: Folder, token: str, process: int, plans: list[PackPlan], index: Index) -> str:
+    """Write one process's packs, add them to its index, and write that. Returns the index's checksum."""
+    uploads = [_upload(manifest.pack_file(token, process, number), plan) for number, plan in enumerate(plans)]
+    folder.write_all([upload for upload, _ in uploads])
+    data = manifest.encode_index(structs.replace(index, packs=[record for _, record in uploads]))
     folder.write(manifest.index_file(token, process), data)
+    if process:
+        folder.sync()
     return checksums.digest(data)
 
 
-def write_packs(folder: Folder, token: str, process: int, plans: list[PackPlan]) -> list[Pack]:
-    named = [(manifest.pack_file(token, process, number), plan) for number, plan in enumerate(plans)]
-    written: list[Pack] = []
-    for first in range(0, len(named), OPEN_FILES):
-        group = named[first : first + OPEN_FILES]
-        writers: list[FileWriter] = []
-        try:
-            size = sum(plan.size for _, plan in group)
-            threads.run(_jobs(folder, group, writers, written), min(_THREADS, 1 + size // CHUNK))
-            # Only now: a sync flushes the whole device, and holds up every write behind it.
-            for writer in writers:
-                writer.finish()
-        finally:
-            for writer in writers:
-                writer.close()
-    return written
+def encode(
+    token: str,
+    label: Label,
+    roots: dict[str, Saved],
+    arrays: list[ArrayInfo],
+    layouts: list[Layout],
+    indexes: list[str],
+) -> bytes:
+    record = Manifest(
+        token=token,
+        time=time.time(),
+        **structs.asdict(label),
+        block=checksums.BLOCK,
+        tree=roots[""],
+        own=roots.get(names.OWN),
+        arrays=arrays,
+        layouts=layouts,
+        indexes=indexes,
+    )
+    return manifest.encode_manifest(record)
 
 
-def _jobs(
-    folder: Folder, group: list[tuple[str, PackPlan]], writers: list[FileWriter], written: list[Pack]
-) -> Iterator[threads.Job]:
-    """One thread at a time gathers and hashes the next chunk here, while the others wait for the disk."""
-    scratch = threads.Scratch()
-    for name, plan in group:
-        header = pack.header((pack.piece_name(p.name, p.box), p.dtype, p.shape, p.size) for p in plan.pieces)
-        writer = folder.writer(name, len(header) + plan.size)
-        writers.append(writer)
+def _undivided(snapshot: Snapshot) -> tuple[list[ArrayInfo], list[Layout]]:
+    """A process that is alone writes everything, and need not hash it first."""
+    arrays, layouts = list(snapshot.arrays), {Layout((), (0,)): 0}
+    for number, cuts in snapshot.grids.items():
+        layout = layouts.setdefault(Layout(cuts, (0,) * boxes.cell_count(cuts)), len(layouts))
+        arrays[number] = structs.replace(arrays[number], layout=layout)
+    return arrays, list(layouts)
+
+
+def _upload(name: str, plan: PackPlan) -> tuple[Upload, Pack]:
+    """The record gets its checksums when the last chunk has been drawn."""
+    header = pack.header((pack.piece_name(p.name, p.box), p.dtype, p.shape, p.size) for p in plan.pieces)
+    record = Pack(
+        file=name,
+        size=len(header) + plan.size,
+        header_size=len(header),
+        header_checksum=checksums.digest(header),
+        arrays=[piece.array for piece in plan.pieces],
+        cells=[piece.cell for piece in plan.pieces],
+        offsets=[len(header) + offset for offset in plan.offsets],
+        checksums=[],
+    )
+
+    def chunks(scratch: memory.Scratch) -> Iterator[tuple[int, int, memoryview]]:
         aligned = memory.allocate(len(header))
         aligned[:] = header
-        yield partial(writer.write, 0, aligned)
+        yield 0, len(header), aligned
         hasher = plan.hasher()
         for start, size, view in plan.chunks(scratch, len(header)):
             hasher.feed(view[:size])
-            yield partial(writer.write, len(header) + start, view[: memory.round_up(size)])
-        written.append(
-            Pack(
-                file=name,
-                size=len(header) + plan.size,
-                header_size=len(header),
-                header_checksum=checksums.digest(header),
-                arrays=[piece.array for piece in plan.pieces],
-                cells=[piece.cell for piece in plan.pieces],
-                offsets=[len(header) + offset for offset in plan.offsets],
-                checksums=hasher.result(),
-            )
-        )
+            yield len(header) + start, size, view
+        record.checksums = hasher.result()
+
+    return Upload(name, record.size, chunks, steady=plan.image is not None), record

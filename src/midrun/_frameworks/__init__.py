@@ -1,7 +1,8 @@
 """One adapter for each framework. It is imported only if the user has imported that framework.
 
 An adapter offers any of: `rule` and `last_rule` (see `_tree.walk.Rule`; the second comes after `state_dict`),
-`blank(saved)`, a target for an array of its origin, and `get_generators()` with `set_generators(states)`.
+`blank(saved)`, a target for an array of its origin, and `get_generators()` with `set_generators(states)`
+and `seed_generators(seeds)`.
 """
 
 import importlib
@@ -40,6 +41,11 @@ def get_generators() -> dict[str, Any]:
 def set_generators(states: dict[str, Any]) -> None:
     for set_states in _offered("set_generators"):
         set_states(states)
+
+
+def seed_generators(seeds: dict[str, int]) -> None:
+    for seed in _offered("seed_generators"):
+        seed(seeds)
 
 
 def _own_node(obj: Any) -> Handler | None:

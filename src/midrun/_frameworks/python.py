@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from midrun._tree.nodes import Group, Mode, Node, Owner
+from midrun._tree.nodes import Generator, Group, Mode, Node
 from midrun._tree.walk import Handler, Unsupported, Walker, fixed
 
 
@@ -26,6 +26,17 @@ def set_generators(states: dict[str, Any]) -> None:
     np.random.set_state(states["numpy"])
 
 
+def seed_generators(seeds: dict[str, int]) -> None:
+    if "python" in seeds:
+        random.seed(seeds["python"])
+    if "numpy" in seeds:
+        np.random.set_state(_seeded(np.random.mtrand.get_bit_generator(), seeds["numpy"]).state)
+
+
+def _seeded(bits: Any, seed: int) -> Any:
+    return type(bits)(seed)
+
+
 def _pack(state: tuple[Any, ...]) -> dict[str, Any]:
     version, words, gauss = state
     return {"version": version, "words": np.array(words, np.uint32), "gauss": gauss}
@@ -39,11 +50,14 @@ def _python(walker: Walker, obj: random.Random, name: str) -> Node:
     if isinstance(obj, random.SystemRandom):
         raise Unsupported("is a SystemRandom, which has no state; use random.Random")
     inner = walker.inner(obj, _pack(obj.getstate()), name)
-    return Owner(obj, inner, lambda state: obj.setstate(_unpack(state)), Mode.OWNED, closed=True)
+    return Generator(obj, inner, lambda state: obj.setstate(_unpack(state)), obj.seed, Mode.OWNED)
 
 
 def _legacy(walker: Walker, obj: "np.random.RandomState", name: str) -> Node:
-    return _of_one_kind(walker, obj, dict(obj.get_state(legacy=False)), obj.set_state, name)
+    def reseed(seed: int) -> None:
+        obj.set_state(_seeded(obj._bit_generator, seed).state)
+
+    return _of_one_kind(walker, obj, dict(obj.get_state(legacy=False)), obj.set_state, reseed, name)
 
 
 def _generator(walker: Walker, obj: Any, name: str) -> Node:
@@ -57,11 +71,14 @@ def _generator(walker: Walker, obj: Any, name: str) -> Node:
         saved = state.pop("seed_sequence")
         bits.__setstate__((state, saved and np.random.SeedSequence(**saved)))
 
-    return _of_one_kind(walker, obj, bits.state | {"seed_sequence": sequence}, accept, name)
+    def reseed(seed: int) -> None:
+        bits.__setstate__(_seeded(bits, seed).__getstate__())
+
+    return _of_one_kind(walker, obj, bits.state | {"seed_sequence": sequence}, accept, reseed, name)
 
 
-def _of_one_kind(walker: Walker, obj: Any, state: dict[str, Any], accept: Any, name: str) -> Node:
+def _of_one_kind(walker: Walker, obj: Any, state: dict[str, Any], accept: Any, reseed: Any, name: str) -> Node:
     inner = walker.inner(obj, state, name)
     assert isinstance(inner, Group)
     inner.children["bit_generator"] = fixed(state["bit_generator"], "Use the same kind of bit generator.")
-    return Owner(obj, inner, accept, Mode.OWNED, closed=True)
+    return Generator(obj, inner, accept, reseed, Mode.OWNED)

@@ -1,28 +1,29 @@
 """The training loop's view of a run."""
 
+import math
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial, wraps
+from contextlib import ExitStack
+from functools import cached_property, partial, wraps
 from typing import Any, Self, TypeVar, cast
 
 from midrun import _frameworks, _state
-from midrun._engine import commit, read
-from midrun._engine.reader import Reader
-from midrun._engine.snapshot import Snapshot, Staging
-from midrun._engine.write import write
-from midrun._errors import CheckpointError, CheckpointExists, CorruptCheckpoint, Damaged, explained, warn
-from midrun._format import names, values
+from midrun._cluster import job
+from midrun._cluster.channel import Channel
+from midrun._cluster.meeting import convene
+from midrun._engine.snapshot import Staging
+from midrun._errors import CheckpointError, Preempted, explained, warn
+from midrun._run import resume
 from midrun._run.background import Background
-from midrun._run.policy import Retention, Schedule, as_metrics, whole_number
+from midrun._run.policy import Retention, Schedule, as_metrics, seconds, whole_number
 from midrun._run.steps import Run
-from midrun._storage import PathLike, folder_at
-from midrun._tree import compare
+from midrun._run.trigger import Agreement, Trigger
+from midrun._run.writer import Writer
+from midrun._signals import Listener
+from midrun._storage import TIMEOUT, PathLike, folder_at
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
-
-_LOCK = ".lock"
 
 
 def _alone(method: Method) -> Method:
@@ -46,13 +47,16 @@ def _alone(method: Method) -> Method:
 
 
 class Checkpointer:
-    """A run of numbered steps in `directory`, written in the background.
+    """A run of numbered steps in `directory`, written in the background. In a distributed job every process
+    makes one, and calls `resume` and `save` alike.
 
     Args:
         every: save each time the step is a multiple of this, or after a duration such as "10min".
         keep: keep this many of the newest steps.
         keep_every: save and keep each step that is a multiple of this.
         keep_best: (metric, "min" or "max", count); keep that many of the steps with the best metric.
+        timeout: how long to wait for another process, or to retry a bucket; seconds or a duration.
+        preemption: after SIGTERM or SIGUSR1 to any process, save a step just ahead and raise `Preempted`.
 
     With none of the three `keep` rules every step is kept; with any, the newest and those that a rule names.
     """
@@ -67,18 +71,16 @@ class Checkpointer:
         keep: int | None = None,
         keep_every: int | None = None,
         keep_best: tuple[str, str, int] | None = None,
+        timeout: float | str = TIMEOUT,
+        preemption: bool = False,
     ) -> None:
-        self._run = Run(folder_at(directory))
+        self._timeout = seconds(timeout, "timeout is a number of seconds")
+        self._run = Run(folder_at(directory, self._timeout))
         self._schedule, self._retention = Schedule(every), Retention(keep, keep_every, keep_best)
-        self._staging, self._background = Staging(), Background()
-        self._unlock: weakref.finalize[..., Checkpointer] | None = None
+        self._writer, self._staging, self._background = Writer(self._run, self._retention), Staging(), Background()
         self._calls, self._in_call, self._closed = threading.RLock(), False, False
-        self._first_step: int | None = None  # the first that `save` was given, due or not
-        self._current: int | None = None  # the step last saved or resumed
-        self._seen: list[int] | None = None  # the steps that `resume` found
-        self._abandoned: list[int] = []  # those that the next commit hides
-        self._spared: set[int] = set()  # steps that may be another run's
-        self._metrics: dict[int, dict[str, float]] = {}
+        self._listener = Listener() if preemption else None
+        self._trigger = Trigger(self._schedule.seconds, self._listener)
 
     def __enter__(self) -> Self:
         return self
@@ -103,28 +105,21 @@ class Checkpointer:
         The other keywords are those of `load`.
         """
         self._check_open()
-        self.wait()
-        matching = _state.Matching(allow_missing, allow_unused, cast, device)
-        with explained(f"read {self._run.folder}"):
-            self._run.check_is_run()
-            steps = list(self._run.scan())
-        if step is not None:
-            step = whole_number(step, "step", 0)
-            self._run.require(step, steps)
-            state = self._restore(step, state, matching)
-        elif steps:
-            state, step = self._restore_newest(steps, state, matching)
-        else:
-            # Better now than at the first save, which may be hours away.
-            _state.rehearse(state)
-            for empty in self._run.empty_steps():
-                warn(
-                    f"starting from step 0, though {empty} exists. It is empty: "
-                    "its save was killed at once, or its files were deleted."
-                )
-        self._seen, self._current, self._first_step = steps, step, None
-        self._abandoned = [later for later in steps if step is not None and later > step]
-        self._schedule.restart(step)
+        with convene(self._channel, f"read {self._run.folder}") as meeting:
+            self.wait()
+            matching = _state.Matching(allow_missing, allow_unused, cast, device)
+            wanted = None if step is None else whole_number(step, "step", 0)
+            steps, step = meeting.ask(lambda: wanted, self._survey, (int | None, tuple[list[int], int | None]))
+            if step is not None:
+                state = resume.restore(meeting, self._run, step, state, matching)
+            elif steps:
+                state, step = resume.restore_newest(meeting, self._run, steps, state, matching)
+            else:
+                # Better now than at the first save, which may be hours away.
+                meeting.together(lambda: _state.rehearse(state))
+        self._writer.resumed(step, steps)
+        self._schedule.last = step
+        self._trigger.restart()
         return state, step or 0
 
     @_alone
@@ -135,21 +130,24 @@ class Checkpointer:
         unless nothing has changed.
         """
         self._check_open()
-        self._background.raise_failure()
         step = whole_number(step, "step", 0)
         if metrics is not None and not isinstance(metrics, Mapping):
             raise TypeError(
                 f"metrics is a dict of numbers, such as {{'val_loss': 0.3}}; got a {type(metrics).__name__}."
             )
-        if self._first_step is None:
-            self._first_step = step
-        if not (self._schedule.is_due(step) | self._retention.wants(step, metrics) or force):
+        if self._writer.first_step is None:
+            self._first_call(step)
+        triggered = self._trigger.check(step)
+        if not (self._schedule.is_due(step) | self._retention.wants(step, metrics) or force or triggered):
+            self._background.raise_failure()
             return False
-        numbers = as_metrics(metrics)
-        self.wait()
+        signal = triggered.signal if triggered else 0
         with _state.collector_paused():
-            started = self._start(step, state, numbers, force)
-        self._schedule.restart(step)
+            started = self._start(step, state, metrics, force or bool(signal))
+        self._trigger.restart()
+        if signal:
+            self.wait()
+            raise Preempted(step, signal)
         return started
 
     def wait(self) -> None:
@@ -166,8 +164,10 @@ class Checkpointer:
             if self._background.is_idle():
                 self._closed = True
                 self._staging.release()
-                if self._unlock is not None:
-                    self._unlock()
+                self._writer.release()
+                self._trigger.close()
+                if self._listener is not None:
+                    self._listener.close()
 
     def steps(self) -> list[int]:
         """The committed steps, ascending. A save that is still being written is not among them."""
@@ -179,147 +179,48 @@ class Checkpointer:
         if self._closed:
             raise CheckpointError(f"The Checkpointer of {self._run.folder} is closed. Make a new one.")
 
-    def _restore(self, step: int, state: T, matching: _state.Matching) -> T:
-        with explained(f"read {self._run.at(step)}"):
-            reader = Reader(self._run.at(step))
-        if reader.manifest.step not in (step, None):
-            raise CheckpointError(
-                f"{reader.folder} holds step {reader.manifest.step}. Give the folder its own name back; "
-                "to start a new count from this checkpoint, use midrun.load."
+    @cached_property
+    def _channel(self) -> Channel:
+        """Made on first use: the job may start after this object, and one process may make one just to look."""
+        return Channel(job.current(), self._timeout)
+
+    def _first_call(self, step: int) -> None:
+        self._writer.first_step = step
+        timed = self._listener is not None or self._schedule.seconds < math.inf
+        if self._channel.size > 1 and timed and not isinstance(self._trigger, Agreement):
+            self._trigger = Agreement(self._schedule.seconds, self._listener, self._channel, step)
+
+    def _survey(self, wanted: list[int | None]) -> tuple[list[int], int | None]:
+        if len(set(wanted)) > 1:
+            raise CheckpointError(f"The processes ask to resume different steps: {set(wanted)}. Pass the same to each.")
+        self._run.check_is_run()
+        steps = list(self._run.scan())
+        if wanted[0] is not None:
+            self._run.require(wanted[0], steps)
+        for empty in [] if steps else self._run.empty_steps():
+            warn(
+                f"starting from step 0, though {empty} exists. It is empty: "
+                "its save was killed at once, or its files were deleted."
             )
-        own = {} if reader.own is None else _state.read_tree(reader, reader.own, names.OWN)
-        with _state.collector_paused():
-            restored: T = _state.restore(reader, state, matching, resuming=True)
-        # Last, since the objects' own loading code may draw numbers.
-        if "random" in own:
-            _frameworks.set_generators(own["random"])
-        return restored
+        return steps, wanted[0]
 
-    def _restore_newest(self, steps: list[int], state: T, matching: _state.Matching) -> tuple[T, int]:
-        damage: list[Damaged] = []
-        for step in reversed(steps):
-            if damage:
-                warn(f"passing over a damaged step, and trying step {step}. {damage[-1].finding}")
-            try:
-                return self._restore(step, state, matching), step
-            except Damaged as error:
-                damage.append(error.with_traceback(None))
-            except CheckpointError as error:
-                if any(earlier.partly_restored for earlier in damage):
-                    error.add_note("A damaged later step was tried first, so the target is partly restored.")
-                raise
-        outcome = "The target is partly restored. " if any(error.partly_restored for error in damage) else ""
-        raise CorruptCheckpoint(
-            "\n".join([f"Every step of {self._run.folder} is damaged.", *(f"  {error.finding}" for error in damage)])
-            + f"\n{outcome}Bring back a copy of the run, or move the folder away to start from scratch."
-        )
-
-    def _start(self, step: int, state: Any, metrics: dict[str, float], force: bool) -> bool:
-        snapshot = _state.capture(state, {"random": _frameworks.get_generators()})
-        with explained(f"save step {step} in {self._run.folder}", "Earlier steps are intact."):
-            self._claim()
-            self._check_order(step, force)
-            if step == self._current:
-                earlier = self._metrics_of(step) or {}
-                metrics = earlier | metrics
-                if values.encode(metrics) == values.encode(earlier) and self._is_stored(step, snapshot):
-                    return False
-            if self._run.at(step).is_link():
-                raise CheckpointExists(
-                    f"{self._run.at(step)} is a link, and saving would change what it points to. Remove the link."
-                )
-        self._staging.hold(snapshot)
-        self._background.start(partial(self._write, step, snapshot, metrics))
+    def _start(self, step: int, state: Any, metrics: Mapping[str, Any] | None, force: bool) -> bool:
+        with ExitStack() as stack:
+            # First, so that the other processes hear of whatever goes wrong from here on.
+            action = f"save step {step} in {self._run.folder}"
+            meeting = stack.enter_context(convene(self._channel, action, "Earlier steps are intact."))
+            numbers = as_metrics(metrics)
+            self.wait()
+            snapshot = _state.capture(state, {"random": _frameworks.get_generators()}, alone=meeting.size == 1)
+            if not self._writer.admit(meeting, step, snapshot, numbers, force):
+                return False
+            self._staging.hold(snapshot)
+            self._background.start(
+                partial(_within, stack.pop_all(), partial(self._writer.write, meeting, step, snapshot, numbers))
+            )
         return True
 
-    def _claim(self) -> None:
-        """Become the run's one writer."""
-        if self._unlock is not None:
-            return
-        folder = self._run.folder
-        self._run.check_is_run()
-        folder.create()
-        try:
-            lock = folder.lock(_LOCK)
-        except BlockingIOError:
-            raise CheckpointError(
-                f"Another Checkpointer, in this process or another, is writing to {folder}; nothing was saved. "
-                "Stop or close that one, or give this run a folder of its own."
-            ) from None
-        try:
-            steps = list(self._run.scan())
-            if self._seen is not None and (new := sorted(set(steps) - set(self._seen))):
-                raise CheckpointError(
-                    f"Another writer added step {new[-1]} to {folder} after this run resumed; nothing was saved. "
-                    "Resume again, or give this run a folder of its own."
-                )
-            if self._seen is None and steps and (self._first_step or 0) <= steps[-1]:
-                raise CheckpointExists(
-                    f"{folder} already has step {steps[-1]}, and this run began at step {self._first_step}; nothing "
-                    "was saved. To continue it, first call `state, step = ckpt.resume(state)`; to start over, "
-                    "choose another folder."
-                )
-            self._run.sweep()
-        except BaseException:
-            lock.release()
-            raise
-        if self._seen is None and steps:
-            self._current = steps[-1]
-            if self._first_step != steps[-1] + 1 and self._retention.active:
-                self._spared = set(steps)
-                warn(
-                    f"{folder} has steps up to {steps[-1]}, and resume was not called, so retention leaves them "
-                    "alone. To continue that run, first call `state, step = ckpt.resume(state)`."
-                )
-        self._unlock = weakref.finalize(self, lock.release)
 
-    def _check_order(self, step: int, force: bool) -> None:
-        if self._current is None or step > self._current or (step == self._current and force):
-            return
-        if step == self._current:
-            raise CheckpointExists(
-                f"{self._run.folder} already has step {step}. Count on from the step that resume returns, "
-                "or pass force=True to replace it."
-            )
-        raise CheckpointExists(
-            f"{self._run.folder} is at step {self._current}, so step {step} cannot be saved. "
-            "To go back, call resume(state, step=...) first."
-        )
-
-    def _is_stored(self, step: int, snapshot: Snapshot) -> bool:
-        try:
-            reader = Reader(self._run.at(step))
-            read.check_files(reader)
-            pairs = [(snapshot.tree, reader.tree), (snapshot.own, reader.own)]
-            return all(a is not None and b is not None and compare.same(a, snapshot, b, reader) for a, b in pairs)
-        except CorruptCheckpoint:
-            return False
-
-    def _write(self, step: int, snapshot: Snapshot, metrics: dict[str, float]) -> None:
-        run = self._run
-        with explained(f"save step {step} in {run.folder}", "Earlier steps are intact."):
-            run.finish_rollbacks()
-            draft = commit.Draft(run.at(step))
-            if self._abandoned:
-                run.announce_rollback(draft.token, step, self._abandoned)
-            replace = step == self._current or step in self._abandoned
-            write(draft, snapshot, replace=replace, step=step, metrics=values.encode(metrics))
-        for gone in self._abandoned:
-            self._metrics.pop(gone, None)
-        self._current, self._abandoned = step, []
-        self._metrics.pop(step, None)
-        with explained(f"clear away old steps of {run.folder}", f"Step {step} is saved."):
-            run.finish_rollbacks()
-            if self._retention.active:
-                for old in self._retention.doomed([s for s in run.steps() if s not in self._spared], self._metrics_of):
-                    commit.remove(run.at(old))
-                    self._metrics.pop(old, None)
-
-    def _metrics_of(self, step: int) -> dict[str, float] | None:
-        if step not in self._metrics:
-            try:
-                head = commit.summary(self._run.at(step))
-            except CheckpointError:
-                return None
-            self._metrics[step] = (head and values.decode(head.metrics)) or {}
-        return self._metrics[step]
+def _within(stack: ExitStack, work: Callable[[], None]) -> None:
+    with stack:
+        work()

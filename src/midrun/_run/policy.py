@@ -4,7 +4,6 @@ import difflib
 import math
 import operator
 import re
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,28 +24,31 @@ def whole_number(value: Any, argument: str, least: int) -> int:
     return number
 
 
+def seconds(value: Any, complaint: str) -> float:
+    """A positive number of seconds, or a duration with a unit."""
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z]+)\s*", value) if isinstance(value, str) else None
+    number = float(match[1]) * _UNITS.get(match[2], 0) if match else value
+    if isinstance(number, bool) or not isinstance(number, int | float) or not 0 < number < math.inf:
+        raise ValueError(f"{complaint} or a duration such as '30s', '10min' or '2h'; got {value!r}.")
+    return float(number)
+
+
 class Schedule:
+    """`every`, as steps or as `seconds`. A `Trigger` watches the clock."""
+
     def __init__(self, every: int | str) -> None:
-        self._steps, self._seconds = 0, math.inf
+        self._steps, self.seconds = 0, math.inf
         if isinstance(every, str):
-            match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z]+)\s*", every)
-            if match is None or match[2] not in _UNITS or not float(match[1]):
-                raise ValueError(
-                    f"every is a number of steps or a duration such as '30s', '10min' or '2h'; got {every!r}."
-                )
-            self._seconds = float(match[1]) * _UNITS[match[2]]
+            self.seconds = seconds(every, "every is a number of steps")
         else:
             self._steps = whole_number(every, "every", 1)
-        self.restart(None)
-
-    def restart(self, step: int | None) -> None:
-        self._since, self._last = time.monotonic(), step
+        self.last: int | None = None
 
     def is_due(self, step: int) -> bool:
         if not self._steps:
-            return time.monotonic() - self._since >= self._seconds
+            return False
         # A count of tokens or samples may jump over every multiple.
-        last, self._last = self._last, step
+        last, self.last = self.last, step
         return step % self._steps == 0 or (last is not None and step // self._steps > last // self._steps)
 
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import msgspec
 
+from midrun import _threads
 from midrun._engine import commit
 from midrun._errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint
 from midrun._format.manifest import DATA_FILE, MANIFEST
@@ -36,14 +37,19 @@ class Run:
         """The steps that were ever committed and are not abandoned, ascending."""
         names = self.folder.list()
         hidden = {step for _, abandons in self._rollbacks(names) for step in abandons}
-        found = {step: self._status(step) for step in _numbers(names) if step not in hidden}
+        steps = [step for step in _numbers(names) if step not in hidden]
+        found = dict(zip(steps, _threads.each(self._status, steps, self.folder.requests), strict=True))
         return {step: status for step, status in found.items() if status in ("committed", "headless")}
 
     def steps(self) -> list[int]:
         return [step for step, status in self.scan().items() if status == "committed"]
 
     def empty_steps(self) -> list[Folder]:
-        return [self.at(step) for step in _numbers(self.folder.list()) if not self.at(step).list()]
+        return [
+            self.at(step)
+            for step in _numbers(self.folder.list())
+            if self.at(step).exists() and not self.at(step).list()
+        ]
 
     def require(self, step: int, known: Iterable[int]) -> Folder:
         steps = list(known)
@@ -86,10 +92,11 @@ class Run:
             with suppress(OSError, CheckpointError):
                 if not self.at(step).is_link():
                     commit.sweep(self.at(step))
-                    self.at(step).remove_if_empty()
+                    self.at(step).remove()
 
     def _status(self, step: int) -> commit.Status:
-        status = commit.status(self.at(step).list())
+        # Asking for one file is cheaper than listing those of a thousand processes.
+        status = "committed" if self.at(step).has(MANIFEST) else commit.status(self.at(step).list())
         return "headless" if status == "none" and self.at(step).is_link() else status
 
     def _rollbacks(self, names: list[str]) -> list[tuple[str, list[int]]]:
@@ -115,8 +122,7 @@ class Run:
                 token = head.token
         aside = self.folder.child(f"abandoned-step-{step:08d}-{token}")
         aside.create()
-        for name in filter(DATA_FILE.fullmatch, names):
-            source.copy(name, aside)
+        _threads.each(lambda name: source.copy(name, aside), list(filter(DATA_FILE.fullmatch, names)), source.requests)
         aside.sync()
         if MANIFEST in names:
             source.copy(MANIFEST, aside)

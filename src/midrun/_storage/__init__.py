@@ -1,22 +1,38 @@
 """Where bytes are kept. Knows nothing of what they mean."""
 
 import os
+import re
 
 from midrun._errors import CheckpointError
-from midrun._storage.local import Folder
+from midrun._storage.folder import Folder
+from midrun._storage.local import LocalFolder
 
 PathLike = str | os.PathLike[str]
 
-__all__ = ["Folder", "PathLike", "folder_at"]
+TIMEOUT = 600
+
+__all__ = ["TIMEOUT", "Folder", "PathLike", "folder_at"]
 
 
-def folder_at(path: PathLike) -> Folder:
+def folder_at(path: PathLike, patience: float = TIMEOUT) -> Folder:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"The path comes first, as a str or a Path; got {type(path).__name__}.")
     text = os.fsdecode(path)
     if not text:
         raise ValueError("The path is empty. Name a folder, or pass '.' for the current one.")
+    if text.startswith(("s3://", "gs://", "az://")):
+        try:
+            import botocore  # noqa: F401
+
+            from midrun._storage.clouds import bucket_at
+        except ImportError as error:
+            raise CheckpointError(
+                f"{text} needs midrun's extra `cloud`, and {error.name} is missing: pip install obstore boto3"
+            ) from None
+        return bucket_at(text, patience)
     if "://" in text:
-        raise CheckpointError(f"{text} is a URL, and midrun reads and writes local folders only. Pass a path.")
+        raise CheckpointError(f"{text} is a URL that midrun cannot reach. Pass a path, or s3://, gs:// or az://.")
+    if re.match(r"(s3|gs|az):[/\\]", text):
+        raise ValueError(f"{text} looks like a URL that lost a slash, as it does in a Path. Pass URLs as strings.")
     # Absolute, so that a later chdir cannot move a run.
-    return Folder(os.path.abspath(os.path.expanduser(text)))
+    return LocalFolder(os.path.abspath(os.path.expanduser(text)))

@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import cache
 
 from midrun._storage import memory
+from midrun._storage.folder import Folder
 
 if sys.platform != "win32":
     import fcntl
@@ -118,13 +119,13 @@ class FileReader(_File):
         if self._transfer(self._read_once, target, offset, len(target)) < len(target):
             raise EOFError
 
-    def read(self, start: int, stop: int, scratch: memoryview) -> memoryview:
-        """`scratch` is page-aligned, with two pages to spare."""
+    def read(self, start: int, stop: int, scratch: memory.Scratch) -> memoryview:
         lead = start % memory.PAGE
         end = lead + stop - start
-        if self._transfer(self._read_once, scratch[: memory.round_up(end)], start - lead, end) < end:
+        buffer = scratch.get(max(end, Folder.batch + memory.PAGE) if end > memory.SMALL else end)
+        if self._transfer(self._read_once, buffer[: memory.round_up(end)], start - lead, end) < end:
             raise EOFError
-        return scratch[lead:end]
+        return buffer[lead:end]
 
     def _read_once(self, view: memoryview, offset: int) -> int:
         if hasattr(os, "preadv"):

@@ -4,34 +4,31 @@ import errno
 import os
 import shutil
 import sys
+from collections.abc import Iterator, MutableSequence, Sequence
 from contextlib import suppress
+from functools import partial
 
-from midrun._storage import files
+from midrun import _threads
+from midrun._storage import files, memory
+from midrun._storage.folder import Folder, Upload
 from midrun._storage.lock import Lock
 
+_THREADS = 8
 _NO_LINKS = files.UNSUPPORTED | {errno.EPERM, errno.EMLINK, errno.EXDEV}
 
 
-class Folder:
-    """File contents are durable when a call returns; new, renamed and deleted names after `sync`."""
+class LocalFolder(Folder):
+    def child(self, name: str) -> "LocalFolder":
+        return LocalFolder(self._at(name))
 
-    def __init__(self, path: str) -> None:
-        self.path = path
-
-    def __str__(self) -> str:
-        return self.path
-
-    def child(self, name: str) -> "Folder":
-        return Folder(self._at(name))
+    def exists(self) -> bool:
+        return os.path.exists(self.path)
 
     def is_file(self) -> bool:
         return os.path.isfile(self.path)
 
     def is_link(self) -> bool:
         return os.path.islink(self.path)
-
-    def unlink(self) -> None:
-        os.unlink(self.path)
 
     def list(self) -> list[str]:
         try:
@@ -41,6 +38,12 @@ class Folder:
 
     def size(self, name: str) -> int:
         return os.stat(self._at(name)).st_size
+
+    def version(self, name: str) -> object:
+        try:
+            return os.stat(self._at(name))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
 
     def read(self, name: str) -> bytes:
         with open(self._at(name), "rb") as file:
@@ -53,7 +56,7 @@ class Folder:
         """Make the folder and its parents, durably. False if it was there."""
         if os.path.exists(self.path):
             return False
-        parent = Folder(os.path.dirname(self.path))
+        parent = LocalFolder(os.path.dirname(self.path))
         parent.create()
         try:
             os.mkdir(self.path)
@@ -62,8 +65,27 @@ class Folder:
         parent.sync()
         return True
 
-    def writer(self, name: str, size: int) -> files.FileWriter:
-        return files.FileWriter(self._at(name), size)
+    def write_all(self, uploads: Sequence[Upload]) -> None:
+        for first in range(0, len(uploads), files.OPEN_FILES):
+            group = uploads[first : first + files.OPEN_FILES]
+            writers: list[files.FileWriter] = []
+            try:
+                size = sum(upload.size for upload in group)
+                _threads.run(self._writes(group, writers), min(_THREADS, 1 + size // self.batch))
+                # Only now: a sync flushes the whole device, and holds up every write behind it.
+                for writer in writers:
+                    writer.finish()
+            finally:
+                for writer in writers:
+                    writer.close()
+
+    def _writes(self, uploads: Sequence[Upload], writers: MutableSequence[files.FileWriter]) -> Iterator[_threads.Job]:
+        """One thread at a time draws the next chunk here, while the others wait for the disk."""
+        scratch = memory.Scratch()
+        for upload in uploads:
+            writers.append(files.FileWriter(self._at(upload.name), upload.size))
+            for offset, size, view in upload.chunks(scratch):
+                yield partial(writers[-1].write, offset, view[: memory.round_up(size)])
 
     def write(self, name: str, data: bytes, mode: str = "wb") -> None:
         with open(self._at(name), mode) as file:
@@ -72,28 +94,25 @@ class Folder:
                 file.flush()
                 files.sync(file.fileno())
 
-    def publish(self, draft: str, name: str, data: bytes, *, replace: bool) -> None:
-        """Turn the empty file `draft` into `name`, holding `data`, atomically and durably.
-
-        Raises `FileNotFoundError` if the draft is gone, and `FileExistsError` if the name is taken.
-        """
-        self.write(draft, data, "r+b")
-        if replace:
-            self.rename(draft, name)
+    def publish(self, marker: str, name: str, data: bytes, replaces: object) -> None:
+        self.write(marker, data, "r+b")
+        if replaces is not None:
+            # Whoever published meanwhile has taken our marker away, or is about to find ours in place.
+            self.rename(marker, name)
         else:
             try:
-                os.link(self._at(draft), self._at(name))
+                os.link(self._at(marker), self._at(name))
             except OSError as error:
                 if error.errno not in _NO_LINKS:
                     raise
                 if os.path.exists(self._at(name)):
                     raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), self._at(name)) from None
-                self.rename(draft, name)
+                self.rename(marker, name)
         self.sync()
-        self.delete(draft)
+        self.delete(marker)
 
-    def copy(self, name: str, target: "Folder") -> None:
-        """Give another folder this file, by a hard link where there are any."""
+    def copy(self, name: str, target: Folder) -> None:
+        assert isinstance(target, LocalFolder)
         target.delete(name)
         try:
             os.link(self._at(name), target._at(name))
@@ -104,16 +123,17 @@ class Folder:
             with open(target._at(name), "r+b") as file:
                 files.sync(file.fileno())
 
-    def rename(self, old: str, new: str) -> None:
-        os.replace(self._at(old), self._at(new))
+    def rename(self, marker: str, name: str) -> None:
+        os.replace(self._at(marker), self._at(name))
 
-    def delete(self, name: str) -> None:
-        with suppress(FileNotFoundError):
-            os.unlink(self._at(name))
+    def delete(self, *names: str) -> None:
+        for name in names:
+            with suppress(FileNotFoundError):
+                os.unlink(self._at(name))
 
-    def remove_if_empty(self) -> None:
+    def remove(self) -> None:
         with suppress(OSError):
-            os.rmdir(self.path)
+            (os.unlink if self.is_link() else os.rmdir)(self.path)
 
     def sync(self) -> None:
         if sys.platform == "win32":

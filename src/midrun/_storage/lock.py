@@ -27,6 +27,9 @@ class Lock:
                 self._close()
                 raise
 
+    def is_held(self) -> bool:
+        return True
+
     def release(self) -> None:
         if self in _held and sys.platform != "win32":
             # A child that was forked a moment ago may not have closed its copy yet.

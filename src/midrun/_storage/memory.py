@@ -2,6 +2,7 @@
 
 import mmap
 import sys
+import threading
 from contextlib import suppress
 
 import numpy as np
@@ -33,6 +34,17 @@ def allocate(size: int) -> memoryview:
     view = memoryview(memory)
     start = -address(view) % _HUGE_PAGE if slack else 0
     return view[start : start + size]
+
+
+class Scratch(threading.local):
+    """A page-aligned buffer for each thread."""
+
+    _view: memoryview | None = None
+
+    def get(self, size: int) -> memoryview:
+        if self._view is None or len(self._view) < size:
+            self._view = allocate(size)
+        return self._view
 
 
 def address(view: memoryview) -> int:

@@ -1,5 +1,6 @@
 """Whether two saved trees hold the same values, judged by checksums."""
 
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,45 +9,46 @@ from numpy.typing import NDArray
 from midrun._engine import read
 from midrun._engine.reader import Reader
 from midrun._format import checksums, dtypes, tree, values
-from midrun._format.boxes import Cuts
+from midrun._format.boxes import Box
 from midrun._format.manifest import ArrayInfo
 from midrun._format.tree import Saved, Value
 
 
 class Source(Protocol):
     def info(self, array: int) -> ArrayInfo: ...
-    def cuts(self, array: int) -> Cuts: ...
-    def checksums(self, array: int) -> list[str]: ...
+    def checksums(self, array: int) -> Mapping[Box | None, str | None]: ...
 
 
-def same(a: Saved, a_source: Source, b: Saved, b_source: Source) -> bool:
-    """Container types and the order of keys do not count, nor whether a number is held in an array."""
+def same(a: Saved, a_source: Source, b: Saved, b_source: Reader) -> bool:
+    """As far as `a_source` holds them. Container types do not count, nor whether a number is held in an array."""
     left, right = dict(tree.leaves(a)), dict(tree.leaves(b))
     return left.keys() == right.keys() and all(
         _same_leaf(name, left[name], a_source, right[name], b_source) for name in left
     )
 
 
-def _same_leaf(name: str, a: Saved, a_source: Source, b: Saved, b_source: Source) -> bool:
+def _same_leaf(name: str, a: Saved, a_source: Source, b: Saved, b_source: Reader) -> bool:
     if type(a) is not int:
         if type(b) is int:
-            return _same_leaf(name, b, b_source, a, a_source)
+            return _holds(b_source, b, a)
         # By repr, since 1 == 1.0 == True and 0.0 == -0.0.
         return repr(a.value) == repr(b.value) if type(a) is Value and type(b) is Value else type(a) is type(b)
-    info = a_source.info(a)
     if type(b) is not int:
-        number = as_array(values.decode(b.value), info.dtype) if type(b) is Value and not info.shape else None
-        return number is not None and a_source.checksums(a) == [checksums.digest(number.tobytes())]
+        return _holds(a_source, a, b)
     if a == b and a_source is b_source:
         return True
-    other = b_source.info(b)
+    info, other = a_source.info(a), b_source.info(b)
     if (info.dtype, info.shape) != (other.dtype, other.shape):
         return False
-    if a_source.cuts(a) == b_source.cuts(b):
-        return a_source.checksums(a) == b_source.checksums(b)
-    if isinstance(a_source, Reader) and isinstance(b_source, Reader):
-        return read.read_array(a_source, name, a).tobytes() == read.read_array(b_source, name, b).tobytes()
-    return False
+    if a_source is b_source and b_source.cuts(a) != b_source.cuts(b):
+        return read.read_array(b_source, name, a).tobytes() == read.read_array(b_source, name, b).tobytes()
+    return all(b_source.checksum(b, box) == checksum for box, checksum in a_source.checksums(a).items())
+
+
+def _holds(source: Source, array: int, plain: Saved) -> bool:
+    info = source.info(array)
+    number = as_array(values.decode(plain.value), info.dtype) if type(plain) is Value and not info.shape else None
+    return number is not None and source.checksums(array) == {None: checksums.digest(number.tobytes())}
 
 
 def as_array(number: Any, dtype: str, *, rounded: bool = False) -> NDArray[Any] | None:

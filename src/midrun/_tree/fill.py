@@ -86,7 +86,9 @@ class Fills:
                 if isinstance(fill.source, int):
                     self._plan.add(fill.name, fill.source, windows, fill.target.dtype)
                     if verify_first:
-                        rehearsal.add(fill.name, fill.source, None, fill.info.dtype)
+                        rehearsal.add(
+                            fill.name, fill.source, [read.Inspector(box=w.box) for w in windows], fill.info.dtype
+                        )
                 else:
                     self._numbers += [partial(window.put, (), fill.source) for window in windows]
         self._plan.check_files()

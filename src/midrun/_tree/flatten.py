@@ -1,9 +1,11 @@
 """From nodes to what is saved."""
 
-from collections.abc import Hashable
+import math
+from collections.abc import Hashable, Sequence
 
 from midrun._engine.snapshot import Snapshot
-from midrun._format import names
+from midrun._engine.window import Window
+from midrun._format import boxes, names
 from midrun._format.manifest import ArrayInfo
 from midrun._format.tree import Branch, Saved, Value
 from midrun._tree.builtin import Blob
@@ -11,9 +13,9 @@ from midrun._tree.nodes import Array, Group, Node, Owner, Plain
 from midrun._tree.walk import Unsupported, refuse
 
 
-def flatten(root: Node, own: Node | None) -> Snapshot:
-    """The snapshot still looks at the live arrays."""
-    flattener = _Flattener()
+def flatten(root: Node, own: Node | None, *, alone: bool) -> Snapshot:
+    """The snapshot still looks at the live arrays. A process that saves `alone` must hold each one whole."""
+    flattener = _Flattener(alone)
     snapshot = flattener.snapshot
     snapshot.tree = flattener.saved(root, "")
     snapshot.own = None if own is None else flattener.saved(own, names.OWN)
@@ -23,7 +25,8 @@ def flatten(root: Node, own: Node | None) -> Snapshot:
 
 
 class _Flattener:
-    def __init__(self) -> None:
+    def __init__(self, alone: bool) -> None:
+        self._alone = alone
         self.snapshot = Snapshot()
         self.problems: list[tuple[str, str]] = []
         self._stored: dict[Hashable, int] = {}
@@ -51,10 +54,20 @@ class _Flattener:
         number = self._stored.get(node.alias)
         if number is None:
             try:
-                number = self.snapshot.add(name, ArrayInfo(node.dtype, node.shape, node.origin), node.sources())
+                windows, holding = node.sources(), node.holding
+                if holding != "own" and self._alone:
+                    _check_whole(node, windows)
+                    holding = "own"
+                number = self.snapshot.add(name, ArrayInfo(node.dtype, node.shape, node.origin), windows, holding)
             except Unsupported as problem:
                 self.problems.append((name, str(problem)))
                 return Value(None)
             if node.alias is not None:
                 self._stored[node.alias] = number
         return number
+
+
+def _check_whole(node: Array, windows: Sequence[Window]) -> None:
+    held = sum(math.prod(node.shape if window.box is None else boxes.extent(window.box)) for window in windows)
+    if held < math.prod(node.shape):
+        raise Unsupported("lies partly on other processes; call save on every process, with collective=True")

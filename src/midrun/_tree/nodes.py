@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from enum import Enum
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from midrun._engine.snapshot import Holding
 from midrun._engine.window import Window
 from midrun._format import names
 from midrun._format.boxes import Shape
@@ -25,10 +26,25 @@ class Mode(Enum):
     OPAQUE = "the same, with nothing checked"
 
 
+class Regrouping(NamedTuple):
+    below: list[str]  # the segments from this node down to the per-process leaf
+    seed: Callable[[], int]  # follows from this node's saved value, and is another in each process
+
+
+AFRESH = "derived afresh"
+
+
 class Node:
     __slots__ = ("obj",)
 
     obj: Any
+
+    def regroup(self, leaf: Regrouping) -> str | None:
+        """The number of processes has changed, and a leaf here or below was per-process; it shows process 0's.
+
+        A node with a rule for that gets ready to apply it, and returns what to tell the user, if anything.
+        """
+        return None
 
 
 class Plain(Node):
@@ -85,8 +101,12 @@ class Array(Node):
         """The axes along which every position is the same memory."""
         return ()
 
+    @property
+    def holding(self) -> Holding:
+        return "own"
+
     def sources(self) -> Sequence[Window]:
-        """Windows that tile the array, for saving. Raises `Unsupported`."""
+        """Windows that tile what this process has of the array, for saving. Raises `Unsupported`."""
         raise NotImplementedError
 
     def objection(self, saved: ArrayInfo) -> str | None:
@@ -153,6 +173,23 @@ class Owner(Node):
         self.obj, self.inner, self.accept, self.mode = obj, inner, accept, mode
         self.in_place = in_place  # otherwise `accept` returns a replacement
         self.closed = closed  # it makes no entries lazily, so one that only the checkpoint has is a mismatch
+
+
+class Generator(Owner):
+    """A random generator."""
+
+    __slots__ = ("_reseed",)
+
+    def __init__(
+        self, obj: Any, inner: Node, accept: Callable[[Any], Any], reseed: Callable[[int], Any], mode: Mode
+    ) -> None:
+        super().__init__(obj, inner, accept, mode, closed=True)
+        self._reseed = reseed
+
+    def regroup(self, leaf: Regrouping) -> str | None:
+        seed = leaf.seed()
+        self.accept = lambda _: self._reseed(seed)
+        return AFRESH
 
 
 def leaves(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:

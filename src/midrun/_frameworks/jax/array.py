@@ -9,13 +9,14 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from midrun._engine.snapshot import Holding
 from midrun._engine.window import HostWindow, Window
 from midrun._format import boxes, dtypes
 from midrun._format.boxes import Box, Index, Shape
 from midrun._format.manifest import ArrayInfo
 from midrun._storage import memory
 from midrun._tree import host
-from midrun._tree.nodes import Array, Node
+from midrun._tree.nodes import AFRESH, Array, Node, Regrouping
 from midrun._tree.walk import Unsupported, Walker
 
 _KEY = "jax:key:"
@@ -51,11 +52,12 @@ def _key_facts(dtype: Any) -> tuple[Any, Shape]:
 class JaxArray(Array):
     """A typed key counts as its uint32 data. With no `obj`, a target that is yet to be made."""
 
-    __slots__ = ("_buffers", "_impl", "_place", "_weak")
+    __slots__ = ("_buffers", "_impl", "_place", "_salt", "_weak")
 
     def __init__(self, obj: Any, dtype: str, shape: Shape, impl: Any = None) -> None:
         self.obj, self.dtype, self.shape, self._impl = obj, dtype, shape, impl
         self.alias = None if obj is None else id(obj)
+        self._salt: int | None = None
 
     @property
     def origin(self) -> str:
@@ -65,20 +67,33 @@ class JaxArray(Array):
     def abstract(self) -> bool:
         return not isinstance(self.obj, jax.Array) or self.obj.is_deleted()
 
+    @property
+    def holding(self) -> Holding:
+        sharding = self.obj.sharding
+        if sharding.is_fully_addressable:
+            return "own"
+        shards = math.prod(self.obj.shape) // max(1, math.prod(sharding.shard_shape(self.obj.shape)))
+        everywhere = len(sharding.device_set) == jax.device_count()
+        return "sole" if everywhere and shards == len(sharding.device_set) else "replica"
+
     def sources(self) -> Sequence[Window]:
         if isinstance(self.obj, jax.ShapeDtypeStruct):
             raise Unsupported("is a ShapeDtypeStruct, and has no values; save the real array")
         if self.obj.is_deleted():
             raise Unsupported("was donated or deleted; save the state that the step returned")
         array = jax.random.key_data(self.obj) if self._impl else self.obj
-        if isinstance(array.sharding, jax.sharding.SingleDeviceSharding):
+        if isinstance(array.sharding, jax.sharding.SingleDeviceSharding) and array.is_fully_addressable:
             return [_source(array, None)]
-        if not array.is_fully_addressable:
-            raise Unsupported("lies partly on other processes, and midrun saves from one process")
-        shards = {_box(shard.index, self.shape): shard for shard in array.addressable_shards if shard.replica_id == 0}
-        if len(shards) == 1 or not array.size:
-            return [_source(array.addressable_data(0), None)]
-        return [_source(shard.data, box) for box, shard in shards.items()]
+        if not array.size:
+            return [HostWindow(np.empty(self.shape, array.dtype))]
+        shards = {_box(shard.index, self.shape): shard for shard in reversed(array.addressable_shards)}
+        return [_source(shard.data, box) for box, shard in reversed(shards.items())]
+
+    def regroup(self, leaf: Regrouping) -> str | None:
+        if not self._impl or not isinstance(self.obj, jax.Array):
+            return None
+        self._salt = leaf.seed() & 0xFFFFFFFF
+        return AFRESH
 
     def objection(self, saved: ArrayInfo) -> str | None:
         if self._impl and saved.origin.startswith(_KEY) and saved.origin != self.origin:
@@ -110,7 +125,10 @@ class JaxArray(Array):
         buffers, self._buffers = self._buffers, {}
         if isinstance(self._place, jax.sharding.Sharding):
             array = jax.make_array_from_callback(
-                self.shape, self._place, lambda index: buffers[None if None in buffers else _box(index, self.shape)]
+                self.shape,
+                self._place,
+                lambda index: buffers[None if None in buffers else _box(index, self.shape)],
+                dtypes.to_numpy(self.dtype),
             )
         else:
             [buffer] = buffers.values()
@@ -120,7 +138,10 @@ class JaxArray(Array):
                 with jax.default_device(self._place):
                     array = jax.device_put(buffer)
         if self._impl:
-            return jax.random.wrap_key_data(array, impl=self._impl)
+            keys = jax.random.wrap_key_data(array, impl=self._impl)
+            if self._salt is None:
+                return keys
+            return jax.vmap(lambda key: jax.random.fold_in(key, self._salt))(keys.reshape(-1)).reshape(keys.shape)
         if self._weak:
             primitive = jax.lax.convert_element_type_p
             return primitive.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)

@@ -7,18 +7,22 @@ import torch
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from midrun._frameworks.torch.generators import generator_node, get_generators, set_generators
+from midrun._frameworks.torch.generators import generator_node, get_generators, seed_generators, set_generators
 from midrun._frameworks.torch.module import module_node
 from midrun._frameworks.torch.optimizer import optimizer_node
-from midrun._frameworks.torch.tensor import DTYPES, blank, tensor_handler
+from midrun._frameworks.torch.tensor import DTYPES, blank, is_dtensor, tensor_handler
 from midrun._tree import builtin
 from midrun._tree.nodes import Mode, Node, Owner
 from midrun._tree.walk import Handler, Unsupported, Walker
 
-__all__ = ["blank", "get_generators", "last_rule", "rule", "set_generators"]
+__all__ = ["blank", "get_generators", "last_rule", "rule", "seed_generators", "set_generators"]
 
 
 def rule(obj: Any) -> Handler | None:
+    if is_dtensor(obj):
+        from midrun._frameworks.torch.distributed import shard_node
+
+        return shard_node
     if isinstance(obj, torch.Tensor):
         return tensor_handler(obj)
     if isinstance(obj, torch.nn.Module):

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 
 from midrun._errors import warn
-from midrun._tree.nodes import Mode, Node, Owner
+from midrun._tree.nodes import Generator, Mode, Node
 from midrun._tree.walk import Walker
 
 
 def generator_node(walker: Walker, obj: torch.Generator, name: str) -> Node:
-    return Owner(obj, walker.inner(obj, obj.get_state(), name), obj.set_state, Mode.PURE)
+    return Generator(obj, walker.inner(obj, obj.get_state(), name), obj.set_state, obj.manual_seed, Mode.PURE)
 
 
 def get_generators() -> dict[str, Any]:
@@ -40,6 +40,15 @@ def set_generators(states: dict[str, Any]) -> None:
         backend.set_rng_state(torch.from_numpy(state), torch.device(kind, int(index)))
     if absent:
         warn(f"this machine lacks {', '.join(absent)}, whose generators were saved; random numbers may differ.")
+
+
+def seed_generators(seeds: dict[str, int]) -> None:
+    if "torch" in seeds:
+        torch.default_generator.manual_seed(seeds["torch"])
+    kind, backend = _accelerator()
+    # A process uses one device, and which one may have changed.
+    if on_devices := [seed for name, seed in sorted(seeds.items()) if name.startswith(f"torch.{kind}:")]:
+        getattr(backend, "manual_seed_all", backend.manual_seed)(on_devices[0])
 
 
 def _accelerator() -> tuple[str, Any]:

@@ -13,7 +13,7 @@ from midrun._format.tree import Branch
 from midrun._frameworks.torch.tensor import Lazy
 from midrun._tree import builtin
 from midrun._tree.match import Matcher
-from midrun._tree.nodes import Array, Build, Group, Mode, Node, Owner
+from midrun._tree.nodes import Array, Build, Group, Mode, Node, Owner, Regrouping
 from midrun._tree.walk import Unsupported, Walker
 
 # By class name, since importing their homes takes seconds: the attribute that holds the real module.
@@ -27,12 +27,15 @@ _HIDDEN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def module_node(walker: Walker, module: Module, name: str) -> Node:
+    members = list(_members(module, "", ""))
+    if any(type(member).__name__ == "FullyShardedDataParallel" for _, _, member in members):
+        # Its `state_dict` gathers, and would hang a process that saves alone.
+        raise Unsupported("is or holds a FullyShardedDataParallel; shard it with torch.distributed.fsdp.fully_shard")
     takes_keep_vars = "state_dict" not in vars(module) and type(module).state_dict is Module.state_dict
     if takes_keep_vars or _takes(module.state_dict, "keep_vars"):
         state = module.state_dict(keep_vars=True)
     else:
         state = module.state_dict()
-    members = list(_members(module, "", ""))
     renamed = {prefix: plain for prefix, plain, _ in members}
     wrapped = any(prefix != plain for prefix, plain in renamed.items())
     by_segment, _ = builtin.segments([_plain_key(key, renamed) for key in state] if wrapped else state)
@@ -57,6 +60,11 @@ class _ModuleNode(Group):
     ) -> None:
         super().__init__(module, "record", children, _values, mode=Mode.LIVE)
         self._keys, self._metadata, self._members = keys, metadata, members
+
+    def regroup(self, leaf: Regrouping) -> str | None:
+        child = self.children.get(leaf.below[0]) if len(leaf.below) == 1 else None
+        buffers = (buffer for _, _, member in self._members for buffer in member._buffers.values())
+        return "taken from process 0" if child and any(buffer is child.obj for buffer in buffers) else None
 
     def restore(self, matcher: Matcher, saved: Branch, name: str, mode: Mode) -> Build:
         module: Module = self.obj

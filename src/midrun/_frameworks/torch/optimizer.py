@@ -211,6 +211,10 @@ class _OptimizerNode(Group):
         old = existing.get(name)
         if old is not None and (old.dtype, old.shape) == (dtype, info.shape) and not old.abstract:
             return old
+        if tensor.is_dtensor(value) and not counter:
+            from midrun._frameworks.torch.distributed import beside
+
+            return beside(value, dtype, info.shape)  # type: ignore[arg-type]
         on_host = counter and info.origin == "torch:cpu" and not (group.get("capturable") or group.get("fused"))
         device = "cpu" if on_host else None if value.is_meta else value.device
         return tensor.new(dtype, info.shape, device, value if info.shape == parameter.shape else None)

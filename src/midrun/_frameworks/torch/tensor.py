@@ -1,6 +1,7 @@
 """Tensors as leaves."""
 
 import ctypes
+import sys
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -80,8 +81,15 @@ class _CudaPinner(Pinner):
             torch.cuda.cudart().cudaHostUnregister(address)
 
 
-def alias(tensor: torch.Tensor) -> Hashable:
+def is_dtensor(obj: Any) -> bool:
+    # Importing it takes a second.
+    return isinstance(obj, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def alias(tensor: Any) -> Hashable:
     """Equal for tensors that are the same view of the same memory."""
+    if type(tensor) is not torch.Tensor and is_dtensor(tensor):
+        return alias(tensor._local_tensor), tensor.shape, tensor.placements
     pointer = tensor.data_ptr()
     if tensor.is_cpu and pointer and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
         return pointer, tensor.dtype, tensor.shape
@@ -140,7 +148,10 @@ class Tensor(Array):
         if tensor.is_meta:
             assert isinstance(filled, Tensor)
             # Swapped, so that optimizers and tied modules go on holding the same object.
-            real = torch.Tensor._make_subclass(type(tensor), filled._values, tensor.requires_grad)
+            if is_dtensor(tensor):
+                real = filled._values.detach().requires_grad_(tensor.requires_grad)
+            else:
+                real = torch.Tensor._make_subclass(type(tensor), filled._values, tensor.requires_grad)
             real.__dict__.update(tensor.__dict__)
             torch.utils.swap_tensors(tensor, real)
         else:
@@ -198,10 +209,10 @@ def blank(saved: ArrayInfo) -> Array:
 def tensor_handler(sample: torch.Tensor) -> Handler:
     if torch.nn.parameter.is_lazy(sample):
         return lambda walker, obj, name: Lazy(obj)
-    return _tensor if type(sample).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ else _subclass
+    return tensor_node if type(sample).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ else _subclass
 
 
-def _tensor(walker: Walker, tensor: torch.Tensor, name: str) -> Node:
+def tensor_node(walker: Walker, tensor: torch.Tensor, name: str) -> Tensor:
     dtype = _NAMES.get(tensor.dtype)
     if dtype is None:
         raise Unsupported(f"has dtype {tensor.dtype}; save its int_repr(), scale and zero point")

@@ -2,16 +2,29 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-
-from midrun._storage import memory
+from functools import partial
+from typing import TypeVar
 
 Job = Callable[[], None]
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def each(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
+    """`map`, on up to this many threads."""
+    results: dict[int, R] = {}
+
+    def one(number: int) -> None:
+        results[number] = function(items[number])
+
+    run((partial(one, number) for number in range(len(items))), min(threads, len(items)))
+    return [results[number] for number in range(len(items))]
 
 
 def run(jobs: Iterable[Job], threads: int) -> None:
@@ -58,14 +71,3 @@ def run(jobs: Iterable[Job], threads: int) -> None:
             raise errors[0]
         finally:
             errors.clear()
-
-
-class Scratch(threading.local):
-    """A page-aligned buffer for each thread."""
-
-    _view: memoryview | None = None
-
-    def get(self, size: int) -> memoryview:
-        if self._view is None or len(self._view) < size:
-            self._view = memory.allocate(size)
-        return self._view

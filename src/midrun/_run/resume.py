@@ -1,0 +1,100 @@
+"""Restoring a step of a run, on every process alike."""
+
+from typing import Any, TypeVar
+
+from midrun import _frameworks, _state
+from midrun._cluster.meeting import Meeting
+from midrun._engine.reader import Reader
+from midrun._errors import CheckpointError, CorruptCheckpoint, Damaged, warn
+from midrun._format import checksums, names
+from midrun._format.tree import Branch
+from midrun._run.steps import Run
+from midrun._tree import regroup
+
+T = TypeVar("T")
+
+
+def restore_newest(meeting: Meeting, run: Run, steps: list[int], state: T, matching: _state.Matching) -> tuple[T, int]:
+    damage: list[Damaged] = []
+    for step in reversed(steps):
+        if damage:
+            warn(f"passing over a damaged step, and trying step {step}. {damage[-1].finding}")
+        try:
+            return restore(meeting, run, step, state, matching), step
+        except Damaged as error:
+            damage.append(error.with_traceback(None))
+        except CheckpointError as error:
+            if any(earlier.partly_restored for earlier in damage):
+                error.add_note("A damaged later step was tried first, so the target is partly restored.")
+            raise
+    outcome = "The target is partly restored. " if any(error.partly_restored for error in damage) else ""
+    raise CorruptCheckpoint(
+        "\n".join([f"Every step of {run.folder} is damaged.", *(f"  {error.finding}" for error in damage)])
+        + f"\n{outcome}Bring back a copy of the run, or move the folder away to start from scratch."
+    )
+
+
+def restore(meeting: Meeting, run: Run, step: int, state: T, matching: _state.Matching) -> T:
+    opened: list[Reader] = []
+
+    def open_step() -> str:
+        opened.append(Reader(run.at(step), lambda count: meeting.rank if count == meeting.size else 0))
+        if opened[0].manifest.step not in (step, None):
+            raise CheckpointError(
+                f"{run.at(step)} holds step {opened[0].manifest.step}. Give the folder its own name back; "
+                "to start a new count from this checkpoint, use midrun.load."
+            )
+        return opened[0].manifest.token
+
+    meeting.ask(open_step, lambda tokens: _check_same(run, tokens), (str, None))
+    [reader] = opened
+    own: dict[str, Any] = meeting.together(
+        lambda: {} if reader.own is None else _state.read_tree(reader, reader.own, names.OWN)
+    )
+    seeds = _fresh_seeds(meeting, reader) if "random" in own and reader.processes != meeting.size else {}
+    place = _state.Place(meeting.rank, meeting.size)
+    with _state.collector_paused():
+        restored: T = _state.restore(reader, state, matching, place, meeting)
+    # Last, since the objects' own loading code may draw numbers.
+    if "random" in own:
+        _frameworks.set_generators(own["random"])
+        _frameworks.seed_generators(seeds)
+    regroup.announce(reader, meeting.size, ["the global random generators are derived afresh"] * bool(seeds))
+    return restored
+
+
+def _check_same(run: Run, tokens: list[str]) -> None:
+    if other := next((rank for rank, token in enumerate(tokens) if token != tokens[0]), 0):
+        raise CheckpointError(
+            f"Process {other} sees another checkpoint than process 0 does in {run.folder}; nothing was changed. "
+            "Give every process the same path, on storage that they all share."
+        )
+
+
+def _fresh_seeds(meeting: Meeting, reader: Reader) -> dict[str, int]:
+    """For each global generator that differs between processes; those that were kept equal stay so."""
+    assert reader.own is not None
+    saved, prefix = regroup.find(reader.own, ["random"]), f"{names.OWN}/random"
+    assert type(saved) is Branch
+    apart = {
+        generator
+        for generator in saved.items
+        if any(f"{name}/".startswith(f"{prefix}/{generator}/") or name == prefix for name in reader.per_process)
+    }
+    if reader.processes == 1:
+        # One process could not show which it is, but the way the script has seeded them now does.
+        apart = meeting.ask(_digests, _differing, (dict[str, str], set[str])) & saved.items.keys()
+    return {name: regroup.seed(reader, saved.items[name], name, meeting.rank, meeting.size) for name in apart}
+
+
+def _digests() -> dict[str, str]:
+    def flat(state: object) -> object:
+        if isinstance(state, dict):
+            return [flat(value) for value in state.values()]
+        return state.tobytes() if hasattr(state, "tobytes") else state
+
+    return {name: checksums.digest(repr(flat(state)).encode()) for name, state in _frameworks.get_generators().items()}
+
+
+def _differing(digests: list[dict[str, str]]) -> set[str]:
+    return {name for name, first in digests[0].items() if any(each.get(name) != first for each in digests)}

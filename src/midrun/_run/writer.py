@@ -1,0 +1,172 @@
+"""The one writer of a run: which step may come next, and what goes when it has come.
+
+Every process has a `Writer`, and they all keep the same count. Process 0 alone locks and deletes.
+"""
+
+import weakref
+from collections.abc import Callable
+
+from midrun._cluster.meeting import Meeting
+from midrun._engine import commit, read
+from midrun._engine.reader import Reader
+from midrun._engine.snapshot import Snapshot
+from midrun._engine.write import Label, write
+from midrun._errors import CheckpointError, CheckpointExists, CorruptCheckpoint, warn
+from midrun._format import values
+from midrun._run.policy import Retention
+from midrun._run.steps import Run
+from midrun._storage.folder import Hold
+from midrun._tree import compare
+
+_LOCK = ".lock"
+
+
+class Writer:
+    def __init__(self, run: Run, retention: Retention) -> None:
+        self._run, self._retention = run, retention
+        self._claimed = False
+        self._hold: Hold | None = None
+        self.release: Callable[[], object] = lambda: None
+        self.first_step: int | None = None  # the first that `save` was given, due or not
+        self._current: int | None = None  # the step last saved or resumed
+        self._seen: list[int] | None = None  # the steps that `resume` found
+        self._abandoned: list[int] = []  # those that the next commit hides
+        self._spared: set[int] = set()  # steps that may be another run's
+        self._metrics: dict[int, dict[str, float]] = {}
+
+    def resumed(self, step: int | None, steps: list[int]) -> None:
+        self._seen, self._current, self.first_step = steps, step, None
+        self._abandoned = [later for later in steps if step is not None and later > step]
+
+    def admit(self, meeting: Meeting, step: int, snapshot: Snapshot, metrics: dict[str, float], force: bool) -> bool:
+        """Raise if the step may not be saved; False if it is there already. Only a first or repeated save meets."""
+        if not self._claimed:
+            self._current = meeting.lead(self._claim, int | None)
+            self._claimed = True
+        self._check_order(step, force)
+        if step == self._current:
+
+            def unchanged(answers: list[bool]) -> bool:
+                earlier = self._metrics_of(step) or {}
+                metrics.update(earlier | metrics)
+                return all(answers) and values.encode(earlier | metrics) == values.encode(earlier)
+
+            if meeting.ask(lambda: self._is_stored(meeting, step, snapshot), unchanged, (bool, bool)):
+                return False
+        if self._run.at(step).is_link():
+            raise CheckpointExists(
+                f"{self._run.at(step)} is a link, and saving would change what it points to. Remove the link."
+            )
+        return True
+
+    def write(self, meeting: Meeting, step: int, snapshot: Snapshot, metrics: dict[str, float]) -> None:
+        run = self._run
+        draft = commit.Draft(run.at(step), replace=step == self._current or step in self._abandoned)
+
+        def before() -> None:
+            self._check_held()
+            run.finish_rollbacks()
+            if self._abandoned:
+                run.announce_rollback(draft.token, step, self._abandoned)
+
+        label = Label(step=step, metrics=values.encode(metrics))
+        write(meeting, draft, snapshot, label, before=before, before_commit=self._check_held)
+        for gone in [step, *self._abandoned]:
+            self._metrics.pop(gone, None)
+        self._current, self._abandoned = step, []
+        meeting.action, meeting.outcome = f"clear away old steps of {run.folder}", f"Step {step} is saved."
+        meeting.lead(self._clear)
+
+    def _claim(self) -> int | None:
+        """Become the run's one writer, and return the step to count on from."""
+        folder = self._run.folder
+        self._run.check_is_run()
+        # Before the lock too, since in a bucket taking it stops the other writer.
+        self._check_continues()
+        folder.create()
+        try:
+            hold = folder.lock(_LOCK)
+        except BlockingIOError:
+            raise CheckpointError(
+                f"Another Checkpointer, in this process or another, is writing to {folder}; nothing was saved. "
+                "Stop or close that one, or give this run a folder of its own."
+            ) from None
+        try:
+            self._run.sweep()
+            steps = self._check_continues()
+        except BaseException:
+            hold.release()
+            raise
+        self._hold, self.release = hold, weakref.finalize(self, hold.release)
+        if self._seen is not None or not steps:
+            return self._current
+        if self.first_step != steps[-1] + 1 and self._retention.active:
+            self._spared = set(steps)
+            warn(
+                f"{folder} has steps up to {steps[-1]}, and resume was not called, so retention leaves them "
+                "alone. To continue that run, first call `state, step = ckpt.resume(state)`."
+            )
+        return steps[-1]
+
+    def _check_continues(self) -> list[int]:
+        folder, steps = self._run.folder, list(self._run.scan())
+        if self._seen is not None and (new := sorted(set(steps) - set(self._seen))):
+            raise CheckpointError(
+                f"Another writer added step {new[-1]} to {folder} after this run resumed; nothing was saved. "
+                "Resume again, or give this run a folder of its own."
+            )
+        if self._seen is None and steps and (self.first_step or 0) <= steps[-1]:
+            raise CheckpointExists(
+                f"{folder} already has step {steps[-1]}, and this run began at step {self.first_step}; nothing "
+                "was saved. To continue it, first call `state, step = ckpt.resume(state)`; to start over, "
+                "choose another folder."
+            )
+        return steps
+
+    def _check_held(self) -> None:
+        if self._hold is not None and not self._hold.is_held():
+            raise CheckpointError(
+                f"Another Checkpointer has taken over {self._run.folder}; nothing was saved. "
+                "Stop this run, or give it a folder of its own."
+            )
+
+    def _check_order(self, step: int, force: bool) -> None:
+        if self._current is None or step > self._current or (step == self._current and force):
+            return
+        if step == self._current:
+            raise CheckpointExists(
+                f"{self._run.folder} already has step {step}. Count on from the step that resume returns, "
+                "or pass force=True to replace it."
+            )
+        raise CheckpointExists(
+            f"{self._run.folder} is at step {self._current}, so step {step} cannot be saved. "
+            "To go back, call resume(state, step=...) first."
+        )
+
+    def _is_stored(self, meeting: Meeting, step: int, snapshot: Snapshot) -> bool:
+        try:
+            reader = Reader(self._run.at(step), lambda count: meeting.rank if count == meeting.size else 0)
+            if reader.processes != meeting.size or reader.own is None or snapshot.own is None:
+                return False
+            read.check_files(reader)
+            pairs = [(snapshot.tree, reader.tree), (snapshot.own, reader.own)]
+            return all(compare.same(a, snapshot, b, reader) for a, b in pairs)
+        except (CorruptCheckpoint, FileNotFoundError):
+            return False
+
+    def _clear(self) -> None:
+        self._run.finish_rollbacks()
+        if self._retention.active:
+            steps = [step for step in self._run.steps() if step not in self._spared]
+            for old in self._retention.doomed(steps, self._metrics_of):
+                commit.remove(self._run.at(old))
+                self._metrics.pop(old, None)
+
+    def _metrics_of(self, step: int) -> dict[str, float] | None:
+        if step not in self._metrics:
+            try:
+                head = commit.summary(self._run.at(step))
+            except CheckpointError:
+                return None
+            self._metrics[step] = (head and values.decode(head.metrics)) or {}
+        return self._metrics[step]

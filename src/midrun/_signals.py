@@ -1,0 +1,80 @@
+"""Noticing the signals that announce a preemption."""
+
+import os
+import signal
+import threading
+import weakref
+from typing import Any
+
+SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
+_listeners: "weakref.WeakSet[Listener]" = weakref.WeakSet()
+_previous: dict[int, Any] = {}
+
+
+class Listener:
+    """While there is one, the signals only set `pending`."""
+
+    def __init__(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            raise ValueError("preemption=True sets signal handlers, so make the Checkpointer in the main thread.")
+        self.pending = 0
+        self.served = False  # whether any preemption was acted on
+        _listeners.add(self)
+        for number in SIGNALS:
+            if number not in _previous:
+                _previous[number] = signal.signal(number, _handle) or signal.SIG_DFL
+
+    def close(self) -> None:
+        """A signal that came too late to be served is delivered now, as it would have been without us."""
+        _listeners.discard(self)
+        pending, self.pending = self.pending, 0
+        if not _listeners and threading.current_thread() is threading.main_thread():
+            _restore()
+        if pending and not self.served:
+            signal.raise_signal(pending)
+
+
+def listening() -> bool:
+    return bool(_listeners)
+
+
+def outlive_preemption() -> None:
+    """For a loader's worker. Launchers signal the whole process group, and the trainer needs a few more batches."""
+    if not hasattr(signal, "sigwaitinfo"):
+        return
+    parent = os.getppid()
+
+    def watch() -> None:
+        # The parent ends its workers with the same signal.
+        while signal.sigwaitinfo(SIGNALS).si_pid != parent:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    threading.Thread(target=watch, name="midrun-signals", daemon=True).start()
+
+
+def _handle(number: int, frame: object) -> None:
+    for listener in _listeners:
+        listener.pending = number
+    if not _listeners:
+        _restore()
+        signal.raise_signal(number)
+
+
+def _restore() -> None:
+    while _previous:
+        number, handler = _previous.popitem()
+        if signal.getsignal(number) is _handle:
+            signal.signal(number, handler)
+
+
+def _leave() -> None:
+    # Or `terminate()` would not end a forked child.
+    _listeners.clear()
+    _restore()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave)

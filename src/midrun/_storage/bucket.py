@@ -1,0 +1,206 @@
+"""A prefix in S3, Google Cloud Storage or Azure, through obstore."""
+
+import errno
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from obstore import exceptions
+
+from midrun import _threads
+from midrun._errors import Refusal
+from midrun._storage.folder import Folder, Hold, Source, Upload
+from midrun._storage.memory import Scratch
+
+_PART = 8 << 20
+_MOST_PARTS = 9000
+_LARGEST_COPY = 5 << 30  # on S3's side
+_FILES = 4  # uploaded at a time
+
+_first_user = os.getpid()
+
+
+class Bucket(Folder):
+    requests, batch, gap = 16, 8 << 20, 1 << 20
+
+    def __init__(self, store: Any, root: str, prefix: str) -> None:
+        super().__init__(f"{root}/{prefix}".rstrip("/"))
+        self._store, self._root, self._prefix = store, root, prefix
+
+    def child(self, name: str) -> "Bucket":
+        return Bucket(self._store, self._root, self._at(name))
+
+    def is_file(self) -> bool:
+        return bool(self._prefix) and Bucket(self._store, self._root, "").has(self._prefix)
+
+    def list(self) -> list[str]:
+        with self.calling("") as store:
+            found = store.list_with_delimiter(self._prefix or None)
+        paths = [*found["common_prefixes"], *(entry["path"] for entry in found["objects"])]
+        # Consoles make an empty object for a folder.
+        return [path.rpartition("/")[2] for path in paths if path != self._prefix]
+
+    def size(self, name: str) -> int:
+        with self.calling(name) as store:
+            return int(store.head(self._at(name))["size"])
+
+    def version(self, name: str) -> object:
+        with suppress(FileNotFoundError), self.calling(name) as store:
+            head = store.head(self._at(name))
+            return {key: head[key] for key in ("e_tag", "version") if head[key] is not None}
+        return None
+
+    def read(self, name: str) -> bytes:
+        with self.calling(name) as store:
+            return bytes(store.get(self._at(name)).bytes())
+
+    def reader(self, name: str) -> Source:
+        return _Object(self, name, self._at(name))
+
+    def write(self, name: str, data: bytes) -> None:
+        with self.calling(name) as store:
+            store.put(self._at(name), data, use_multipart=False)
+
+    def write_all(self, uploads: Sequence[Upload]) -> None:
+        _threads.each(lambda upload: self._upload(upload, self.requests // min(_FILES, len(uploads))), uploads, _FILES)
+
+    def publish(self, marker: str, name: str, data: bytes, replaces: object) -> None:
+        # No call does both, so look for the marker on either side: a sweep takes it first, then reads `name`.
+        self.size(marker)
+        try:
+            with self.calling(name) as store:
+                store.put(self._at(name), data, mode=replaces or "create", use_multipart=False)
+        except FileExistsError:
+            # A request that was carried out, answered with an error and retried runs into its own write.
+            if self.read(name) != data:
+                raise
+        self.size(marker)
+        with suppress(OSError):
+            self.delete(marker)
+
+    def rename(self, marker: str, name: str) -> None:
+        self.size(marker)
+        self.write(name, b"")
+        self.delete(marker)
+
+    def copy(self, name: str, target: Folder) -> None:
+        assert isinstance(target, Bucket)
+        if (size := self.size(name)) <= _LARGEST_COPY:
+            with self.calling(name) as store:
+                store.copy(self._at(name), target._at(name))
+            return
+        source = self.reader(name)
+
+        def chunks(scratch: Scratch) -> Iterator[tuple[int, int, memoryview]]:
+            for start in range(0, size, _PART):
+                data = source.read(start, min(start + _PART, size), scratch)
+                yield start, len(data), data
+
+        target.write_all([Upload(name, size, chunks, steady=True)])
+
+    def delete(self, *names: str) -> None:
+        def one(name: str) -> None:
+            with suppress(FileNotFoundError), self.calling(name) as store:
+                store.delete(self._at(name))
+
+        _threads.each(one, names, self.requests)
+
+    def lock(self, name: str) -> Hold:
+        return _Fence(self, name)
+
+    @contextmanager
+    def calling(self, name: str) -> Iterator[Any]:
+        """The store, with its errors turned into the operating system's."""
+        if os.getpid() != _first_user:
+            raise Refusal(
+                "obstore would hang in this process, which was forked from one that had used it",
+                "Start the process with the spawn method.",
+            )
+        try:
+            yield self._store
+        except (exceptions.BaseError, OSError) as error:
+            raise _translated(error, f"{self}/{name}".rstrip("/")) from error
+
+    def _upload(self, upload: Upload, requests: int) -> None:
+        # obstore keeps what it is given until that is sent.
+        chunks = (view[:size] if upload.steady else bytes(view[:size]) for _, size, view in upload.chunks(Scratch()))
+        if upload.size <= _PART:
+            self.write(upload.name, b"".join(chunks))
+            return
+        failures: list[BaseException] = []
+
+        def drawn() -> Iterator[bytes | memoryview]:
+            try:
+                yield from chunks
+            except Exception as error:
+                failures.append(error)
+                raise
+
+        part = max(_PART, upload.size // _MOST_PARTS)
+        try:
+            with self.calling(upload.name) as store:
+                store.put(self._at(upload.name), drawn(), use_multipart=True, chunk_size=part, max_concurrency=requests)
+        finally:
+            # obstore would take such an error for the end of the data, or reword it.
+            if failures:
+                raise failures.pop()
+
+    def _at(self, name: str) -> str:
+        return f"{self._prefix}/{name}" if self._prefix else name
+
+
+class _Object:
+    cached = False
+
+    def __init__(self, bucket: Bucket, name: str, key: str) -> None:
+        self._bucket, self._name, self._key = bucket, name, key
+
+    def read(self, start: int, stop: int, scratch: Scratch) -> memoryview:
+        try:
+            with self._bucket.calling(self._name) as store:
+                data = memoryview(store.get_range(self._key, start=start, end=stop))
+        except Refusal:
+            # A range that starts past the end is an error like any other; one that ends there is cut short.
+            if self._bucket.size(self._name) < stop:
+                raise EOFError from None
+            raise
+        if len(data) < stop - start:
+            raise EOFError
+        return data
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        target[:] = self.read(offset, offset + len(target), Scratch())
+
+    def close(self) -> None:
+        pass
+
+
+class _Fence:
+    """A bucket cannot tell a dead writer from a live one. So the newest takes over, and the one before finds out."""
+
+    def __init__(self, bucket: Bucket, name: str) -> None:
+        self._bucket, self._name, self._owner = bucket, name, os.urandom(8).hex().encode()
+        bucket.write(name, self._owner)
+
+    def is_held(self) -> bool:
+        with suppress(FileNotFoundError):
+            return self._bucket.read(self._name) == self._owner
+        return True
+
+    def release(self) -> None:
+        pass
+
+
+def _translated(error: Exception, where: str) -> OSError:
+    text = " ".join(str(error).partition("Debug source:")[0].split())[:500]
+    if re.search("NoSuchBucket|ContainerNotFound|bucket does not exist", text):
+        return Refusal(f"the bucket of {where} does not exist", "Check its name, or create it.")
+    if isinstance(error, FileNotFoundError):
+        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), where)
+    if isinstance(error, exceptions.AlreadyExistsError | exceptions.PreconditionError):
+        return FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), where)
+    if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError) or "403 Forbidden" in text:
+        return Refusal(text, "Check the credentials, and what they may do in the bucket.", errno.EACCES)
+    return Refusal(text, "Check that the server is up, and that the endpoint and region are right.")

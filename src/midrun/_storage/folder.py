@@ -1,0 +1,122 @@
+"""The one interface to every kind of storage. Failures are `OSError`s."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+from midrun._storage.memory import Scratch
+
+
+class Upload(NamedTuple):
+    """A large file that is yet to be written."""
+
+    name: str
+    size: int
+    # In order: each chunk's offset and size, and page-aligned memory that starts with it and runs to a page's end.
+    chunks: Callable[[Scratch], Iterator[tuple[int, int, memoryview]]]
+    steady: bool  # otherwise a chunk's memory is reused when the same thread draws the next
+
+
+class Source(Protocol):
+    """A file, read from any number of threads. Raises `EOFError` if it ends early."""
+
+    cached: bool  # whether `read_into` is the faster way
+
+    def read(self, start: int, stop: int, scratch: Scratch) -> memoryview: ...
+    def read_into(self, offset: int, target: memoryview) -> None: ...
+    def close(self) -> None: ...
+
+
+class Hold(Protocol):
+    """The right to write a run."""
+
+    def is_held(self) -> bool: ...
+    def release(self) -> None: ...
+
+
+class Folder(ABC):
+    """File contents are durable when a call returns; new, renamed and deleted names after `sync`."""
+
+    requests = 1  # how many calls to have in flight, to hide their latency
+    batch = 2 << 20  # the most bytes in one read; they are hashed and copied while still in cache
+    gap = 16 << 10  # reading over a gap this small is cheaper than a second call
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def __str__(self) -> str:
+        return self.path
+
+    def has(self, name: str) -> bool:
+        return self.version(name) is not None
+
+    @abstractmethod
+    def child(self, name: str) -> "Folder": ...
+
+    @abstractmethod
+    def is_file(self) -> bool: ...
+
+    @abstractmethod
+    def list(self) -> list[str]:
+        """The names of files and folders; none if the folder is not there."""
+
+    @abstractmethod
+    def size(self, name: str) -> int: ...
+
+    @abstractmethod
+    def version(self, name: str) -> object:
+        """What `publish` needs to replace the file; None if there is no such file."""
+
+    @abstractmethod
+    def read(self, name: str) -> bytes: ...
+
+    @abstractmethod
+    def reader(self, name: str) -> Source: ...
+
+    @abstractmethod
+    def write(self, name: str, data: bytes) -> None: ...
+
+    @abstractmethod
+    def write_all(self, uploads: Sequence[Upload]) -> None: ...
+
+    @abstractmethod
+    def publish(self, marker: str, name: str, data: bytes, replaces: object) -> None:
+        """Turn the empty file `marker` into `name`, holding `data`, atomically and durably.
+
+        `replaces` is a `version`. Raises `FileNotFoundError` if the marker is gone, and `FileExistsError` if
+        somebody else has published meanwhile.
+        """
+
+    @abstractmethod
+    def rename(self, marker: str, name: str) -> None:
+        """Of an empty file."""
+
+    @abstractmethod
+    def copy(self, name: str, target: "Folder") -> None:
+        """To another folder of the same storage."""
+
+    @abstractmethod
+    def delete(self, *names: str) -> None:
+        """Names that are not there are fine."""
+
+    @abstractmethod
+    def lock(self, name: str) -> Hold:
+        """Either raises `BlockingIOError` if another writer is alive, or takes the lock from it."""
+
+    # Only a file system has folders as things of their own.
+
+    def exists(self) -> bool:
+        return bool(self.list())
+
+    def is_link(self) -> bool:
+        return False
+
+    def create(self) -> bool:
+        """Make the folder and its parents, durably. False if there was nothing to make."""
+        return False
+
+    def remove(self) -> None:  # noqa: B027
+        """Remove the folder if it is empty or a link."""
+
+    def sync(self) -> None:  # noqa: B027
+        pass

@@ -1,0 +1,226 @@
+"""Scenarios that every process of a real job runs, whichever framework it is of.
+
+A job's script is called as `script.py folder scenario...`. Each scenario gets a path of its own below `folder`.
+"""
+
+import faulthandler
+import os
+import signal
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import assert_same, damage, data_bytes, packs
+
+import midrun
+from midrun._cluster import channel
+from midrun._engine import write
+
+RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+
+def main(scenarios):
+    warnings.filterwarnings("error", "midrun")
+    root, *wanted = sys.argv[1:]
+    for text in wanted:
+        name, *arguments = text.split(",")
+        faulthandler.dump_traceback_later(60, exit=True)  # a hang must leave no process behind
+        (globals() | scenarios)[name](f"{root}/{'-'.join([name, *arguments[:1]])}", *arguments)
+        say(f"passed {text}")
+
+
+def say(text):
+    os.write(1, f"{RANK}: {text}\n".encode())
+
+
+def meet(folder, name):
+    """A barrier that owes nothing to midrun or the framework."""
+    Path(f"{folder}.{name}.{RANK}").touch()
+    while not all(os.path.exists(f"{folder}.{name}.{rank}") for rank in range(SIZE)):
+        time.sleep(0.01)
+
+
+def mixed(step):
+    return {"same": np.full(1000, step), "own": np.full(1000, step * 10 + RANK), "n": step}
+
+
+def each_gets_its_own_back(folder):
+    def build(k):
+        tied = np.full(3, k)
+        return {
+            "arrays": {"same": np.full(50_000, k), "own": np.full(4, k * RANK), "ragged": np.full(RANK, k)},
+            "values": {
+                "same": "x" * k,
+                "own": k * RANK,
+                "type": [k, float(k)][RANK % 2],
+                "zero": [0.0, -0.0][RANK % 2],
+            },
+            "keys": {f"stage{RANK}": np.full(2, k), "shared": np.full(50_000, 2 * k)},
+            "ties": [tied, tied if RANK == 0 else np.full(3, 2 * k)],
+            "pairs": np.full(50_000, k + RANK // 2),
+        }
+
+    midrun.save(folder, build(7), collective=True)
+    assert_same(midrun.load(folder, build(0)), build(7))
+    assert_same(midrun.load(folder), build(7))
+    assert midrun.load(folder, process=1)["values"]["own"] == 7 and midrun.open(folder)["values/own"] == 0
+    assert data_bytes(folder) // 400_000 == 2 + (SIZE + 1) // 2
+
+
+def replicas_split_the_writing(folder):
+    state = {f"w{n}": np.full(200_000, n) for n in range(12)}
+    with midrun.Checkpointer(folder) as ckpt:
+        ckpt.save(1, state)
+    own = sum(pack.stat().st_size for pack in packs(f"{folder}/step-00000001") if f"-{RANK:05d}-" in pack.name)
+    assert own == pytest.approx(12 * 1_600_000 / SIZE, rel=0.01)
+    assert_same(midrun.load(folder), state)
+
+
+def one_saves_alone(folder):
+    if RANK == 0:
+        midrun.save(folder, mixed(1))
+        assert midrun.Checkpointer(f"{folder}-other").steps() == []
+        assert midrun.load(folder)["n"] == 1
+    meet(folder, "saved")
+
+
+def a_whole_run(folder):
+    with midrun.Checkpointer(folder, every=2, keep=2, keep_best=("loss", "min", 1)) as ckpt:
+        assert ckpt.resume(mixed(0))[1] == 0
+        for step in range(1, 10):
+            ckpt.save(step, mixed(step), metrics={"loss": abs(step - 3) + RANK} if step % 3 == 0 else None)
+        assert not ckpt.save(9, mixed(9), force=True)
+        assert ckpt.save(9, mixed(9) | {"n": 9 + RANK}, force=True)
+    assert ckpt.steps() == [3, 8, 9]
+    with pytest.raises(FileExistsError, match="resume"):
+        midrun.Checkpointer(folder).save(1, mixed(1))
+    with midrun.Checkpointer(folder) as ckpt:
+        assert_same(ckpt.resume(mixed(0), step=8), (mixed(8), 8))
+        ckpt.save(10, mixed(10))
+    assert ckpt.steps() == [3, 8, 10]
+
+
+def messages_of_any_size(folder):
+    state = {"log": ["x" * 1000] * 9000, "own": "y" * RANK}
+    midrun.save(folder, state, collective=True)
+    assert midrun.load(folder) == state
+
+
+def a_failure_in_one_commits_nothing(folder):
+    with midrun.Checkpointer(folder) as ckpt:
+        ckpt.save(1, mixed(1)), ckpt.wait()
+        with pytest.MonkeyPatch.context() as patch:
+            if RANK == 1:
+                patch.setattr(os, "posix_fallocate", lambda *_: os.write(os.open("/dev/full", os.O_WRONLY), b"x"))
+            ckpt.save(2, mixed(2))
+            with pytest.raises(midrun.CheckpointError, match="In process 1: " * (RANK != 1) + ".*No space"):
+                ckpt.wait()
+        for step, culprit in ((3, 0), (4, 1)):
+            with pytest.raises(midrun.UnsupportedState, match="is a function"):
+                ckpt.save(step, mixed(step) | {"f": print if culprit == RANK else None}), ckpt.wait()
+        with pytest.raises(midrun.CheckpointError, match="step 5, and process 1 step 6"):
+            ckpt.save(5 + RANK, mixed(5)), ckpt.wait()
+        ckpt.save(9, mixed(9))
+    assert sorted(os.listdir(folder)) == [".lock", "step-00000001", "step-00000009"]
+
+
+def storage_must_be_shared(folder):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(midrun.CheckpointError, match="storage that they all"):
+        patch.setattr(write, "_VISIBLE_WITHIN", 0.1)
+        midrun.save(f"{folder}/{RANK}", mixed(1), collective=True)
+
+
+def damage_that_one_reads(folder):
+    with midrun.Checkpointer(folder) as ckpt:
+        ckpt.save(1, mixed(1)), ckpt.save(2, mixed(2))
+    if RANK == 0:
+        for pack in packs(f"{folder}/step-00000002"):
+            if "-00001-" in pack.name:
+                damage(pack.parent, "own", within=[pack])
+        assert_same(midrun.load(folder), mixed(2))
+    meet(folder, "damaged")
+    with pytest.warns(UserWarning, match="passing over.*own fails its checksum"):
+        assert_same(midrun.Checkpointer(folder).resume(mixed(0)), (mixed(1), 1))
+
+
+def a_mismatch_in_one_changes_none(folder):
+    with midrun.Checkpointer(folder) as ckpt:
+        ckpt.save(1, mixed(1))
+        target = mixed(0) | ({"own": np.zeros(1)} if RANK == 1 else {})
+        with pytest.raises(midrun.StateMismatch, match="own +saved int64"):
+            ckpt.resume(target)
+    assert not target["same"].any()
+
+
+def a_call_that_is_not_due_never_waits(folder):
+    with midrun.Checkpointer(folder, every="0.01s", preemption=True, timeout=1) as ckpt:
+        ckpt.resume(mixed(0))
+        if RANK == 0:
+            # The others never call. That holds up no step here, but does not go unnoticed either.
+            with pytest.raises(midrun.CheckpointError, match="agree on a step to save: process(es)? 1"):
+                for step in range(1, 1000):
+                    assert not ckpt.save(step, mixed(step))
+                    time.sleep(0.005)
+            assert step > 20
+        meet(folder, "done")
+
+
+def all_agree_on_the_clock(folder):
+    with midrun.Checkpointer(folder, every="0.2s") as ckpt:
+        saved, step = [], 0
+        while len(saved) < 3:
+            step += 1
+            assert step < 10_000
+            time.sleep(0.002 * (1 + RANK))
+            saved += [step] * ckpt.save(step, mixed(step))
+    assert ckpt.steps() == saved
+    assert_same(midrun.load(folder), mixed(step))
+
+
+def preempted(folder, name):
+    with pytest.raises(midrun.Preempted) as caught, midrun.Checkpointer(folder, every=10**9, preemption=True) as ckpt:
+        for step in range(1, 10_000):
+            time.sleep(0.003)
+            if (RANK, step) == (SIZE - 1, 20):
+                os.kill(os.getpid(), getattr(signal, name))
+            ckpt.save(step, mixed(step))
+    assert caught.value.code == 128 + getattr(signal, name)
+    assert ckpt.steps() == [step] == [caught.value.step]
+    assert_same(midrun.load(folder), mixed(step))
+
+
+def no_key_is_left_behind(folder):
+    kept = set()
+    with pytest.MonkeyPatch.context() as patch, midrun.Checkpointer(folder, keep=1) as ckpt:
+        for method in ("put", "claim"):
+            real = getattr(channel.Channel, method)
+            patch.setattr(channel.Channel, method, lambda c, k, v, real=real: kept.add((c, k)) or real(c, k, v))
+        for step in range(1, 4):
+            ckpt.save(step, mixed(step))
+    meet(folder, "closed")
+    assert len(kept) > 10 and not [key for owner, key in kept if owner.get(key)]
+
+
+def killed_during_a_save(folder, victim):
+    ckpt = midrun.Checkpointer(folder)
+    ckpt.save(1, mixed(1)), ckpt.wait()
+    ckpt._channel.timeout = 2
+    if int(victim) == RANK:
+        os.pwrite = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    start = time.monotonic()
+    ckpt.save(2, mixed(2))
+    try:
+        ckpt.wait()
+    except midrun.CheckpointError as error:
+        say(f"after {time.monotonic() - start:.0f} s: {error}")
+    os._exit(0)
+
+
+def in_a_bucket(folder, url):
+    with midrun.Checkpointer(url, keep=1) as ckpt:
+        ckpt.save(1, mixed(1)), ckpt.save(2, mixed(2))
+        assert_same(ckpt.resume(mixed(0)), (mixed(2), 2))
+    assert ckpt.steps() == [2]

@@ -1,0 +1,197 @@
+import datetime
+import functools
+import hashlib
+import os
+import random
+import signal
+import time
+
+import common
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from common import RANK, SIZE, say
+from safetensors import safe_open
+from support import assert_same, bits, data_bytes, packs
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch_model import plain, state_of, train_step, whole
+
+import midrun
+
+
+def build(kind, seed=0, device="cpu"):
+    with torch.device(device):
+        model = plain(seed)
+    if kind == "ddp":
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    elif kind == "tp":
+        mesh = init_device_mesh("cpu", (SIZE // 2, 2), mesh_dim_names=("dp", "tp"))
+        parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        for part in (model[0], model[2], model):
+            fully_shard(part, mesh=mesh["dp"])
+    else:
+        shape, names = ((2, SIZE // 2), ("replicate", "shard")) if kind == "hsdp" else ((SIZE,), ("shard",))
+        fully_shard(model, mesh=init_device_mesh("cpu", shape, mesh_dim_names=names))
+    # Tensor parallelism needs the same data and dropout within a group.
+    replica = RANK // 2 if kind == "tp" else RANK
+    torch.manual_seed(seed + 100 + replica)
+    return state_of(model, seed + replica)
+
+
+def train(folder, kind, ending):
+    state = build(kind, seed=ending == "resumed")
+    with midrun.Checkpointer(folder + "-unbroken" * (ending == "unbroken"), every=3, keep=2) as ckpt:
+        state, step = ckpt.resume(state)
+        say(f"{ending} from {step}")
+        while step < 12:
+            train_step(state)
+            step += 1
+            ckpt.save(step, state)
+            if (ending, step, RANK) == ("killed", 9, 1):
+                os.kill(os.getpid(), signal.SIGKILL)
+    say(f"{ending} digest {hashlib.sha256(b''.join(map(bits, whole(state).values()))).hexdigest()}")
+
+
+def reshard(folder, kind, source=None, target=None):
+    """Resume what `source` processes saved, if any; train; and save for the next job."""
+    state = build(target or kind, seed=SIZE)
+    if source:
+        with pytest.warns(UserWarning) as caught:
+            midrun.Checkpointer(f"{folder}-{source}").resume(state)
+        assert_same(whole(state), torch.load(f"{folder}-{source}.truth"))
+        text = " ".join(str(warning.message) for warning in caught)
+        assert all(part in text for part in ("running_mean", "from process 0", "data: derived", "global random"))
+        draws = [None] * SIZE
+        dist.all_gather_object(
+            draws, [torch.rand(1).item(), random.random(), np.random.rand(), bits(state["data"].get_state())]
+        )
+        assert all(len(set(column)) == SIZE for column in zip(*draws, strict=True))
+        if (target or kind) == "tp":
+            torch.manual_seed(RANK // 2), state["data"].manual_seed(RANK // 2)
+    train_step(state)
+    with midrun.Checkpointer(f"{folder}-{SIZE}{target or ''}") as ckpt:
+        ckpt.save(1, state)
+        truth = whole(state)
+        assert_same(whole(ckpt.resume(build(target or kind, seed=9))[0]), truth)
+    if RANK == 0 and not target:
+        torch.save(truth, f"{folder}-{SIZE}.truth")
+
+
+def a_sharded_model_on_meta(folder):
+    state = build("fsdp")
+    train_step(state)
+    midrun.save(folder, state, collective=True)
+    target = midrun.load(folder, build("fsdp", seed=1, device="meta"))
+    for each in (state, target):
+        torch.manual_seed(0)
+        train_step(each)
+    assert_same(whole(target), whole(state))
+
+
+def ddp_writes_one_copy(folder):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(4)), torch.nn.BatchNorm1d(512))
+    model = torch.nn.parallel.DistributedDataParallel(model)
+    opt = torch.optim.AdamW(model.parameters())
+    torch.manual_seed(RANK)
+    model(torch.randn(4, 512)).square().mean().backward()
+    opt.step(), opt.zero_grad()
+    with midrun.Checkpointer(folder) as ckpt:
+        ckpt.save(1, {"model": model, "opt": opt})
+    written = sum(entry.stat().st_size for entry in os.scandir(f"{folder}/step-00000001"))
+    assert 1 < written / (3 * sum(parameter.nbytes for parameter in model.parameters())) < 1.01
+
+
+def every_placement(folder):
+    mesh = init_device_mesh("cpu", (2, 2))
+    sliced = functools.partial(distribute_tensor, src_data_rank=None)
+    ways = [Replicate(), Shard(0), Shard(1)]
+    layouts = [(a, b) for a in ways for b in ways] + [(_StridedShard(0, split_factor=2), Shard(0))]
+    values = [torch.arange(rows * 3.0).reshape(rows, 3) for rows in (0, 1, 5, 8)]
+    for number, layout in enumerate(layouts):
+        midrun.save(f"{folder}/{number}", [sliced(v, mesh, layout) for v in values], collective=True)
+        assert_same([torch.from_numpy(array) for array in midrun.load(f"{folder}/{number}")], values)
+        assert data_bytes(f"{folder}/{number}") == sum(value.nbytes for value in values)
+        for other in layouts[number % 3 :: 3]:
+            loaded = midrun.load(f"{folder}/{number}", [sliced(v * 0, mesh, other) for v in values])
+            assert_same([t.to_local() for t in loaded], [sliced(v, mesh, other).to_local() for v in values])
+
+
+def replicas_that_differ(folder):
+    mesh, half = init_device_mesh("cpu", (2, 2)), DeviceMesh("cpu", [2, 3])
+
+    def state(k):
+        return {
+            "drifted": DTensor.from_local(torch.full((2,), k + k * (RANK == 3)), mesh, [Replicate(), Shard(0)]),
+            "own": DTensor.from_local(torch.full((2,), k * RANK), mesh, [Replicate(), Replicate()]),
+            "half": distribute_tensor(torch.full((3,), k), half, [Shard(0)], src_data_rank=None),
+        }
+
+    midrun.save(folder, state(5), collective=True)
+    loaded = midrun.load(folder, state(0))
+    assert_same([t.to_local() for t in loaded.values()], [t.to_local() for t in state(5).values()])
+    assert midrun.load(folder, process=3)["drifted"].tolist() == [5, 5, 10, 10]
+    assert midrun.open(folder)["half"][...].tolist() == [5, 5, 5]
+    assert all(list(safe_open(pack, "np").keys()) for pack in packs(folder))
+
+
+def what_is_refused(folder):
+    mesh = init_device_mesh("cpu", (SIZE,))
+    sharded = distribute_tensor(torch.ones(8), mesh, [Shard(0)])
+    if RANK == 0:
+        with pytest.raises(midrun.UnsupportedState, match="w +lies partly on other processes.*collective=True"):
+            midrun.save(folder, {"w": sharded})
+        midrun.save(f"{folder}-whole", DTensor.from_local(torch.ones(2), mesh, [Replicate()]))
+    with pytest.raises(midrun.UnsupportedState, match="pending reduction"):
+        midrun.save(folder, DTensor.from_local(torch.ones(2), mesh, [Partial()]), collective=True)
+    with pytest.raises(midrun.UnsupportedState, match="shards of w. do not make up the whole"):
+        midrun.save(folder, {f"w{RANK}": sharded}, collective=True)
+
+
+def reads_only_its_own_blocks(folder):
+    mesh = init_device_mesh("cpu", (SIZE,))
+    midrun.save(folder, torch.ones(SIZE * 1024, 1024), collective=True)
+    target, real, counts = distribute_tensor(torch.zeros(SIZE * 1024, 1024), mesh, [Shard(0)]), os.preadv, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "preadv", lambda *args: counts.append(count := real(*args)) or count)
+        midrun.load(folder, target)
+    assert target.to_local().all() and sum(counts) == pytest.approx(4 << 20, rel=0.01)
+
+
+def until_preempted(folder):
+    loader = midrun.resumable(torch.utils.data.DataLoader(range(100_000), num_workers=1))
+    with midrun.Checkpointer(folder, every=10**9, preemption=True) as ckpt:
+        for step, batch in enumerate(loader, 1):
+            dist.all_reduce(batch)
+            time.sleep(0.01)
+            ckpt.save(step, {"n": step})
+            if step == 5:
+                say("running")
+
+
+def restarted(folder):
+    """torchrun starts the workers anew, and keeps its store."""
+    with midrun.Checkpointer(folder, timeout=30) as ckpt:
+        state, step = ckpt.resume(common.mixed(0))
+        assert_same(state, common.mixed(step))
+        ckpt.save(step + 1, common.mixed(step + 1))
+        if step == 0:
+            ckpt.wait()
+            # Gloo's own old keys would hang it.
+            store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+            assert any("midrun" in key for key in store.list_keys())
+            for key in store.list_keys():
+                if "default_pg" in key and "midrun" not in key:
+                    store.delete_key(key)
+            ckpt.save(2, common.mixed(2)) if RANK else time.sleep(0.5)
+            os._exit(1)
+
+
+dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+common.main(globals())
+dist.destroy_process_group()

@@ -1,0 +1,31 @@
+"""What a job costs as it grows, in counts. `make bench` has the seconds, for 1,024 processes."""
+
+import sys
+
+from bench import scale
+
+
+def test_no_step_grows_faster_than_the_job(tmp_path):
+    def cost(processes):
+        lines = 0
+
+        def count(frame, event, argument):
+            nonlocal lines
+            lines += 1
+            return count
+
+        sys.settrace(count)
+        try:
+            figures = scale.simulate(tmp_path / str(processes), processes, 40)
+        finally:
+            sys.settrace(None)
+        return dict(figures) | {"lines run by all": lines}
+
+    small, large = cost(32), cost(128)
+    growth = {key: large[key] / small[key] for key in small}
+    assert 3 < growth["lines run by all"] < 4.1
+    assert growth["bytes that process 0 receives"] < 4.1 and growth["bytes of the manifest"] < 4.1
+    assert growth["bytes that another process receives"] < 1.1
+    # Apart from the manifest, which has a checksum and a cut for each process.
+    beside = [each["bytes that a process reads"] - each["bytes of the manifest"] for each in (small, large)]
+    assert beside[1] < 1.1 * beside[0]
