@@ -5,15 +5,17 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from bench import memory, report, workloads
+from bench import jobs, memory, report, scale
+
+CASES = ["gpt2", "many", "memory", "fsdp2", "jax2", "s3", "scale"]
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m bench", description="Time midrun beside its peers. Linux only.")
     parser.add_argument("--folder", help="a folder on the disk to measure (default: the temporary folder)")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--workload", choices=list(workloads.SHAPES), help="time only this one")
-    parser.add_argument("--tools", nargs="+", help="time only the tools whose names start with one of these")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--tools", nargs="+", help="for gpt2 and many: only the tools whose names start with these")
     args = parser.parse_args()
 
     # Here, so that the processes which `memory` and the peers spawn need not import every tool.
@@ -25,14 +27,24 @@ def main():
     logging.disable(logging.WARNING)
     kinds = [kind for kind in tools.TOOLS if kind.name.startswith(tuple(args.tools or [""]))]
     results = {}
-    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-        for workload in [args.workload] if args.workload else workloads.SHAPES:
-            results[workload] = timing.measure(workload, kinds, Path(folder), args.rounds)
-            print(f"**{workload}**\n\n{report.timings(results[workload])}", flush=True)
-        if not args.workload and not args.tools:
-            extra = memory.measure(Path(folder))
-            print(report.memory(extra))
-            print(report.targets(results["gpt2"], results["many"], extra, {k.name: k.framework for k in kinds}))
+    for case in args.cases:
+        with tempfile.TemporaryDirectory(dir=args.folder) as name:
+            folder = Path(name)
+            if case in ("gpt2", "many"):
+                results[case] = timing.measure(case, kinds, folder, args.rounds)
+                text = report.timings(results[case])
+            elif case == "memory":
+                results[case] = memory.measure(folder)
+                text = report.memory(results[case])
+            elif case == "scale":
+                text = report.scale(scale.simulate(folder / case, 1024, 1000))
+            elif case == "s3":
+                text = report.duel(timing.measure_bucket(folder, args.rounds))
+            else:
+                text = report.duel(jobs.measure(case, folder, args.rounds))
+        print(f"**{case}**\n\n{text}", flush=True)
+    if len(results) == 3 and not args.tools:
+        print(report.targets(results["gpt2"], results["many"], results["memory"], {k.name: k.framework for k in kinds}))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,22 @@ def timings(results):
     return table(["Seconds", "Stall", "Durable", "Cold restore", "Warm restore"], rows)
 
 
+def duel(results):
+    """midrun and one peer. The target is at least 1.25 for all but the stall."""
+    ours, theirs = results.values()
+    ratios = {key: theirs[key] / ours[key] for key in FIGURES}
+    cells = [f"{ratio:.2f}" + " **missed**" * (key != "stall" and ratio < 1.25) for key, ratio in ratios.items()]
+    return timings(results) + f"| Times as fast | {' | '.join(cells)} |\n"
+
+
+def scale(figures):
+    rows = [
+        [key.capitalize(), f"{value:.2f}" if isinstance(value, float) else f"{value:,}"]
+        for key, value in figures.items()
+    ]
+    return table(["1,024 processes of 1,000 arrays", ""], rows)
+
+
 def memory(results):
     rows = [[f"{size} MiB", *(f"{extra:.0f}" for extra in cases.values())] for size, cases in results.items()]
     return table(["State", "`save`, MiB", "`load`, MiB", "Background save, MiB"], rows)

@@ -12,65 +12,107 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from bench import workloads
+from bench import seaweed, tools, workloads
 from bench.tools import Limit, Midrun, MidrunSave
 
 
-def measure(workload, kinds, folder, rounds):
-    """For each tool's name, the median seconds of each figure. A first round warms up and is left out."""
+class Arena:
+    """A local disk. With several processes, a time runs until all are done, and the `first` sees to the files."""
+
+    first = True
+
+    def __init__(self, clear, is_restored, barrier=lambda: None):
+        self.clear, self.is_restored, self.barrier = clear, is_restored, barrier
+
+    def medians(self, contenders, folder, rounds):
+        """For each tool's name, the median seconds of each figure. A first round warms up and is left out."""
+        samples = {tool.name: defaultdict(list) for tool in contenders}
+        for number in range(rounds + 1):
+            for index, tool in enumerate(contenders):
+                print(f"round {number} of {rounds}: {tool.name}", file=sys.stderr)
+                for figure, seconds in self.one_round(tool, type(folder)(f"{folder}-{index}")).items():
+                    samples[tool.name][figure] += [seconds] * (number > 0)
+        for tool in contenders:
+            tool.close()
+        return {name: {key: statistics.median(all_) for key, all_ in each.items()} for name, each in samples.items()}
+
+    def one_round(self, tool, folder):
+        figures = {}
+        start = self.settle()
+        tool.save(folder)
+        figures["stall"] = self.now() - start
+        tool.finish()
+        if not isinstance(tool, Midrun | MidrunSave | Limit):
+            self.each_file(folder, os.fsync)
+        # The limit is the write alone, without the copy.
+        figures["durable"] = self.now() - start - figures["stall"] * isinstance(tool, Limit)
+        for figure in ("cold", "warm"):
+            self.clear()
+            tool.cached = figure == "warm"
+            self.each_file(folder, read_all if tool.cached else evict)
+            start = self.settle()
+            restored = tool.load(folder)
+            figures[figure] = self.now() - start
+            assert isinstance(tool, Limit) or self.is_restored(restored), tool.name
+            del restored
+        if self.first:
+            self.remove(folder)
+        return figures
+
+    def now(self):
+        self.barrier()
+        return time.perf_counter()
+
+    def settle(self):
+        os.sync()
+        gc.collect()
+        time.sleep(0.5)  # for the device to finish discarding the previous tool's blocks
+        return self.now()
+
+    def each_file(self, folder, action):
+        self.barrier()
+        for file in folder.rglob("*") if self.first else ():
+            if file.is_file():
+                with open(file, "rb") as handle:
+                    action(handle.fileno())
+
+    def remove(self, folder):
+        shutil.rmtree(folder)
+
+
+class BucketArena(Arena):
+    """The server's own caches are left alone, so cold and warm are two tries of the same thing."""
+
+    def each_file(self, folder, action):
+        pass
+
+    def remove(self, folder):
+        client, prefix = self.server.client(), folder.split("/", 3)[3] + "/"
+        for entry in client.list_objects_v2(Bucket=seaweed.BUCKET, Prefix=prefix)["Contents"]:
+            client.delete_object(Bucket=seaweed.BUCKET, Key=entry["Key"])
+
+
+def measure(workload, kinds, folder, rounds, server=None):
     state = workloads.tensors(workload)
-    arrays = jax.block_until_ready({name: jnp.array(tensor.numpy()) for name, tensor in state.items()})
-    shapes = {name: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding) for name, a in arrays.items()}
     target = {name: torch.zeros_like(tensor) for name, tensor in state.items()}
-    tools = [kind(arrays, shapes) if kind.framework == "jax" else kind(state, target) for kind in kinds]
-    samples = {tool.name: defaultdict(list) for tool in tools}
-    for number in range(rounds + 1):
-        for index, tool in enumerate(tools):
-            print(f"{workload}, round {number} of {rounds}: {tool.name}", file=sys.stderr)
-            for figure, seconds in one_round(tool, folder / f"{workload}-{index}", state, target).items():
-                samples[tool.name][figure] += [seconds] * (number > 0)
-    for tool in tools:
-        tool.close()
-    return {name: {key: statistics.median(values) for key, values in each.items()} for name, each in samples.items()}
+    if any(kind.framework == "jax" for kind in kinds):
+        arrays = jax.block_until_ready({name: jnp.array(tensor.numpy()) for name, tensor in state.items()})
+        shapes = {name: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding) for name, a in arrays.items()}
+    contenders = [kind(arrays, shapes) if kind.framework == "jax" else kind(state, target) for kind in kinds]
+    arena = (BucketArena if server else Arena)(
+        clear=lambda: [tensor.zero_() for tensor in target.values()],
+        is_restored=lambda restored: workloads.equal(restored, state),
+    )
+    arena.server = server
+    return arena.medians(contenders, f"s3://{seaweed.BUCKET}/{workload}" if server else folder / workload, rounds)
 
 
-def one_round(tool, folder, state, target):
-    figures = {}
-    start = settle()
-    tool.save(folder)
-    figures["stall"] = time.perf_counter() - start
-    tool.finish()
-    if not isinstance(tool, Midrun | MidrunSave | Limit):
-        each_file(folder, os.fsync)
-    # The limit is the write alone, without the copy.
-    figures["durable"] = time.perf_counter() - start - figures["stall"] * isinstance(tool, Limit)
-    for figure in ("cold", "warm"):
-        for tensor in target.values():
-            tensor.zero_()
-        tool.cached = figure == "warm"
-        each_file(folder, read_all if tool.cached else evict)
-        start = settle()
-        restored = tool.load(folder)
-        figures[figure] = time.perf_counter() - start
-        if not isinstance(tool, Limit):
-            workloads.assert_equal(restored, state)
-        del restored
-    shutil.rmtree(folder)
-    return figures
-
-
-def settle():
-    os.sync()
-    gc.collect()
-    time.sleep(0.5)  # for the device to finish discarding the previous tool's blocks
-    return time.perf_counter()
-
-
-def each_file(folder, action):
-    for file in folder.rglob("*"):
-        if file.is_file():
-            with open(file, "rb") as handle:
-                action(handle.fileno())
+def measure_bucket(folder, rounds):
+    with seaweed.Server(folder) as server:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            del os.environ[name]
+        os.environ.update(server.environment)
+        return measure("gpt2", [Midrun, tools.DcpInBucket], folder, rounds, server)
 
 
 def evict(descriptor):

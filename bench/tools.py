@@ -16,6 +16,7 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 import torch_checkpointing as tc
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 
@@ -142,22 +143,33 @@ class TorchSave(Tool):
 class Dcp(Tool):
     """`async_save` with a kept stager."""
 
-    name, stager = "DCP", None
+    name, stager, distributed = "DCP", None, False
 
     def save(self, folder):
         options = StagingOptions(
             use_pinned_memory=False, use_shared_memory=False, use_async_staging=False, use_non_blocking_copy=False
         )
         self.stager = self.stager or DefaultStager(options)
-        writer = dcp.FileSystemWriter(folder, thread_count=2)
-        self.future = dcp.async_save(self.state, storage_writer=writer, async_stager=self.stager, no_dist=True)
+        self.future = dcp.async_save(
+            self.state, storage_writer=self.writer(folder), async_stager=self.stager, no_dist=not self.distributed
+        )
+
+    def writer(self, folder):
+        return dcp.FileSystemWriter(folder, thread_count=2)
 
     def finish(self):
         self.future.result()
 
     def load(self, folder):
-        dcp.load(self.target, checkpoint_id=folder, no_dist=True)
+        dcp.load(self.target, checkpoint_id=folder, no_dist=not self.distributed)
         return self.target
+
+
+class DcpInBucket(Dcp):
+    """Through s3fs."""
+
+    def writer(self, folder):
+        return FsspecWriter(folder, thread_count=4, sync_files=False)
 
 
 class TorchCheckpointing(Tool):

@@ -35,7 +35,7 @@ def tensors(workload, copies=1):
     }
 
 
-def assert_equal(restored, state):
-    assert restored.keys() == state.keys()
-    for name, tensor in state.items():
-        assert np.array_equal(np.asarray(restored[name]), tensor.numpy()), name
+def equal(restored, state):
+    return restored.keys() == state.keys() and all(
+        np.array_equal(np.asarray(restored[name]), state[name].numpy()) for name in state
+    )
