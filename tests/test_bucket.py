@@ -168,3 +168,23 @@ def test_a_forked_child_gets_an_error_instead_of_a_hang(url):
         multiprocessing.get_context("fork").Process(target=midrun.load, args=(sys.argv[1],)).start()
     """
     assert "spawn method" in python(code, url).stderr
+
+
+def test_a_takeover_between_the_last_check_and_the_commit_loses_nothing(url, monkeypatch):
+    make_run(url, [1])
+    real, heir = bucket.Bucket.size, midrun.Checkpointer(url)
+
+    def size(folder, name):
+        found = real(folder, name)
+        if name.endswith(".pending"):
+            monkeypatch.setattr(bucket.Bucket, "size", real)
+            heir.resume(numbered(0))
+            assert not heir.save(1, numbered(1), force=True)
+        return found
+
+    with pytest.raises(FileExistsError), midrun.Checkpointer(url) as ckpt:
+        ckpt.resume(numbered(0))
+        monkeypatch.setattr(bucket.Bucket, "size", size)
+        ckpt.save(1, numbered(7), force=True)
+    heir.save(2, numbered(2)), heir.close()
+    assert midrun.load(url, step=1)["n"] in (1, 7) and len(folder_at(f"{url}/step-00000001").list()) == 3

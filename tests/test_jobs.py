@@ -22,6 +22,8 @@ ANY_FRAMEWORK = [
     "replicas_split_the_writing",
     "one_saves_alone",
     "a_whole_run",
+    "a_key_that_only_one_has",
+    "from_one_process_to_many",
     "messages_of_any_size",
     "a_failure_in_one_commits_nothing",
     "storage_must_be_shared",
@@ -63,9 +65,19 @@ def run(script, count, folder, *scenarios, passes=True, options=()):
 @pytest.mark.parametrize(
     ("script", "count", "scenarios"),
     [
-        (TORCH, 2, [*ANY_FRAMEWORK, "a_sharded_model_on_meta", "what_is_refused", "reads_only_its_own_blocks"]),
+        (
+            TORCH,
+            2,
+            [
+                *ANY_FRAMEWORK,
+                "a_sharded_model_on_meta",
+                "hidden_gradients_are_pointed_out",
+                "what_is_refused",
+                "reads_only_its_own_blocks",
+            ],
+        ),
         (TORCH, 4, [*ANY_FRAMEWORK, "every_placement", "replicas_that_differ", "ddp_writes_one_copy"]),
-        (JAX, 2, [*ANY_FRAMEWORK, "global_and_local_arrays"]),
+        (JAX, 2, ["made_before_the_job", *ANY_FRAMEWORK, "global_and_local_arrays"]),
     ],
     ids=["torch-2", "torch-4", "jax-2"],
 )
@@ -182,6 +194,15 @@ def test_a_single_process_saves_at_its_next_call_and_exits_with_an_error(path):
 
 def test_a_signal_after_the_last_call_is_not_swallowed(path):
     assert "went on" not in python(SINGLE, path, 9, status=-signal.SIGTERM).stdout
+
+
+def test_a_preemption_outlasts_a_failed_save(path):
+    with pytest.raises(midrun.Preempted), midrun.Checkpointer(path, every=100, preemption=True) as ckpt:
+        signal.raise_signal(signal.SIGUSR1)
+        with pytest.raises(midrun.UnsupportedState):
+            ckpt.save(1, print)
+        ckpt.save(2, 2)
+    assert ckpt.steps() == [2]
 
 
 def test_close_gives_the_handlers_back(path):

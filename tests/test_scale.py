@@ -1,8 +1,9 @@
-"""What a job costs as it grows, in counts. `make bench` has the seconds, for 1,024 processes."""
+"""Jobs too large to start, and what they cost as they grow, in counts. `make bench` has the seconds."""
 
 import sys
 
 from bench import scale
+from midrun._engine import division
 
 
 def test_no_step_grows_faster_than_the_job(tmp_path):
@@ -29,3 +30,13 @@ def test_no_step_grows_faster_than_the_job(tmp_path):
     # Apart from the manifest, which has a checksum and a cut for each process.
     beside = [each["bytes that a process reads"] - each["bytes of the manifest"] for each in (small, large)]
     assert beside[1] < 1.1 * beside[0]
+
+
+def test_replicas_that_differ_are_never_mixed():
+    replicas = ["xp", "yp", "zq", "xp"]
+    entry = division.Entry("w", "uint8", (2,), "numpy", None)
+    pieces = [(2 * n + cell, 0, (cell, cell + 1), text[cell]) for n, text in enumerate(replicas) for cell in (0, 1)]
+    held = division._Held(entry, pieces)
+    versions = division._versions(held, division._tiling(held)[1])
+    found = {"".join(held.digests[places[0]] for places in copies): owners for copies, owners in versions}
+    assert found == {"xp": [0, 1, 6, 7], "yp": [2, 3], "zq": [4, 5]}

@@ -19,11 +19,20 @@ class Listener:
         if threading.current_thread() is not threading.main_thread():
             raise ValueError("preemption=True sets signal handlers, so make the Checkpointer in the main thread.")
         self.pending = 0
-        self.served = False  # whether any preemption was acted on
+        self._served = False
         _listeners.add(self)
-        for number in SIGNALS:
-            if number not in _previous:
-                _previous[number] = signal.signal(number, _handle) or signal.SIG_DFL
+        self.arm()
+
+    def arm(self) -> None:
+        """May be called again: `jax.distributed.initialize` sets a native handler, which Python cannot see."""
+        if threading.current_thread() is threading.main_thread():
+            for number in SIGNALS:
+                _previous.setdefault(number, signal.signal(number, _handle) or signal.SIG_DFL)
+
+    def serve(self) -> None:
+        """The program is being told of the preemption, so no listener need deliver it."""
+        for listener in _listeners:
+            listener._served = True
 
     def close(self) -> None:
         """A signal that came too late to be served is delivered now, as it would have been without us."""
@@ -31,7 +40,7 @@ class Listener:
         pending, self.pending = self.pending, 0
         if not _listeners and threading.current_thread() is threading.main_thread():
             _restore()
-        if pending and not self.served:
+        if pending and not self._served:
             signal.raise_signal(pending)
 
 

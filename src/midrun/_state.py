@@ -11,7 +11,7 @@ from midrun._cluster.meeting import Meeting
 from midrun._engine.reader import Reader
 from midrun._engine.snapshot import Snapshot
 from midrun._errors import Damaged, explained, warn
-from midrun._format import names, tree
+from midrun._format import checksums, names, tree
 from midrun._format.tree import Saved
 from midrun._tree import host, nodes, regroup
 from midrun._tree.fill import Fills
@@ -59,6 +59,19 @@ def collector_paused() -> Iterator[None]:
 def capture(state: Any, own: Any = None, *, alone: bool) -> Snapshot:
     root = _frameworks.walker().walk(state, "saved")
     return flatten(root, None if own is None else _frameworks.walker().walk(own, "saved"), alone=alone)
+
+
+def generator_digests(state: Any) -> dict[str, str]:
+    """For each random generator in the state, and each global one."""
+    walker, everywhere = _frameworks.walker(), _frameworks.get_generators().items()
+    found = [*nodes.generators(walker.walk(state, "restored"))]
+    found += [(f"{names.OWN}/random/{name}", walker.walk(value, "saved")) for name, value in everywhere]
+    digests = {}
+    for name, node in found:
+        snapshot = flatten(node, None, alone=True)
+        leaves = [snapshot.checksums(leaf) if type(leaf) is int else leaf for _, leaf in tree.leaves(snapshot.tree)]
+        digests[name] = checksums.digest(repr(leaves).encode())
+    return digests
 
 
 def rehearse(state: Any) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_same, damage, data_bytes, packs
+from support import assert_same, damage, data_bytes, packs, python, read_manifest
 
 import midrun
 from midrun._cluster import channel
@@ -58,7 +58,7 @@ def each_gets_its_own_back(folder):
                 "type": [k, float(k)][RANK % 2],
                 "zero": [0.0, -0.0][RANK % 2],
             },
-            "keys": {f"stage{RANK}": np.full(2, k), "shared": np.full(50_000, 2 * k)},
+            "keys": {"shared": np.full(50_000, 2 * k), f"stage{RANK}": np.full(2, k)},
             "ties": [tied, tied if RANK == 0 else np.full(3, 2 * k)],
             "pairs": np.full(50_000, k + RANK // 2),
         }
@@ -101,6 +101,35 @@ def a_whole_run(folder):
         assert_same(ckpt.resume(mixed(0), step=8), (mixed(8), 8))
         ckpt.save(10, mixed(10))
     assert ckpt.steps() == [3, 8, 10]
+
+
+def a_key_that_only_one_has(folder):
+    state = {"w": np.ones(3)} | ({"log": [1]} if RANK == 1 else {})
+    with midrun.Checkpointer(folder) as ckpt:
+        ckpt.save(1, state)
+        assert_same(ckpt.resume(dict(state))[0], state)
+    assert read_manifest(Path(folder, "step-00000001"))["tree"]["items"] == {"w": 0, "log": {"type": "per-process"}}
+    assert list(midrun.load(folder, process=0)) == ["w"]
+
+
+def from_one_process_to_many(folder):
+    def state(seed):
+        return {"own": np.random.default_rng(seed), "same": np.random.default_rng(0)}
+
+    if RANK == 0:
+        python(
+            "import sys, numpy as np, midrun; g = np.random.default_rng; "
+            "midrun.Checkpointer(sys.argv[1]).save(1, {'own': g(5), 'same': g(6)})",
+            folder,
+        )
+    meet(folder, "saved")
+    np.random.seed(RANK)
+    with pytest.warns(UserWarning, match="derived afresh"):
+        restored, _ = midrun.Checkpointer(folder).resume(state(RANK))
+    assert restored["same"].random() == np.random.default_rng(6).random()
+    midrun.save(f"{folder}-draws", {"own": restored["own"].random(), "global": np.random.rand()}, collective=True)
+    draws = [midrun.load(f"{folder}-draws", process=rank).values() for rank in range(SIZE)]
+    assert len({draw for each in draws for draw in each}) == 2 * SIZE
 
 
 def messages_of_any_size(folder):
@@ -176,8 +205,16 @@ def all_agree_on_the_clock(folder):
             assert step < 10_000
             time.sleep(0.002 * (1 + RANK))
             saved += [step] * ckpt.save(step, mixed(step))
-    assert ckpt.steps() == saved
-    assert_same(midrun.load(folder), mixed(step))
+        ckpt.wait()
+        assert ckpt.steps() == saved
+        assert_same(midrun.load(folder), mixed(step))
+        # What is agreed for a high count must not hold up a lower one.
+        ckpt.save(10**6, mixed(0))
+        time.sleep(0.5)
+        _, step = ckpt.resume(mixed(0), step=saved[0])
+        while not ckpt.save(step := step + 1, mixed(step)):
+            assert step < 10_000
+            time.sleep(0.002)
 
 
 def preempted(folder, name):

@@ -1,6 +1,7 @@
 import hashlib
 import os
 import signal
+import sys
 
 import common
 import jax
@@ -17,6 +18,9 @@ from support import assert_same, data_bytes
 import midrun
 from bench.launch import join_jax
 
+EARLY = midrun.Checkpointer(f"{sys.argv[1]}/early", preemption=True) if "made_before_the_job" in sys.argv else None
+ALONE = midrun.Checkpointer(f"{sys.argv[1]}/alone")
+ALONE.resume({})
 join_jax(devices=2)
 MESH = Mesh(np.array(jax.devices()).reshape(SIZE, 2), ("hosts", "local"))
 SPECS = [P(), P("hosts"), P("local"), P(None, "hosts"), P("local", "hosts"), P(("hosts", "local"))]
@@ -76,6 +80,16 @@ def reshard(folder, kind, source=None):
     with midrun.Checkpointer(f"{folder}-{SIZE}") as ckpt:
         ckpt.save(1, state(VALUES, SPECS))
         assert not ckpt.save(1, state(VALUES, SPECS), force=True)
+
+
+def made_before_the_job(folder):
+    with pytest.raises(midrun.CheckpointError, match="before the distributed job began"):
+        ALONE.save(1, {})
+    with pytest.raises(midrun.Preempted), EARLY:
+        EARLY.resume({})
+        os.kill(os.getpid(), signal.SIGTERM)
+        for step in range(1, 500):
+            EARLY.save(step, {})
 
 
 def global_and_local_arrays(folder):

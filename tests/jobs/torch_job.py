@@ -16,6 +16,7 @@ from safetensors import safe_open
 from support import assert_same, bits, data_bytes, packs
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -151,6 +152,16 @@ def what_is_refused(folder):
         midrun.save(folder, DTensor.from_local(torch.ones(2), mesh, [Partial()]), collective=True)
     with pytest.raises(midrun.UnsupportedState, match="shards of w. do not make up the whole"):
         midrun.save(folder, {f"w{RANK}": sharded}, collective=True)
+
+
+def hidden_gradients_are_pointed_out(folder):
+    state = build("fsdp")
+    state["model"].set_requires_gradient_sync(False)
+    state["model"](torch.randn(4, 6)).sum().backward()
+    with pytest.warns(UserWarning, match="FSDP2 is accumulating"):
+        midrun.save(folder, state, collective=True)
+    with pytest.raises(midrun.UnsupportedState, match="ZeroRedundancyOptimizer"):
+        midrun.save(f"{folder}-zero", ZeroRedundancyOptimizer(plain(0).parameters(), torch.optim.Adam))
 
 
 def reads_only_its_own_blocks(folder):

@@ -83,10 +83,13 @@ class _Joint(Meeting):
         self._name, self._rounds = f"meeting/{next(channel.meetings)}", 0
         self._spent: list[tuple[str, int]] = []  # keys to delete once everyone has moved on
 
+    def __enter__(self) -> Self:
+        if not poll(self._channel.connect, self._channel.timeout):
+            self._raise(self._absent(self._name), [])
+        return self
+
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         channel = self._channel
-        if channel.job.prefix is None:
-            return
         with suppress(StoreLost):
             if error is not None:
                 # It may be ours alone, and the others waiting in the next round.
@@ -127,8 +130,6 @@ class _Joint(Meeting):
             return msgpack.encode(verdict)
 
         key, self.all_heard = f"{self._name}/{self._rounds}", False
-        if not poll(channel.connect, channel.timeout):
-            self._raise(self._absent(key), own)
         report = attempt(lambda: msgpack.encode(work()))
         self._rounds += 1
         if self.rank:
@@ -165,6 +166,9 @@ class _Joint(Meeting):
         channel = self._channel
         channel.put(f"{key}/from/{self.rank}", report)
         state = poll(lambda: channel.get(f"{key}/state"), channel.timeout)
+        # Finding who is absent takes a call for each process, so one does it for all.
+        if not state and channel.claim(f"{key}/timekeeper", b"%d" % self.rank) != b"%d" % self.rank:
+            state = poll(lambda: channel.get(f"{key}/state"), 5 * _FAREWELL)
         if (state := state or channel.claim(f"{key}/state", self._absent(key))) != _FINE:
             return state
         verdict = poll(lambda: channel.get(f"{key}/verdict"), channel.timeout)

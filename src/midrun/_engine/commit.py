@@ -89,7 +89,7 @@ class Draft:
         except (FileExistsError, FileNotFoundError):
             raise CheckpointExists(
                 f"Another writer saved to {self.folder}, or removed it, during this save, so this one was "
-                "dropped. Give each writer a path of its own."
+                "dropped. Give each writer a path of its own; in a job, save on one process or pass collective=True."
             ) from None
         # The checkpoint stands; what cannot be deleted now goes with the next sweep.
         if others:
@@ -111,19 +111,31 @@ class Draft:
                 self.folder.remove()
 
 
+def retire(folder: Folder) -> None:
+    """Stop every save in progress from committing; in a bucket, but for one whose request is on its way."""
+    _retire(folder, folder.list())
+
+
 def sweep(folder: Folder) -> None:
-    """Delete the files of every save but the committed one. Safe beside another writer, which then fails."""
+    """Delete the files of every save but the committed one, unless one is in progress."""
     names = folder.list()
+    if any(name.endswith(".pending") for name in names if is_ours(name)):
+        return
     if _tokens(names, _MARKER) or len(_tokens(names, DATA_FILE)) > 1:
         _sweep(folder, names)
+
+
+def _retire(folder: Folder, names: list[str]) -> None:
+    for name in names:
+        if name.endswith(".pending") and is_ours(name):
+            with suppress(FileNotFoundError):
+                folder.rename(name, name.replace(".pending", ".trash"))
 
 
 def _sweep(folder: Folder, names: list[str]) -> None:
     marked = _tokens(names, _MARKER)
     tokens = _tokens(names, DATA_FILE) | marked
-    for token in marked:
-        with suppress(FileNotFoundError):
-            folder.rename(f"{token}.pending", f"{token}.trash")
+    _retire(folder, names)
     # From here on none of these tokens can commit, so the manifest has the last word.
     head = summary(folder)
     for token in tokens if head else marked:

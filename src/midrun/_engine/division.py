@@ -83,8 +83,10 @@ def report(snapshot: Snapshot, first: Outline) -> Report:
 
     def compare(node: Saved, other: Saved, name: str) -> None:
         if type(node) is Branch and type(other) is Branch and _alike(node, other):
+            result.differs += [names.join(name, segment) for segment in node.items.keys() ^ other.items.keys()]
             for segment, child in node.items.items():
-                compare(child, other.items[segment], names.join(name, segment))
+                if segment in other.items:
+                    compare(child, other.items[segment], names.join(name, segment))
         elif type(node) is int:
             if type(other) is not int or result.entries[node] != other:
                 result.differs.append(name)
@@ -105,8 +107,12 @@ def report(snapshot: Snapshot, first: Outline) -> Report:
 
 
 def _alike(a: Branch, b: Branch) -> bool:
-    keys = list(a.items) == list(b.items) if a.kind == "ordered" else a.items.keys() == b.items.keys()
-    return keys and (a.kind, a.converted) == (b.kind, b.converted)
+    """Whether they can be compared item by item. Mappings may each have string keys that the other lacks."""
+    if (a.kind, a.converted) != (b.kind, b.converted):
+        return False
+    if a.kind == "ordered" or a.kind in tree.SEQUENCES:
+        return list(a.items) == list(b.items)
+    return not any(segment.startswith("#") for segment in a.items.keys() ^ b.items.keys())
 
 
 class _Held:
@@ -221,27 +227,24 @@ def _versions(held: _Held, copies: Copies) -> list[tuple[Copies, list[int]]]:
     by_process: dict[int, list[int]] = defaultdict(list)
     for place in sorted(cell_of, key=cell_of.__getitem__):
         by_process[held.processes[place]].append(place)
-    # Processes that hold the same cells, and among them those that hold the same bytes.
-    stations: dict[tuple[int, ...], dict[object, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for process, places in by_process.items():
-        digests = tuple(held.digests[place] for place in places)
-        stations[tuple(cell_of[place] for place in places)][digests if all(digests) else process].append(process)
+    stations: dict[tuple[int, ...], list[int]] = defaultdict(list)  # the processes that hold the same cells
+    for process in sorted(by_process):
+        stations[tuple(cell_of[place] for place in by_process[process])].append(process)
     if sum(map(len, stations)) != len(copies):
         raise UnsupportedState(
             f"The processes' replicas of {held.entry.name or 'the array'} differ; nothing was saved. Synchronize them."
         )
-    groups = [(cells, list(by_content.values())) for cells, by_content in stations.items()]
-    versions = []
-    for number in range(max(len(kinds) for _, kinds in groups)):
-        version: Copies = [[] for _ in copies]
-        owners = []
-        for cells, kinds in groups:
-            owners += kinds[number] if number < len(kinds) else []
-            for process in kinds[number if number < len(kinds) else 0]:
-                for cell, place in zip(cells, by_process[process], strict=True):
-                    version[cell].append(place)
-        versions.append((version, owners))
-    return versions
+    versions: dict[object, tuple[Copies, list[int]]] = {}
+    # In a mesh, the nth process of each station belongs to the nth replica.
+    for n in range(max(map(len, stations.values()))):
+        replica = [processes[n if n < len(processes) else 0] for processes in stations.values()]
+        places = sorted((place for process in replica for place in by_process[process]), key=cell_of.__getitem__)
+        digests = tuple(held.digests[place] for place in places)
+        version, owners = versions.setdefault(digests if all(digests) else n, ([[] for _ in copies], []))
+        owners += [processes[n] for processes in stations.values() if n < len(processes)]
+        for cell, place in enumerate(places):
+            version[cell].append(place)
+    return list(versions.values())
 
 
 class Share:
@@ -252,6 +255,10 @@ class Share:
         own = itertools.count(-1, -1)
         self._numbers = [next(own) if number is None else number for number in part.numbers]
         self._apart = apart
+        self._apart_below: dict[str, list[str]] = defaultdict(list)
+        for name in sorted(apart - {"", names.OWN}):
+            parent, _, segment = name.rpartition("/")
+            self._apart_below[parent].append(segment)
         self.local: dict[str, Saved] = {}
         self.roots = {name: self._split(node, name) for name, node in snapshot.roots().items()}
 
@@ -277,5 +284,7 @@ class Share:
             return tree.PerProcess()
         if type(node) is Branch:
             items = {s: self._split(n, None if name is None else names.join(name, s)) for s, n in node.items.items()}
+            if name is not None:
+                items |= {segment: tree.PerProcess() for segment in self._apart_below.get(name, ())}
             return structs.replace(node, items=items)
         return self._numbers[node] if type(node) is int else node

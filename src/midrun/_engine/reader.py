@@ -117,7 +117,14 @@ class Reader:
             self.per_process.append(name)
             return local
         if type(node) is Branch:
-            for segment, child in node.items.items():
-                if type(child) is not int:
-                    node.items[segment] = self._resolve(child, names.join(name, segment))
+            for segment, child in list(node.items.items()):
+                if type(child) is int:
+                    continue
+                below = names.join(name, segment)
+                if type(child) is PerProcess and below not in self.index(self.process).local:
+                    # Only other processes had this key.
+                    self.per_process.append(below)
+                    del node.items[segment]
+                else:
+                    node.items[segment] = self._resolve(child, below)
         return node

@@ -75,12 +75,13 @@ class Checkpointer:
         preemption: bool = False,
     ) -> None:
         self._timeout = seconds(timeout, "timeout is a number of seconds")
-        self._run = Run(folder_at(directory, self._timeout))
+        # Retries end first, so that the other processes hear the storage's error.
+        self._run = Run(folder_at(directory, self._timeout / 2))
         self._schedule, self._retention = Schedule(every), Retention(keep, keep_every, keep_best)
         self._writer, self._staging, self._background = Writer(self._run, self._retention), Staging(), Background()
         self._calls, self._in_call, self._closed = threading.RLock(), False, False
         self._listener = Listener() if preemption else None
-        self._trigger = Trigger(self._schedule.seconds, self._listener)
+        self._trigger, self._resumes = Trigger(self._schedule.seconds, self._listener), 0
 
     def __enter__(self) -> Self:
         return self
@@ -105,6 +106,8 @@ class Checkpointer:
         The other keywords are those of `load`.
         """
         self._check_open()
+        if self._listener is not None:
+            self._listener.arm()
         with convene(self._channel, f"read {self._run.folder}") as meeting:
             self.wait()
             matching = _state.Matching(allow_missing, allow_unused, cast, device)
@@ -119,7 +122,9 @@ class Checkpointer:
                 meeting.together(lambda: _state.rehearse(state))
         self._writer.resumed(step, steps)
         self._schedule.last = step
-        self._trigger.restart()
+        # What was agreed belongs to the old count of steps.
+        self._trigger.close()
+        self._trigger, self._resumes = Trigger(self._schedule.seconds, self._listener), self._resumes + 1
         return state, step or 0
 
     @_alone
@@ -142,11 +147,18 @@ class Checkpointer:
             self._background.raise_failure()
             return False
         signal = triggered.signal if triggered else 0
-        with _state.collector_paused():
-            started = self._start(step, state, metrics, force or bool(signal))
-        self._trigger.restart()
-        if signal:
-            self.wait()
+        try:
+            with _state.collector_paused():
+                started = self._start(step, state, metrics, force or bool(signal))
+            self._trigger.restart()
+            if signal:
+                self.wait()
+        except BaseException:
+            if signal and self._listener:
+                self._listener.pending = signal
+            raise
+        if signal and self._listener:
+            self._listener.serve()
             raise Preempted(step, signal)
         return started
 
@@ -187,8 +199,11 @@ class Checkpointer:
     def _first_call(self, step: int) -> None:
         self._writer.first_step = step
         timed = self._listener is not None or self._schedule.seconds < math.inf
-        if self._channel.size > 1 and timed and not isinstance(self._trigger, Agreement):
-            self._trigger = Agreement(self._schedule.seconds, self._listener, self._channel, step)
+        if self._listener is not None:
+            self._listener.arm()
+        if self._channel.size > 1 and timed:
+            name = f"agree/{self._resumes}"
+            self._trigger = Agreement(self._schedule.seconds, self._listener, self._channel, step, name)
 
     def _survey(self, wanted: list[int | None]) -> tuple[list[int], int | None]:
         if len(set(wanted)) > 1:
@@ -205,6 +220,11 @@ class Checkpointer:
         return steps, wanted[0]
 
     def _start(self, step: int, state: Any, metrics: Mapping[str, Any] | None, force: bool) -> bool:
+        if self._channel.size == 1 < job.current().size:
+            raise CheckpointError(
+                f"The Checkpointer of {self._run.folder} was first used before the distributed job began; nothing "
+                "was saved. Initialize the job before resume."
+            )
         with ExitStack() as stack:
             # First, so that the other processes hear of whatever goes wrong from here on.
             action = f"save step {step} in {self._run.folder}"

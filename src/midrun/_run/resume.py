@@ -6,7 +6,7 @@ from midrun import _frameworks, _state
 from midrun._cluster.meeting import Meeting
 from midrun._engine.reader import Reader
 from midrun._errors import CheckpointError, CorruptCheckpoint, Damaged, warn
-from midrun._format import checksums, names
+from midrun._format import names
 from midrun._format.tree import Branch
 from midrun._run.steps import Run
 from midrun._tree import regroup
@@ -51,6 +51,11 @@ def restore(meeting: Meeting, run: Run, step: int, state: T, matching: _state.Ma
     own: dict[str, Any] = meeting.together(
         lambda: {} if reader.own is None else _state.read_tree(reader, reader.own, names.OWN)
     )
+    if reader.processes == 1 < meeting.size:
+        # One process could not show which generators are per-process, but the way they are seeded now does.
+        apart = meeting.ask(lambda: _state.generator_digests(state), _differing, (dict[str, str], list[str]))
+        saved = Branch("dict", {names.OWN: reader.own or 0} | getattr(reader.tree, "items", {}))
+        reader.per_process += [name for name in apart if regroup.find(saved, name.split("/")) is not None]
     seeds = _fresh_seeds(meeting, reader) if "random" in own and reader.processes != meeting.size else {}
     place = _state.Place(meeting.rank, meeting.size)
     with _state.collector_paused():
@@ -81,20 +86,8 @@ def _fresh_seeds(meeting: Meeting, reader: Reader) -> dict[str, int]:
         for generator in saved.items
         if any(f"{name}/".startswith(f"{prefix}/{generator}/") or name == prefix for name in reader.per_process)
     }
-    if reader.processes == 1:
-        # One process could not show which it is, but the way the script has seeded them now does.
-        apart = meeting.ask(_digests, _differing, (dict[str, str], set[str])) & saved.items.keys()
     return {name: regroup.seed(reader, saved.items[name], name, meeting.rank, meeting.size) for name in apart}
 
 
-def _digests() -> dict[str, str]:
-    def flat(state: object) -> object:
-        if isinstance(state, dict):
-            return [flat(value) for value in state.values()]
-        return state.tobytes() if hasattr(state, "tobytes") else state
-
-    return {name: checksums.digest(repr(flat(state)).encode()) for name, state in _frameworks.get_generators().items()}
-
-
-def _differing(digests: list[dict[str, str]]) -> set[str]:
-    return {name for name, first in digests[0].items() if any(each.get(name) != first for each in digests)}
+def _differing(digests: list[dict[str, str]]) -> list[str]:
+    return [name for name, first in digests[0].items() if any(each.get(name) != first for each in digests)]

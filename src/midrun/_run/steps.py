@@ -86,13 +86,21 @@ class Run:
             self.folder.delete(name)
             self.folder.sync()
 
+    def retire(self) -> None:
+        """Stop the saves of earlier writers. Only for the holder of the run's lock."""
+        for folder in self._own_folders():
+            with suppress(OSError):
+                commit.retire(folder)
+
     def sweep(self) -> None:
-        """Delete what killed saves and deletions left behind. Only for the holder of the run's lock."""
-        for step in _numbers(self.folder.list()):
+        """Delete what retired saves and killed deletions left behind."""
+        for folder in self._own_folders():
             with suppress(OSError, CheckpointError):
-                if not self.at(step).is_link():
-                    commit.sweep(self.at(step))
-                    self.at(step).remove()
+                commit.sweep(folder)
+                folder.remove()
+
+    def _own_folders(self) -> list[Folder]:
+        return [self.at(step) for step in _numbers(self.folder.list()) if not self.at(step).is_link()]
 
     def _status(self, step: int) -> commit.Status:
         # Asking for one file is cheaper than listing those of a thousand processes.

@@ -46,7 +46,7 @@ class Trigger:
 
     def _fire(self, due: Due) -> Due:
         if due.signal and self._listener:
-            self._listener.pending, self._listener.served = 0, True
+            self._listener.pending = 0
         return due
 
 
@@ -62,10 +62,10 @@ class Agreement(Trigger):
     same atomic claim that would have settled it, and the next round looks further ahead.
     """
 
-    def __init__(self, seconds: float, listener: Listener | None, channel: Channel, step: int) -> None:
+    def __init__(self, seconds: float, listener: Listener | None, channel: Channel, step: int, name: str) -> None:
         super().__init__(seconds, listener)
-        self._channel, self._step = channel, step
-        self._pause = max(0.05, channel.size / 2000)  # seconds between looks at the store
+        self._channel, self._step, self._name = channel, step, name
+        self._pause = min(max(0.05, channel.size / 2000), 0.2)  # seconds between looks at the store
         self._marks = [(time.monotonic(), step)] * 2  # for the loop's recent speed
         self._offer: tuple[str, int] | None = None  # the round's verdict key, and our step
         self._agreed: list[Due] = []
@@ -110,7 +110,7 @@ class Agreement(Trigger):
         self._wanted_since = self._wanted_since or now
         if now - self._wanted_since > channel.timeout:
             self._wanted_since = None
-            absent = channel.absent(f"agree/{self._number}/from")
+            absent = channel.absent(f"{self._name}/{self._number}/from")
             raise CheckpointError(channel.silence(absent, "agree on a step to save", "Nothing was saved."))
 
     def _watch(self) -> None:
@@ -125,13 +125,13 @@ class Agreement(Trigger):
             self._lost = error
 
     def _round(self, number: int) -> None:
-        channel, key = self._channel, f"agree/{number}"
+        channel, key = self._channel, f"{self._name}/{number}"
         self._until(lambda: self._wanted() or channel.get(f"{key}/open"))
         channel.put(f"{key}/open", b"+")
         with self._lock:
             then, earlier = self._marks[0]
             speed = (self._step - earlier) / max(time.monotonic() - then, 1e-3)
-            ahead = max(1, math.ceil(speed * 5 * self._pause * 2 ** min(self._cancels, 4)))
+            ahead = max(1, math.ceil(speed * 5 * self._pause * 2 ** min(self._cancels, 3)))
             self._offer = f"{key}/verdict", self._step + ahead
             offer = msgpack.encode((self._step + ahead, self._signal()))
         channel.put(f"{key}/from/{channel.rank}", offer)
@@ -145,7 +145,7 @@ class Agreement(Trigger):
             offers.clear()
             # Everyone has left the round before.
             for name in ("open", "from/0", "verdict"):
-                channel.delete(f"agree/{number - 1}/{name}")
+                channel.delete(f"{self._name}/{number - 1}/{name}")
         verdict = channel.get(f"{key}/verdict")
         with self._lock:
             if self._offer is not None and verdict is not None:

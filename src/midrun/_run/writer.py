@@ -24,7 +24,7 @@ _LOCK = ".lock"
 class Writer:
     def __init__(self, run: Run, retention: Retention) -> None:
         self._run, self._retention = run, retention
-        self._claimed = False
+        self._claimed = self._swept = False
         self._hold: Hold | None = None
         self.release: Callable[[], object] = lambda: None
         self.first_step: int | None = None  # the first that `save` was given, due or not
@@ -92,7 +92,10 @@ class Writer:
                 "Stop or close that one, or give this run a folder of its own."
             ) from None
         try:
-            self._run.sweep()
+            self._run.retire()
+            # In a bucket a retired save may yet commit, so its files stay until ours is done.
+            if folder.atomic_markers:
+                self._sweep()
             steps = self._check_continues()
         except BaseException:
             hold.release()
@@ -154,7 +157,13 @@ class Writer:
         except (CorruptCheckpoint, FileNotFoundError):
             return False
 
+    def _sweep(self) -> None:
+        if not self._swept:
+            self._run.sweep()
+            self._swept = True
+
     def _clear(self) -> None:
+        self._sweep()
         self._run.finish_rollbacks()
         if self._retention.active:
             steps = [step for step in self._run.steps() if step not in self._spared]

@@ -23,6 +23,7 @@ _first_user = os.getpid()
 
 
 class Bucket(Folder):
+    atomic_markers = False
     requests, batch, gap = 16, 8 << 20, 1 << 20
 
     def __init__(self, store: Any, root: str, prefix: str) -> None:

@@ -19,7 +19,7 @@ def bucket_at(url: str, patience: float) -> Bucket:
         raise ValueError(f"{url} is not of the form {scheme}://bucket/folder, with no empty, '.' or '..' parts.")
     options: dict[str, Any] = {
         # The timeout covers a whole body, and many share the line.
-        "client_options": {"timeout": timedelta(seconds=min(max(patience, 5), 120))},
+        "client_options": {"timeout": timedelta(seconds=min(max(patience, 30), 120))},
         "retry_config": {"retry_timeout": timedelta(seconds=min(patience, 180))},
     }
     makers: dict[str, Callable[..., Any]] = {"s3": _s3, "gs": GCSStore, "az": AzureStore}

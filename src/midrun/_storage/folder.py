@@ -37,6 +37,7 @@ class Hold(Protocol):
 class Folder(ABC):
     """File contents are durable when a call returns; new, renamed and deleted names after `sync`."""
 
+    atomic_markers = True  # whether `publish` is sure to fail once its marker has been renamed
     requests = 1  # how many calls to have in flight, to hide their latency
     batch = 2 << 20  # the most bytes in one read; they are hashed and copied while still in cache
     gap = 16 << 10  # reading over a gap this small is cheaper than a second call

@@ -39,6 +39,11 @@ class Node:
 
     obj: Any
 
+    @property
+    def is_generator(self) -> bool:
+        """Whether it is a random generator that this process has whole."""
+        return False
+
     def regroup(self, leaf: Regrouping) -> str | None:
         """The number of processes has changed, and a leaf here or below was per-process; it shows process 0's.
 
@@ -186,10 +191,24 @@ class Generator(Owner):
         super().__init__(obj, inner, accept, mode, closed=True)
         self._reseed = reseed
 
+    @property
+    def is_generator(self) -> bool:
+        return True
+
     def regroup(self, leaf: Regrouping) -> str | None:
         seed = leaf.seed()
         self.accept = lambda _: self._reseed(seed)
         return AFRESH
+
+
+def generators(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:
+    if node.is_generator:
+        yield name, node
+    elif isinstance(node, Owner):
+        yield from generators(node.inner, name)
+    elif isinstance(node, Group):
+        for segment, child in node.children.items():
+            yield from generators(child, names.join(name, segment))
 
 
 def leaves(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:

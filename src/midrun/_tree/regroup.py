@@ -28,12 +28,13 @@ def regroup(
         top_level = not every_entry and isinstance(target, Group) and isinstance(target.obj, Mapping)
         if top_level and segments and target.children and segments[0] not in target.children:  # type: ignore[union-attr]
             continue
-        if (outcome := _apply(reader, target, segments, rank, size)) is not None:
+        present = find(reader.tree, segments) is not None
+        if present and (outcome := _apply(reader, target, segments, rank, size)) is not None:
             outcomes[outcome].append(name)
         elif segments and (report.may_miss(name) or report.may_skip(name)):
             parent = find(reader.tree, segments[:-1])
             assert type(parent) is Branch
-            del parent.items[segments[-1]]
+            parent.items.pop(segments[-1], None)
         else:
             report.add(
                 name,
@@ -55,10 +56,9 @@ def seed(reader: Reader, saved: Saved, name: str, rank: int, size: int) -> int:
     return xxhash.xxh3_64_intdigest(repr((leaves, name, rank, size)).encode()) >> 1
 
 
-def find(saved: Saved, segments: list[str]) -> Saved:
+def find(saved: Saved | None, segments: list[str]) -> Saved | None:
     for segment in segments:
-        assert type(saved) is Branch
-        saved = saved.items[segment]
+        saved = saved.items.get(segment) if type(saved) is Branch else None
     return saved
 
 
@@ -69,7 +69,9 @@ def _apply(reader: Reader, node: Node | None, segments: list[str], rank: int, si
         at = segments[:depth]
 
         def derive(at: list[str] = at) -> int:
-            return seed(reader, find(reader.tree, at), "/".join(at), rank, size)
+            saved = find(reader.tree, at)
+            assert saved is not None
+            return seed(reader, saved, "/".join(at), rank, size)
 
         if (outcome := node.regroup(Regrouping(segments[depth:], derive))) is not None:
             return outcome

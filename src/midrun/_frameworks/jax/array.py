@@ -89,6 +89,10 @@ class JaxArray(Array):
         shards = {_box(shard.index, self.shape): shard for shard in reversed(array.addressable_shards)}
         return [_source(shard.data, box) for box, shard in reversed(shards.items())]
 
+    @property
+    def is_generator(self) -> bool:
+        return bool(self._impl) and not self.abstract and self.holding == "own"
+
     def regroup(self, leaf: Regrouping) -> str | None:
         if not self._impl or not isinstance(self.obj, jax.Array):
             return None

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from midrun._errors import warn
 from midrun._format import names
 from midrun._format.tree import Branch
 from midrun._frameworks.torch.tensor import Lazy
@@ -61,6 +62,13 @@ class _ModuleNode(Group):
         super().__init__(module, "record", children, _values, mode=Mode.LIVE)
         self._keys, self._metadata, self._members = keys, metadata, members
 
+    def on_save(self) -> None:
+        if any(_hides_gradients(member) for _, _, member in self._members if hasattr(type(member), "_get_fsdp_state")):
+            warn(
+                "FSDP2 is accumulating gradients that cannot be saved, so a resume from this checkpoint will not be "
+                "exact. Call save only after a synchronized backward."
+            )
+
     def regroup(self, leaf: Regrouping) -> str | None:
         child = self.children.get(leaf.below[0]) if len(leaf.below) == 1 else None
         buffers = (buffer for _, _, member in self._members for buffer in member._buffers.values())
@@ -87,6 +95,18 @@ class _ModuleNode(Group):
             return module
 
         return finish
+
+
+def _hides_gradients(module: Any) -> bool:
+    """Under `set_requires_gradient_sync(False)` they are not in `.grad`, but in FSDP2's private attributes."""
+    groups = getattr(module._get_fsdp_state(), "_fsdp_param_groups", ())
+    held = [getattr(group, "_partial_reduce_output", None) for group in groups]
+    for parameter in (parameter for group in groups for parameter in group.fsdp_params):
+        held += [
+            parameter.unsharded_accumulated_grad,
+            getattr(getattr(parameter, "_unsharded_param", None), "grad", None),
+        ]
+    return any(gradient is not None for gradient in held)
 
 
 def _values(children: dict[str, Any], in_place: bool) -> dict[str, Any]:

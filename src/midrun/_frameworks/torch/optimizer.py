@@ -22,7 +22,7 @@ from midrun._frameworks.torch import tensor
 from midrun._tree import builtin, host, nodes
 from midrun._tree.match import Matcher
 from midrun._tree.nodes import Array, Build, Group, Mode, Node, Plain
-from midrun._tree.walk import Walker
+from midrun._tree.walk import Unsupported, Walker
 
 _LARGE_GRADIENTS = 64 << 20
 _POSITIONAL = ("params", "param_names")
@@ -30,6 +30,8 @@ _PUT_MODULE = "Optimizer slots go by their parameter's name in the state, so lis
 
 
 def optimizer_node(walker: Walker, optimizer: Optimizer, name: str) -> Node:
+    if type(optimizer).__name__ == "ZeroRedundancyOptimizer":
+        raise Unsupported("is a ZeroRedundancyOptimizer, which shows its state only by gathering it; use fully_shard")
     state = optimizer.state_dict()
     if not _is_standard(optimizer, state):
         return builtin.state_dict_owner(walker, optimizer, name)
