@@ -8,7 +8,7 @@ demo: .venv/has-demo
 	$(BIN)/python examples/kill_and_resume.py
 
 test: .venv/has-dev seaweedfs
-	$(BIN)/python -m pytest --numprocesses 2
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
