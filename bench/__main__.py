@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bench import jobs, memory, report, scale
 
-CASES = ["gpt2", "many", "memory", "fsdp2", "jax2", "s3", "scale"]
+CASES = ["gpt2", "many", "memory", "fsdp2", "jax2", "s3", "scale", "loader"]
 
 
 def main():
@@ -19,7 +19,7 @@ def main():
     args = parser.parse_args()
 
     # Here, so that the processes which `memory` and the peers spawn need not import every tool.
-    from bench import timing, tools
+    from bench import loader, timing, tools
 
     # torch-checkpointing holds descriptors for each tensor.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -38,6 +38,8 @@ def main():
                 text = report.memory(results[case])
             elif case == "scale":
                 text = report.scale(scale.simulate(folder / case, 1024, 1000))
+            elif case == "loader":
+                text = loader.measure(args.rounds)
             elif case == "s3":
                 text = report.duel(timing.measure_bucket(folder, args.rounds))
             else:

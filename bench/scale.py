@@ -102,7 +102,7 @@ def _restore(folder, processes, arrays, figures):
         mock.patch.object(FileReader, "_read_once", counting(FileReader._read_once)),
     ):
         start = time.perf_counter()
-        reader = Reader(folder, lambda count: process)
+        reader = Reader(folder, process=process)
         plan = ReadPlan(reader)
         for (name, array), window in zip(tree.leaves(reader.tree), windows, strict=True):
             plan.add(name, array, [window], "float32")

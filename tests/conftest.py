@@ -7,6 +7,7 @@ from bench import seaweed
 
 # Before JAX starts; child processes inherit it.
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ["HF_HUB_OFFLINE"] = "1"
 # No test may reach a real account.
 for variable in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[variable]

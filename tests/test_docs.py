@@ -24,6 +24,14 @@ def spelled(function):
     return f"`{function.__name__}{inspect.Signature(bare)}`"
 
 
+@pytest.mark.parametrize("module", ["grain"])
+def test_the_reference_has_each_frameworks_names(module):
+    section = PAGES["reference.md"].split(f"## `midrun.{module}`")[1].split("\n## ")[0]
+    module = getattr(midrun, module)
+    for name in module.__all__:
+        assert spelled(getattr(module, name)) in section
+
+
 def test_the_reference_has_every_public_name():
     methods = [value for name, value in vars(midrun.Checkpointer).items() if not name.startswith("_")]
     for value in [getattr(midrun, name) for name in midrun.__all__] + methods:

@@ -1,14 +1,15 @@
-"""Grain iterators placed directly in the state."""
+"""Grain iterators on one process, in a midrun state and through Orbax. jobs/data_job.py has those on many."""
+
+import json
+from types import SimpleNamespace
 
 import grain
 import pytest
-from absl import flags
-from support import assert_same, through
+from iterators import LOCAL, SIZE, WAYS, Colocated, Slow, elastic, files, flat, shard, take
+from orbax.checkpoint import v1
+from support import assert_same, python, through
 
 import midrun
-
-# Grain's worker processes read flags.
-flags.FLAGS.mark_as_parsed()
 
 
 def dataset(size=10, seed=1, batch=3, epochs=2):
@@ -75,3 +76,174 @@ def test_more_epochs_are_no_mismatch(path):
 def test_a_dataset_is_not_a_position(path):
     with pytest.raises(midrun.UnsupportedState, match=r"put iter\(it\) in the state"):
         midrun.save(path, {"data": dataset()})
+
+
+@pytest.fixture(params=WAYS)
+def way(request, path):
+    return WAYS[request.param](path)
+
+
+@pytest.mark.parametrize("kind", LOCAL)
+def test_each_case_in_each_way(way, kind):
+    (save, load), iterator = way, LOCAL[kind](0, 1)
+    seen = take(iterator, 5)
+    save(5, iterator)
+    rest = flat(iterator)
+    assert flat(load(5, LOCAL[kind](0, 1))) == rest and sorted(seen + rest) == list(range(SIZE))
+
+
+@pytest.mark.parametrize("kind", [Colocated, Slow])
+def test_a_remote_iterator(way, tmp_path, kind):
+    (save, load), iterator = way, kind(tmp_path / "remote", 0, 1)
+    take(iterator, 5)
+    save(7, iterator)
+    assert json.loads((tmp_path / "remote.7.0").read_text()) == {"next_index": 5}
+    assert take(load(7, kind(tmp_path / "remote", 0, 1)), 3) == take(iterator, 3)
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_the_position_is_the_one_at_the_call(tmp_path, remote):
+    def make():
+        return Slow(tmp_path / "remote", 0, 1) if remote else LOCAL["standard"](0, 1)
+
+    iterator = make()
+    take(iterator, 2)
+    saving = v1.save_checkpointables_async(tmp_path / "3", {"iter": midrun.grain.for_save(3, iterator, -1)})
+    later = take(iterator, 5)
+    saving.result()
+    with midrun.Checkpointer(tmp_path / "run") as ckpt:
+        ckpt.save(4, {"data": iterator})
+        last = take(iterator, 5)
+    assert take(WAYS["orbax"](tmp_path)[1](3, make()), 5) == later
+    assert take(midrun.Checkpointer(tmp_path / "run").resume({"data": make()})[0]["data"], 5) == last
+
+
+def test_a_remote_save_that_fails_or_is_refused_loses_nothing(tmp_path, path):
+    with pytest.raises(midrun.CheckpointError, match="No such file"), midrun.Checkpointer(path) as ckpt:
+        ckpt.save(1, Slow(tmp_path / "absent/remote", 0, 1))
+    iterator = Slow(tmp_path / "remote", 0, 1)
+    with midrun.Checkpointer(path) as ckpt:
+        assert ckpt.steps() == []
+        ckpt.save(1, iterator)
+    take(iterator, 1)
+    with pytest.raises(FileExistsError):
+        midrun.Checkpointer(path).save(1, iterator)
+    assert json.loads((tmp_path / "remote.1.0").read_text()) == {"next_index": 0}
+    with pytest.raises(midrun.UnsupportedState, match="files its position by step"):
+        midrun.save(tmp_path / "alone", iterator)
+
+
+def maxtext_loader(iterators):
+    return SimpleNamespace(data_iterator_list=iterators, data_iterator_index=0, data_iterator=iterators[0])
+
+
+def test_the_turn_within_a_list(way):
+    def three():
+        return [LOCAL["wrapped"](index, 3) for index in range(3)]
+
+    (save, load), iterator = way, midrun.grain.RoundRobin(three())
+    take(iterator, 5)
+    save(5, iterator)
+    theirs = load(5, maxtext_loader(three()))
+    assert theirs.data_iterator_index == 2 and theirs.data_iterator is theirs.data_iterator_list[2]
+    assert [len(flat(each)) for each in load(5, three())] == [28, 28, 30]
+    assert flat(load(5, midrun.grain.RoundRobin(three()))) == flat(iterator)
+    with pytest.raises(midrun.StateMismatch, match=r"(?s)saved 3, now 2.*a list of 3 iterators"):
+        load(5, three()[:2])
+    with pytest.raises(midrun.StateMismatch, match=r"slice_starts +saved \[0\], now \[2\]"):
+        load(5, three()[::-1])
+    with pytest.raises(midrun.StateMismatch, match="saved 'stream', now 'elastic'"):
+        load(5, LOCAL["elastic"](0, 1))
+
+
+def test_the_files_are_those_of_maxtext(path):
+    save, load = WAYS["orbax"](path)
+    cases = [
+        (lambda: LOCAL["standard"](0, 1), {"process_0-of-1.json": '{\n    "next_index": 0\n}'}),
+        (lambda: LOCAL["elastic"](0, 1), {"process_0.json": '{\n    "global_next_index": 0\n}'}),
+        (lambda: LOCAL["data loader"](0, 1), {"process_0-of-1.json": LOCAL["data loader"](0, 1).get_state().decode()}),
+        (
+            lambda: [LOCAL["wrapped"](index, 2) for index in range(2)],
+            {f"process_{index}-of-2.json": '{\n    "next_index": 0\n}' for index in range(2)},
+        ),
+    ]
+    for step, (make, expected) in enumerate(cases):
+        save(step, make(), 0.5 if step == 3 else 1.0)
+        folder = path / f"{step}/iter"
+        assert {file.name: file.read_text() for file in folder.glob("process_*")} == expected
+        # What is left is what MaxText writes, and with a float factor it names the count "2.0".
+        for file in folder.iterdir():
+            file.unlink() if file.name.startswith("midrun") else file.rename(str(file).replace("of-2.", "of-2.0."))
+        used = make()
+        last = used[-1] if isinstance(used, list) else used
+        first = take(last, 2)
+        load(step, used)
+        assert take(last, 2) == first
+
+
+def test_what_grain_itself_saved(path):
+    iterator = LOCAL["standard"](0, 1)
+    take(iterator, 3)
+    v1.save_checkpointables(path / "3", {"iter": iterator})
+    assert flat(WAYS["orbax"](path)[1](3, LOCAL["standard"](0, 1))) == flat(iterator)
+
+
+def test_a_damaged_or_missing_file(path):
+    save, load = WAYS["orbax"](path)
+    save(1, [LOCAL["standard"](index, 2) for index in range(2)])
+    (path / "1/iter/midrun_1.json").write_text("{")
+    with pytest.raises(midrun.CorruptCheckpoint, match="iterator 1"):
+        load(1, [LOCAL["standard"](index, 2) for index in range(2)])
+    (path / "1/iter/midrun_1.json").unlink()
+    with pytest.raises(ValueError, match="iterator 1 of 2 was not saved"):
+        load(1, [LOCAL["standard"](index, 2) for index in range(2)])
+
+
+def test_a_buffer_after_the_interleave_keeps_the_shard_count(path):
+    def make(count):
+        return elastic(grain.experimental.WindowShuffleIterDataset(files(), window_size=8, seed=0), 0, count)
+
+    iterator = make(1)
+    take(iterator, 3)
+    assert flat(through(path, iterator, make(1))) == flat(iterator)
+    with pytest.raises(midrun.StateMismatch, match=r"(?s)shard_count +saved 1, now 2.*would lose"):
+        midrun.load(path, make(2))
+
+
+class Anonymous:
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return index
+
+
+def test_what_cannot_be_resumed_says_so_at_the_first_save(way):
+    loader = grain.DataLoader(data_source=Anonymous(), sampler=grain.samplers.IndexSampler(4))
+    with pytest.raises(midrun.UnsupportedState, match="give its class a __repr__"):
+        way[0](1, iter(loader))
+    with pytest.raises(midrun.UnsupportedState, match=r"iter\(it\)"):
+        way[0](2, shard(0, 1))
+
+
+@pytest.mark.parametrize(("factor", "error"), [(2, ValueError), ("2", TypeError)])
+def test_a_bad_expansion_factor(factor, error):
+    with pytest.raises(error, match="expansion_factor_real_data"):
+        midrun.grain.for_save(0, LOCAL["standard"](0, 1), factor)
+
+
+def test_no_orbax_is_needed(path):
+    python(
+        """
+        import sys
+        sys.modules["orbax"] = sys.modules["orbax.checkpoint"] = None
+        import grain, midrun
+        def make():
+            return midrun.grain.RoundRobin(iter(grain.MapDataset.range(9)[i::2].to_iter_dataset()) for i in range(2))
+        first = make()
+        next(first)
+        midrun.save(sys.argv[1], first)
+        assert list(midrun.load(sys.argv[1], make())) == list(range(1, 9))
+        """,
+        path,
+    )

@@ -1,5 +1,6 @@
 """Real jobs on loopback. The scenarios, and most of the assertions, are in jobs/."""
 
+import json
 import re
 import signal
 import subprocess
@@ -15,7 +16,7 @@ from support import ROOT, assert_same, python
 import midrun
 from bench import launch
 
-TORCH, JAX = ROOT / "tests/jobs/torch_job.py", ROOT / "tests/jobs/jax_job.py"
+TORCH, JAX, DATA = (ROOT / f"tests/jobs/{name}_job.py" for name in ("torch", "jax", "data"))
 
 ANY_FRAMEWORK = [
     "each_gets_its_own_back",
@@ -42,9 +43,9 @@ def importable(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'tests'}")
 
 
-def run(script, count, folder, *scenarios, passes=True, options=()):
+def run(script, count, folder, *scenarios, passes=True, options=(), torchrun=False):
     """The job's output."""
-    if script == TORCH:
+    if script == TORCH or torchrun:
         command, environment = launch.torchrun(count, script, folder, *scenarios, options=options)
         with subprocess.Popen(
             command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
@@ -83,6 +84,24 @@ def run(script, count, folder, *scenarios, passes=True, options=()):
 )
 def test_scenarios(tmp_path, script, count, scenarios):
     run(script, count, tmp_path, *scenarios)
+
+
+@pytest.mark.parametrize("torchrun", [False, True], ids=["jax", "torch"])
+def test_data_on_4_hosts_then_2_then_4_gives_each_sample_once(tmp_path, torchrun):
+    ways = ["state"] if torchrun else ["orbax", "checkpointer", "state"]
+    for step, count in enumerate([4, 2, 4], 1):
+        scenarios = [f"four_shards,{way},{step}" for way in ways]
+        scenarios += [f"two_shards,{way},{step - 1}" for way in ways if step > 1]
+        scenarios += [f"each_case,{way}" for way in ways if count == 2]
+        scenarios += [f"distributed_sampler,torch,{step}"] * torchrun
+        run(DATA, count, tmp_path, *scenarios, torchrun=torchrun)
+    seen = {}
+    for log in tmp_path.glob("*.log"):
+        lines = map(json.loads, log.read_text().splitlines())
+        seen.setdefault(log.name.rsplit(".", 2)[0], []).extend(n for line in lines for n in line)
+    assert len(seen) == 5 * len(ways) + torchrun
+    # `DistributedSampler` pads what is left to a multiple of the count; here that takes nothing.
+    assert {case: sorted(samples) for case, samples in seen.items()} == {case: list(range(96)) for case in seen}
 
 
 def test_two_processes_and_a_bucket(tmp_path, url):

@@ -6,45 +6,32 @@ import random
 import numpy as np
 import pytest
 import torch
+from loaders import (
+    KINDS,
+    LIKE_THE_BARE_LOADER,
+    Augmented,
+    Counted,
+    Forgetful,
+    Shuffler,
+    Stream,
+    hugging_face,
+)
 from support import assert_same, contents, through
 from torch.utils import data
 from torch.utils.data import DataLoader
 
 import midrun
-
-
-class Augmented(data.Dataset):
-    def __init__(self, size=7):
-        self.size, self.loaded = size, []
-
-    def __len__(self):
-        return self.size
-
-    def __getitem__(self, index):
-        self.loaded.append(index)
-        return torch.tensor([index, random.random(), np.random.rand(), torch.rand(())], dtype=torch.float64)
-
-
-def shuffled_collate(samples):
-    return torch.stack(samples)[torch.randperm(len(samples))]
-
-
-KINDS = {
-    "shuffled": {"batch_size": 3, "shuffle": True},
-    "in order": {"batch_size": 3},
-    "drop last": {"batch_size": 3, "shuffle": True, "drop_last": True},
-    "unbatched": {"batch_size": None, "shuffle": True},
-    "weighted": {"batch_size": 2, "sampler": data.WeightedRandomSampler(range(1, 8), 5)},
-    "subset": {"batch_sampler": data.BatchSampler(data.SubsetRandomSampler([1, 3, 4, 6]), 3, False)},
-    "random collate": {"batch_size": 3, "collate_fn": shuffled_collate},
-    "workers": {"batch_size": 3, "shuffle": True, "num_workers": 2},
-    "persistent": {"batch_size": 3, "shuffle": True, "num_workers": 2, "persistent_workers": True},
-}
+from midrun._data import seeding
 
 
 def wrapped(seed=0, size=7, **options):
     torch.manual_seed(seed)
     return midrun.resumable(DataLoader(Augmented(size), **options))
+
+
+def of_kind(kind, seed=0):
+    torch.manual_seed(seed)
+    return midrun.resumable(KINDS[kind]())
 
 
 def events(loader, epochs=3):
@@ -54,16 +41,38 @@ def events(loader, epochs=3):
         yield "end"
 
 
+SHUFFLED = {"batch_size": 3, "shuffle": True}
+
+
+@pytest.mark.filterwarnings("ignore:midrun. the state_dict of (IterableDataset|Forgetful)")
 @pytest.mark.parametrize("kind", KINDS)
 def test_stopped_at_every_position_of_three_epochs(tmp_path, kind):
-    loader, expected = wrapped(**KINDS[kind]), []
+    loader, expected = of_kind(kind), []
     for event in itertools.chain([None], events(loader)):
         expected.append(event)
         midrun.save(tmp_path / str(len(expected)), {"data": loader})
-    assert len(expected) == 1 + 3 * (len(loader) + 1)
+    assert len(expected) >= 1 + 3 * 3
+    assert_same(list(events(of_kind(kind))), expected[1:])
     for stop in range(1, len(expected) + 1):
-        fresh = midrun.load(tmp_path / str(stop), {"data": wrapped(seed=1, **KINDS[kind])})["data"]
+        fresh = midrun.load(tmp_path / str(stop), {"data": of_kind(kind, seed=1)})["data"]
         assert_same(list(events(fresh)), expected[stop:])
+    # A resumed loader saves as well as the first; and a used one can be set back.
+    fresh = midrun.load(tmp_path / "2", {"data": of_kind(kind, seed=1)})["data"]
+    list(itertools.islice(events(fresh), 3))
+    assert_same(list(events(through(tmp_path / "again", fresh, loader))), expected[5:])
+
+
+@pytest.mark.parametrize("kind", LIKE_THE_BARE_LOADER)
+def test_the_samples_are_those_of_the_bare_loader(kind):
+    bare, loader = KINDS[kind](), of_kind(kind)
+    for epoch in range(3):
+        for part in (bare.sampler, bare.batch_sampler, bare.dataset):
+            getattr(part, "set_epoch", int)(epoch)
+        assert [indices(batch) for batch in loader] == [indices(batch) for batch in bare]
+
+
+def indices(batch):
+    return (batch["n"] if isinstance(batch, dict) else batch[..., 0].long()).tolist()
 
 
 def test_each_epoch_has_every_sample_once_with_new_order_and_noise():
@@ -76,7 +85,7 @@ def test_each_epoch_has_every_sample_once_with_new_order_and_noise():
 
 @pytest.mark.parametrize("options", [{"num_workers": 2}, {"num_workers": 1, "multiprocessing_context": "spawn"}])
 def test_workers_do_not_change_the_batches(options):
-    assert_same(list(wrapped(**KINDS["shuffled"], **options)), list(wrapped(**KINDS["shuffled"])))
+    assert_same(list(wrapped(**SHUFFLED, **options)), list(wrapped(**SHUFFLED)))
 
 
 def test_two_loaders_shuffle_differently():
@@ -84,9 +93,14 @@ def test_two_loaders_shuffle_differently():
     assert not torch.equal(*a, *b)
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_iterating_leaves_the_global_generators_alone(workers):
-    loader = wrapped(**KINDS["shuffled"], num_workers=workers)
+@pytest.mark.parametrize("kind", ["shuffled", "workers", "lazy sampler", "stream", "stream, workers"])
+@pytest.mark.parametrize("raw", [True, False])
+def test_iterating_leaves_the_global_generators_alone(kind, raw, monkeypatch):
+    assert seeding._WORDS is not None
+    monkeypatch.setattr(seeding, "_WORDS", seeding._WORDS if raw else None)
+    loader = of_kind(kind)
+    np.random.seed(0)
+    np.random.randn(), random.gauss()  # each leaves one cached
     before = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
     list(loader)
     assert_same((random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()), before)
@@ -100,15 +114,15 @@ def test_a_resume_loads_no_skipped_sample(path):
     assert len(fresh.dataset.loaded) == 10
 
 
-@pytest.mark.parametrize("kind", ["shuffled", "persistent"])
+@pytest.mark.parametrize("kind", ["shuffled", "persistent", "custom sampler", "stream, workers"])
 def test_after_break_the_pass_continues(kind):
-    expected, loader = list(wrapped(**KINDS[kind])), wrapped(**KINDS[kind])
+    expected, loader = list(of_kind(kind)), of_kind(kind)
     assert_same([next(iter(loader)) for _ in expected], expected)
     assert loader.epoch == 0 and list(loader) == [] and loader.epoch == 1
 
 
 def test_an_iterator_from_before_the_load_follows_it(path):
-    loader = wrapped(**KINDS["shuffled"])
+    loader = wrapped(**SHUFFLED)
     batches = iter(loader)
     next(batches)
     midrun.save(path, loader)
@@ -119,7 +133,7 @@ def test_an_iterator_from_before_the_load_follows_it(path):
 
 def test_a_finished_run_that_is_started_again_does_nothing(path):
     def run():
-        state, count = {"data": wrapped(**KINDS["shuffled"])}, 0
+        state, count = {"data": wrapped(**SHUFFLED)}, 0
         with midrun.Checkpointer(path, every=3) as ckpt:
             state, step = ckpt.resume(state)
             while state["data"].epoch < 2:
@@ -137,13 +151,12 @@ def test_a_finished_run_that_is_started_again_does_nothing(path):
     ("change", "message"),
     [
         ({"size": 8}, "dataset_length +saved 7, now 8"),
-        ({"batch_size": 2}, "batch_size +saved 3, now 2"),
-        ({"shuffle": False}, "saved 'RandomSampler', now 'SequentialSampler'"),
+        ({"shuffle": False}, "saved 'shuffled', now 'in order'"),
         ({"generator": torch.Generator().manual_seed(6)}, "shuffle_seed +saved 5, now 6"),
     ],
 )
 def test_a_change_that_the_position_depends_on(path, change, message):
-    options = KINDS["shuffled"] | {"generator": torch.Generator().manual_seed(5)}
+    options = SHUFFLED | {"generator": torch.Generator().manual_seed(5)}
     loader = wrapped(**options)
     with pytest.raises(midrun.StateMismatch, match=f"(?s)nothing was changed.*{message}"):
         through(path, loader, wrapped(**options | change))
@@ -165,16 +178,11 @@ def test_worker_init_fn_and_getitems_see_the_users_dataset():
     assert torch.cat(list(loader)).tolist() == [70, 71]
 
 
-class Custom(data.SequentialSampler):
-    pass
-
-
 @pytest.mark.parametrize(
     ("make", "error"),
     [
         (lambda: range(3), TypeError),
-        (lambda: DataLoader(data.ChainDataset([])), midrun.UnsupportedState),
-        (lambda: DataLoader(range(3), sampler=Custom(range(3))), midrun.UnsupportedState),
+        (lambda: DataLoader(data.datapipes.iter.IterableWrapper([1])), midrun.UnsupportedState),
         (lambda: DataLoader(range(3), num_workers=1, in_order=False), midrun.UnsupportedState),
     ],
 )
@@ -198,3 +206,179 @@ def test_position_continues_an_enumeration(path):
     list(itertools.islice(loader, 5))
     loader = through(path, loader, wrapped())
     assert [number for number, _ in enumerate(loader, loader.position)] == [5, 6]
+
+
+def sharded(rank, count, batch_size, size=23, workers=0, **options):
+    sampler = data.DistributedSampler(range(size), count, rank, seed=4, **options)
+    return midrun.resumable(DataLoader(range(size), batch_size, sampler=sampler, num_workers=workers))
+
+
+def samples(batches):
+    return [index for batch in batches for index in batch.tolist()]
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize(("before", "after"), [((4, 2), (2, 3)), ((2, 3), (3, 1)), ((1, 5), (4, 2)), ((3, 2), (3, 4))])
+def test_another_count_or_batch_size_sees_each_remaining_sample_once(path, before, after, shuffle, drop_last):
+    options = {"shuffle": shuffle, "drop_last": drop_last}
+    for stop in range(23 // (before[0] * before[1]) + 1):
+        old = [sharded(rank, *before, **options) for rank in range(before[0])]
+        seen = [index for loader in old for index in samples(itertools.islice(loader, stop))]
+        new = [through(path, old[0], sharded(rank, *after, **options)) for rank in range(after[0])]
+        rest = [samples(loader) for loader in new]
+        assert len(set(map(len, rest))) == 1
+        left, everything = 23 - len(seen), seen + sum(rest, [])  # noqa: RUF017
+        if drop_last:
+            assert len(set(everything)) == len(everything) == 23 - left % after[0]
+        else:
+            assert set(everything) == set(range(23)) and len(everything) == 23 + -left % after[0]
+        assert samples(new[0]) == list(data.DistributedSampler(range(23), after[0], 0, seed=5, **options))
+
+
+def test_between_shuffle_and_a_distributed_sampler(path):
+    alone = midrun.resumable(DataLoader(range(23), 3, shuffle=True))
+    seen = samples(itertools.islice(alone, 3))
+    pair = [through(path, alone, sharded(rank, 2, 2)) for rank in range(2)]
+    seen += [index for loader in pair for index in next(iter(loader)).tolist()]
+    seen += samples(through(path, pair[1], midrun.resumable(DataLoader(range(23), 4, shuffle=True, num_workers=1))))
+    assert sorted(seen) == list(range(23))
+
+
+@pytest.mark.parametrize("sampler", [lambda: Shuffler(20), lambda: data.SubsetRandomSampler(range(20))])
+def test_another_batch_size_with_other_samplers(path, sampler):
+    loader = midrun.resumable(DataLoader(range(20), 3, sampler=sampler()))
+    seen = samples(itertools.islice(loader, 3))
+    assert seen + samples(through(path, loader, midrun.resumable(DataLoader(range(20), 4, sampler=sampler())))) == (
+        seen + samples(loader)
+    )
+
+
+def test_set_epoch_is_harmless_and_ranks_get_other_noise():
+    def noise(rank, call):
+        torch.manual_seed(0)
+        loader = midrun.resumable(DataLoader(Augmented(8), 2, sampler=data.DistributedSampler(range(8), 2, rank)))
+        call(loader.sampler)
+        return torch.cat(list(loader))
+
+    assert_same(noise(0, lambda sampler: sampler.set_epoch(7)), noise(0, id))
+    assert not torch.isin(noise(0, id), noise(1, id)).any()
+
+
+def test_a_stream_with_a_state_is_not_replayed(path):
+    def make():
+        return midrun.resumable(DataLoader(Counted(1000), 10))
+
+    loader = make()
+    list(itertools.islice(loader, 90))
+    fresh, Counted.reads = through(path, loader, make()), 0
+    assert indices(next(iter(fresh))) == list(range(900, 910)) and Counted.reads == 10
+
+
+@pytest.mark.parametrize("dataset", [Forgetful, lambda: hugging_face(shuffled=True)])
+def test_a_state_that_loses_samples_is_pointed_out_once(path, dataset):
+    loader = midrun.resumable(DataLoader(dataset(), 2))
+    next(iter(loader))
+    with pytest.warns(UserWarning, match="does not bring back the same batches.*reads the pass again"):
+        midrun.save(path, loader)
+    midrun.save(path, loader, overwrite=True)
+
+
+class Unseeded(data.IterableDataset):
+    def __iter__(self):
+        return iter(np.random.default_rng().permutation(50).tolist())
+
+
+class OneShot(data.IterableDataset):
+    def __init__(self):
+        self.items = iter(range(50))
+
+    def __iter__(self):
+        return self.items
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: DataLoader(Unseeded(), 8), "dataset Unseeded, whose first batch came out differently"),
+        (lambda: DataLoader(OneShot(), 8, num_workers=1), "dataset OneShot.*start over in __iter__"),
+        (lambda: DataLoader(range(50), 8, sampler=iter(range(50))), "sampler range_iterator, which gave other"),
+        (lambda: DataLoader(range(50), 8, sampler=type("Odd", (), {"__iter__": Unseeded.__iter__})()), "sampler Odd"),
+    ],
+)
+def test_what_cannot_be_resumed_says_so_at_the_first_save(path, make, message):
+    loader = midrun.resumable(make())
+    next(iter(loader))
+    for save in (lambda: midrun.save(path, {"data": loader}), loader.state_dict):
+        with pytest.raises(midrun.UnsupportedState, match=message):
+            save()
+    assert not path.exists()
+
+
+def test_unseeded_augmentation_warns_at_the_first_save(path):
+    loader = midrun.resumable(DataLoader(range(9), 3, collate_fn=lambda _: np.random.default_rng().random(3)))
+    next(iter(loader))
+    with pytest.warns(UserWarning, match="right samples, but not with the same bits"):
+        midrun.save(path, loader)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"num_workers": 1}, "workers +saved 0, now 1"), ({"batch_size": 2}, "batch_size +saved 3, now 2")],
+)
+def test_a_stream_keeps_its_layout(path, change, message):
+    with pytest.raises(midrun.StateMismatch, match=message):
+        through(path, *(midrun.resumable(DataLoader(Stream(), **{"batch_size": 3} | o)) for o in ({}, change)))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda seed: DataLoader(Stream(seed=seed), 3), "does not give the 2 batches"),
+        (lambda seed: DataLoader(range(9), 3, sampler=Shuffler(9, seed)), "first 6 indices of epoch 0 are not"),
+    ],
+)
+def test_a_replay_that_gives_other_data_is_refused(path, make, message):
+    loader = midrun.resumable(make(0))
+    list(itertools.islice(loader, 2))
+    with pytest.raises(midrun.StateMismatch, match=message):
+        next(iter(through(path, loader, midrun.resumable(make(1)))))
+
+
+def test_a_bare_stateful_loader_is_refused(path):
+    with pytest.raises(midrun.UnsupportedState, match=r"midrun.resumable\(loader\)"):
+        midrun.save(path, KINDS["torchdata"]())
+
+
+def test_a_stream_in_spawned_workers(path):
+    def make():
+        options = {"num_workers": 1, "multiprocessing_context": "spawn", "persistent_workers": True}
+        return midrun.resumable(DataLoader(Stream(), 3, **options))
+
+    loader = make()
+    list(itertools.islice(events(loader), 6))
+    assert_same(list(events(through(path, loader, make()))), list(events(loader)))
+
+
+def seed_alike(worker):
+    random.seed(0)
+
+
+class ShufflesThenSplits(data.IterableDataset):
+    def __iter__(self):
+        return iter(random.sample(range(20), 20)[data.get_worker_info().id :: 2])
+
+
+def test_generators_that_workers_seed_alike_stay_alike():
+    loader = midrun.resumable(DataLoader(ShufflesThenSplits(), 3, num_workers=2, worker_init_fn=seed_alike))
+    assert sorted(samples(loader)) == list(range(20))
+
+
+@pytest.mark.parametrize("kind", ["custom sampler", "stream", "stateful stream"])
+def test_after_an_error_the_same_batch_is_tried_again(kind, monkeypatch):
+    expected, loader = list(of_kind(kind)), of_kind(kind)
+    first = next(iter(loader))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(random, "random", lambda: 1 / 0)
+        next(iter(loader))
+    assert_same([first, *loader], expected)

@@ -1,5 +1,8 @@
 """Exact, verified checkpoints for PyTorch and JAX training."""
 
+import importlib as _importlib
+from typing import Any as _Any
+
 from midrun._api.checkpoint import Checkpoint
 from midrun._api.functions import load, open, resumable, save
 from midrun._errors import (
@@ -28,3 +31,10 @@ __all__ = [
     "resumable",
     "save",
 ]
+
+
+def __getattr__(name: str) -> _Any:
+    """The modules for one framework are imported on first use."""
+    if name in ("grain",):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -63,6 +63,10 @@ class Damaged(CorruptCheckpoint):
         return f"{self.finding}{outcome} Use another step, or another copy of this one."
 
 
+class PositionMismatch(StateMismatch, ValueError):
+    """Callers of MaxText's and Grain's own checkpointables expect a `ValueError`."""
+
+
 class Vanished(CheckpointNotFound):
     """A writer took the checkpoint away during the read."""
 
@@ -82,6 +86,11 @@ class Refusal(OSError):
         super().__init__(reason)
         self.errno, self.advice = code, advice
 
+
+POSITION_ADVICE = (
+    "The saved data position would mean other samples. Build the data pipeline as it was, with any random split "
+    "seeded; or, to start the data afresh, leave it out of this load (for resume, name it in allow_unused=)."
+)
 
 _ADVICE = {
     errno.ENOSPC: "Free some space, or keep fewer steps, and save again.",

@@ -56,9 +56,9 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def capture(state: Any, own: Any = None, *, alone: bool) -> Snapshot:
+def capture(state: Any, own: Any = None, *, alone: bool, step: int | None = None) -> Snapshot:
     root = _frameworks.walker().walk(state, "saved")
-    return flatten(root, None if own is None else _frameworks.walker().walk(own, "saved"), alone=alone)
+    return flatten(root, None if own is None else _frameworks.walker().walk(own, "saved"), alone=alone, step=step)
 
 
 def generator_digests(state: Any) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """`save`, `load`, `open` and `resumable`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -59,6 +59,8 @@ def save(
         meeting.lead(lambda: check_free(folder, overwrite))
         with _state.collector_paused():
             snapshot = _state.capture(state, alone=meeting.size == 1)
+            for task in snapshot.tasks:
+                task()
             write(meeting, Draft(folder, replace=overwrite), snapshot, Label(metadata=encoded))
             del snapshot
 
@@ -95,9 +97,7 @@ def load(
 
     def attempt() -> Any:
         with _state.collector_paused():
-            reader = _reader(
-                path, step, lambda count: ours.rank if chosen is None and 1 < count == ours.size else chosen or 0
-            )
+            reader = _reader(path, step, ours, chosen)
             place = (
                 _state.Place(ours.rank, ours.size) if chosen is None and ours.size > 1 and reader.per_process else None
             )
@@ -114,18 +114,18 @@ def load(
 
 def open(path: PathLike, *, step: int | None = None) -> Checkpoint:
     """Look inside a checkpoint, or a run's newest step or `step`, reading only what is asked for."""
-    return Checkpoint(_reader(path, step, lambda count: 0))
+    return Checkpoint(_reader(path, step))
 
 
 def resumable(loader: "DataLoader[T]") -> "ResumableLoader[T]":
-    """Wrap a map-style PyTorch `DataLoader` so that its position can be saved. Iterate over the result."""
+    """Wrap a PyTorch `DataLoader` so that its position can be saved. Iterate over the result."""
     from midrun._data.loader import ResumableLoader
 
     return loader if isinstance(loader, ResumableLoader) else ResumableLoader(loader)
 
 
-def _reader(path: PathLike, step: int | None, choose: Callable[[int], int]) -> Reader:
+def _reader(path: PathLike, step: int | None, ours: job.Job = job.ALONE, process: int | None = None) -> Reader:
     folder = folder_at(path)
     step = None if step is None else whole_number(step, "step", 0)
     with explained(f"read {folder}"):
-        return Reader(find(folder, step), choose)
+        return Reader(find(folder, step), ours.rank, ours.size, process)

@@ -1,72 +1,33 @@
-"""A map-style DataLoader in which every batch is a function of (seed, epoch, position).
+"""What `resumable` returns: the count of passes and batches, over a map-style or an iterable source."""
 
-So a resume needs no replay, and gives the same batches with any number of workers.
-"""
-
-import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 import torch
-import xxhash
-from torch.utils.data import (
-    ConcatDataset,
-    DataLoader,
-    Dataset,
-    IterableDataset,
-    Subset,
-    SubsetRandomSampler,
-    get_worker_info,
-)
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
-from midrun import _signals
-from midrun._data.order import Order
-from midrun._errors import StateMismatch, UnsupportedState, table
-from midrun._tree.nodes import Group, Mode, Node
-from midrun._tree.walk import Walker, fixed
+from midrun._cluster import job
+from midrun._data.mapped import Mapped
+from midrun._data.streamed import Streamed
+from midrun._errors import POSITION_ADVICE, StateMismatch, UnsupportedState, table
+from midrun._tree.nodes import Group, Mode, Node, Owner, Regrouping
+from midrun._tree.walk import Unsupported, Walker, fixed
 
 T = TypeVar("T")
 
-_ADVICE = (
-    "The saved data position would mean other samples. Build the loader as it was, with any random split seeded; "
-    "or, to start the data afresh, leave the loader out of this load and name it in allow_unused=."
-)
-_PASSED_ON = (
-    "num_workers",
-    "pin_memory",
-    "timeout",
-    "multiprocessing_context",
-    "prefetch_factor",
-    "persistent_workers",
-)
-
 
 class ResumableLoader(Generic[T]):
-    """What `resumable` returns. Attributes that it lacks, such as `dataset`, are the wrapped loader's."""
+    """Attributes that it lacks, such as `dataset`, are the wrapped loader's."""
 
     def __init__(self, loader: DataLoader[T]) -> None:
         _check(loader)
-        self._loader, self._order = loader, Order(loader)
-        generator = getattr(self._order.sampler, "generator", None) or loader.generator
-        self._shuffle_seed = None if generator in (None, torch.default_generator) else generator.initial_seed()
+        self._loader = loader
+        self._source = Streamed(loader) if isinstance(loader.dataset, IterableDataset) else Mapped(loader)
+        generator = _generator(loader)
+        self._shuffle_seed = None if generator is None else generator.initial_seed()
         self._seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
-        self._chosen = _chosen_indices(loader.dataset, self._order.sampler)
         self._epoch = self._position = 0
-        self._tasks, self._starter = _Tasks(), _Starter(loader.worker_init_fn)
-        self._reader: object | None = None  # the iterator that `_inner` is at the right position for
-        self._inner: DataLoader[Any] = DataLoader(
-            _Fetcher(loader.dataset, loader.collate_fn, batched=self._order.batch_size is not None),
-            batch_size=None,
-            sampler=self._tasks,
-            collate_fn=_unchanged,
-            worker_init_fn=self._starter,
-            # Or every `iter()` would draw from the global generator, and shift the dropout masks after a resume.
-            generator=torch.Generator().manual_seed(self._seed),
-            **{option: getattr(loader, option) for option in _PASSED_ON},
-        )
+        self._batches: Iterator[T] | None = None  # the rest of the pass, once that is under way
 
     @property
     def epoch(self) -> int:
@@ -83,21 +44,17 @@ class ResumableLoader(Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         """The rest of the current pass."""
-        me = object()
         while True:
-            # A load, or another iterator, may have moved the position since the last batch.
-            if self._reader is not me:
-                self._reader, self._tasks.start = (
-                    me,
-                    partial(_tasks, self._order, self._seed, self._epoch, self._position),
-                )
-                self._starter.shielded = _signals.listening()
-                batches = iter(self._inner)
+            if self._batches is None:
+                self._batches = self._source.batches(self._seed, self._epoch)
             try:
-                batch = next(batches)
+                batch = next(self._batches)
             except StopIteration:
-                self._epoch, self._position, self._reader = self._epoch + 1, 0, None
+                self._epoch, self._position, self._batches = self._epoch + 1, 0, None
                 return
+            except BaseException:
+                self._interrupt()
+                raise
             self._position += 1
             yield batch
 
@@ -107,137 +64,86 @@ class ResumableLoader(Generic[T]):
         return getattr(self._loader, name)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"seed": self._seed, "epoch": self._epoch, "position": self._position, **self._facts()}
+        try:
+            self._source.check(self._seed, self._epoch)
+        except Unsupported as problem:
+            raise UnsupportedState(f"The loader {problem}.") from None
+        return self._state() | self._facts()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        saved = {key: state.get(key, "nothing") for key in self._facts()}
         changed = [
-            (key, f"saved {state[key]!r}, now {now!r}")
+            (key, f"saved {saved[key]!r}, now {now!r}")
             for key, now in self._facts().items()
-            if None not in (now, state[key]) and now != state[key]
+            if None not in (now, saved[key]) and now != saved[key]
         ]
         if changed:
-            raise StateMismatch(f"The saved position does not fit this loader.\n{table(changed)}\n{_ADVICE}")
+            raise StateMismatch(f"The saved position does not fit this loader.\n{table(changed)}\n{POSITION_ADVICE}")
+        self._interrupt()
         self._seed, self._epoch, self._position = state["seed"], state["epoch"], state["position"]
-        self._reader = None
+        self._source.restore(state)
+
+    def _interrupt(self) -> None:
+        """The next batch starts the pass anew, from its place."""
+        self._batches = None
+        self._source.workers.dismiss()
+
+    def _state(self) -> dict[str, Any]:
+        return {"seed": self._seed, "epoch": self._epoch, "position": self._position} | self._source.state()
 
     def _facts(self) -> dict[str, Any]:
-        """What the position depends on."""
-        return {
-            "dataset_length": len(self._loader.dataset) if hasattr(self._loader.dataset, "__len__") else None,
-            "sampler": type(self._order.sampler).__name__,
-            "samples": len(self._order.sampler),
-            "chosen_indices": self._chosen,
-            "batch_size": self._order.batch_size or 1,
-            "drop_last": self._order.drop_last,
-            "shuffle_seed": self._shuffle_seed,
-        }
+        """What the place depends on."""
+        return self._source.facts() | {"shuffle_seed": self._shuffle_seed}
 
     @staticmethod
     def _midrun_node(walker: Walker, loader: "ResumableLoader[Any]", name: str) -> Node:
-        def rebuild(state: dict[str, Any], in_place: bool) -> Any:
-            loader.load_state_dict(state)
-            return loader
+        parts = walker.children(loader, loader._state().items(), name)
+        children: dict[str, Node] = {
+            key: Owner(part.obj, part, lambda value: value, Mode.OPAQUE, in_place=False) for key, part in parts.items()
+        }
+        children |= {key: fixed(value, POSITION_ADVICE) for key, value in loader._facts().items()}
+        return _LoaderNode(loader, "record", children, lambda state, _: _loaded(loader, state), mode=Mode.LIVE)
 
-        children = walker.children(loader, loader.state_dict().items(), name)
-        children |= {key: fixed(value, _ADVICE) for key, value in loader._facts().items()}
-        return Group(loader, "record", children, rebuild, mode=Mode.LIVE)
+
+class _LoaderNode(Group):
+    __slots__ = ()
+
+    def on_save(self, step: int | None) -> None:
+        self.obj._source.check(self.obj._seed, self.obj._epoch)
+
+    def regroup(self, leaf: Regrouping) -> str | None:
+        # Ranks are often seeded apart. Process 0's seed serves all, where the sampler keeps their samples apart.
+        deals_anew = self.obj._source.is_sharded or job.current().size == 1
+        if leaf.below == ["shuffle_seed"] and deals_anew:
+            self.children["shuffle_seed"] = fixed(None, "")
+        return "" if leaf.below in (["seed"], ["shuffle_seed"]) and deals_anew else None
+
+
+def _loaded(loader: ResumableLoader[T], state: dict[str, Any]) -> ResumableLoader[T]:
+    loader.load_state_dict(state)
+    return loader
+
+
+def _generator(loader: DataLoader[Any]) -> torch.Generator | None:
+    """The one that the user gave. torchdata's sampler makes its own, and a custom sampler's is its own business."""
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    own = getattr(sampler, "generator", None) if type(sampler).__module__.startswith("torch.") else None
+    generator = own or loader.generator
+    return None if generator is torch.default_generator else generator
 
 
 def _check(loader: Any) -> None:
     if not isinstance(loader, DataLoader):
         raise TypeError(
-            f"resumable() takes a torch DataLoader; got {type(loader).__name__}. "
+            f"resumable() takes a torch DataLoader; got {type(loader).__name__}. Put a dataset in a DataLoader first. "
             "A Grain iterator needs no wrapper: put it in the state as it is."
         )
-    if isinstance(loader.dataset, IterableDataset):
-        raise UnsupportedState("resumable() cannot resume an IterableDataset. Use a map-style dataset.")
-    if type(loader).__iter__ is not DataLoader.__iter__:
+    if isinstance(loader.dataset, IterDataPipe):
+        raise UnsupportedState("resumable() cannot shard or seed a DataPipe. Use an IterableDataset.")
+    own_iter = type(loader).__iter__
+    if own_iter is not DataLoader.__iter__ and not own_iter.__module__.startswith("torchdata.stateful_dataloader"):
         raise UnsupportedState(
             f"{type(loader).__name__} has its own __iter__, which resumable() would bypass. Wrap a plain DataLoader."
         )
     if not getattr(loader, "in_order", True):
         raise UnsupportedState("With in_order=False the order of batches depends on timing. Pass in_order=True.")
-
-
-def _chosen_indices(dataset: Any, sampler: Any) -> str:
-    """A digest of the index lists that pick the samples. An unseeded `random_split` changes them at each start."""
-    digest = xxhash.xxh3_64()
-    stack = [sampler, dataset]
-    while stack:
-        item = stack.pop()
-        if isinstance(item, ConcatDataset):
-            stack += item.datasets
-        elif isinstance(item, Subset | SubsetRandomSampler):
-            digest.update(repr(np.asarray(item.indices).tolist()).encode())
-            stack += [item.dataset] if isinstance(item, Subset) else []
-    if isinstance(sampler, list | tuple | range):
-        digest.update(repr(list(sampler)).encode())
-    return digest.hexdigest()
-
-
-def _derive(*parts: object) -> int:
-    return xxhash.xxh3_64_intdigest(repr(parts).encode())
-
-
-def _tasks(order: Order, seed: int, epoch: int, start: int) -> Iterator[tuple[int, Any]]:
-    for position, indices in enumerate(order.batches(_derive(seed, epoch), start), start):
-        yield _derive(seed, epoch, position), indices
-
-
-class _Tasks:
-    """The inner loader's sampler."""
-
-    start: Callable[[], Iterator[tuple[int, Any]]]
-
-    def __iter__(self) -> Iterator[tuple[int, Any]]:
-        return self.start()
-
-
-class _Fetcher(Dataset[Any]):
-    """Loads and collates one batch under that batch's own seed."""
-
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any], *, batched: bool) -> None:
-        self.dataset, self._collate, self._batched = dataset, collate, batched
-
-    def __getitem__(self, task: tuple[int, Any]) -> Any:
-        seed, indices = task
-        with _generators_put_back() if get_worker_info() is None else nullcontext():
-            # Three seeds, since all three are Mersenne Twisters and one would give them the same numbers.
-            random.seed(seed)
-            np.random.seed(seed >> 32)
-            torch.default_generator.manual_seed(seed & 0xFFFFFFFF)
-            if not self._batched:
-                return self._collate(self.dataset[indices])
-            many = getattr(self.dataset, "__getitems__", None)
-            return self._collate(many(indices) if many else [self.dataset[index] for index in indices])
-
-
-@contextmanager
-def _generators_put_back() -> Iterator[None]:
-    python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
-
-
-class _Starter:
-    """Runs first in each worker."""
-
-    def __init__(self, worker_init_fn: Callable[[int], None] | None) -> None:
-        self._worker_init_fn, self.shielded = worker_init_fn, False
-
-    def __call__(self, worker: int) -> None:
-        if self.shielded:
-            _signals.outlive_preemption()
-        info: Any = get_worker_info()
-        # The user's code expects its own dataset here.
-        object.__setattr__(info, "dataset", info.dataset.dataset)
-        if self._worker_init_fn is not None:
-            self._worker_init_fn(worker)
-
-
-def _unchanged(batch: T) -> T:
-    return batch

@@ -1,6 +1,6 @@
 """A committed checkpoint: its tree, and where each piece lies. Indexes are opened as they are needed."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from midrun import _threads
@@ -14,16 +14,18 @@ from midrun._storage import Folder
 
 
 class Reader:
-    """Per-process nodes show the value of the process that `choose` picks, given their number."""
+    """Per-process nodes show the value of `process`; else of `rank`, if `size` processes saved; else process 0's."""
 
-    def __init__(self, folder: Folder, choose: Callable[[int], int] = lambda count: 0) -> None:
-        self.folder = folder
+    def __init__(self, folder: Folder, rank: int = 0, size: int = 1, process: int | None = None) -> None:
+        self.folder, self.process_was_chosen = folder, process is not None
         try:
             self.manifest = manifest.decode_manifest(self._read(MANIFEST), str(folder))
         except ValueError as error:
             raise self.damaged(f"{MANIFEST} cannot be read: {error}") from None
         count = self.processes = len(self.manifest.indexes)
-        process = self.process = choose(count)
+        if process is None:
+            process = rank if count == size else 0
+        self.process = process
         self.per_process: list[str] = []  # the names of such nodes
         if not 0 <= process < count:
             raise ValueError(f"{folder} was saved by processes 0 to {count - 1}; got process={process}.")

@@ -4,7 +4,7 @@ import itertools
 import math
 import weakref
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Literal
 
@@ -114,6 +114,7 @@ class Snapshot:
         self.spread: set[int] = set()  # the arrays that other processes have parts of
         self.vacant: list[int] = []  # of those, the ones that this process has no part of
         self.packs: list[PackPlan] = []
+        self.tasks: list[Callable[[], object]] = []  # of objects that save themselves elsewhere
         # Apart, so that packs which are sure to be written whole need no comparing and no second copy.
         self._packer, self._sole_packer = _Packer(self.packs), _Packer(self.packs, sole=True)
         self._checksums: dict[int, dict[Box | None, str]] | None = None

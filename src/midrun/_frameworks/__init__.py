@@ -1,8 +1,8 @@
 """One adapter for each framework. It is imported only if the user has imported that framework.
 
 An adapter offers any of: `rule` and `last_rule` (see `_tree.walk.Rule`; the second comes after `state_dict`),
-`blank(saved)`, a target for an array of its origin, and `get_generators()` with `set_generators(states)`
-and `seed_generators(seeds)`.
+`blank(saved)`, a target for an array of its origin; `controls(obj)`, if that is a random generator; and for the
+global ones `get_generators()`, `set_generators(states)` and `seed_generators(seeds)`.
 """
 
 import importlib
@@ -12,11 +12,12 @@ from typing import Any
 
 from midrun._format.manifest import ArrayInfo
 from midrun._tree import builtin, host, registry
-from midrun._tree.nodes import Array
+from midrun._tree.nodes import Array, Controls
 from midrun._tree.walk import Handler, Walker
 
 # In order of precedence: the module whose presence wakes an adapter, and the adapter.
-_ADAPTERS = {"numpy": "python", "torch": "torch", "flax.nnx": "nnx", "grain": "grain", "jax": "jax"}
+# Grain's is always awake, since the wrappers of its iterators are known by their methods alone.
+_ADAPTERS = [("numpy", "python"), ("torch", "torch"), ("flax.nnx", "nnx"), ("numpy", "grain"), ("jax", "jax")]
 
 
 def walker() -> Walker:
@@ -31,6 +32,12 @@ def blank(saved: ArrayInfo) -> Array:
         array: Array = importlib.import_module(f"{__name__}.{framework}").blank(saved)
         return array
     return host.blank(saved)
+
+
+def generator_finder() -> Callable[[Any], Controls | None]:
+    """A function that gives the controls of any random generator, and None for other objects."""
+    offered = _offered("controls")
+    return lambda obj: next(filter(None, (controls(obj) for controls in offered)), None)
 
 
 def get_generators() -> dict[str, Any]:
@@ -54,6 +61,6 @@ def _own_node(obj: Any) -> Handler | None:
 
 
 def _offered(name: str) -> list[Callable[..., Any]]:
-    awake = (adapter for module, adapter in _ADAPTERS.items() if sys.modules.get(module) is not None)
+    awake = (adapter for module, adapter in _ADAPTERS if sys.modules.get(module) is not None)
     modules = (importlib.import_module(f"{__name__}.{adapter}") for adapter in awake)
     return [getattr(module, name) for module in modules if hasattr(module, name)]

@@ -5,16 +5,26 @@ from typing import Any
 
 import numpy as np
 
-from midrun._tree.nodes import Generator, Group, Mode, Node
+from midrun._tree.nodes import Controls, Generator, Group, Mode, Node
 from midrun._tree.walk import Handler, Unsupported, Walker, fixed
 
 
 def rule(obj: Any) -> Handler | None:
-    if isinstance(obj, random.Random):
-        return _python
+    return _node if isinstance(obj, random.SystemRandom) or controls(obj) else None
+
+
+def controls(obj: Any) -> Controls | None:
+    if isinstance(obj, random.Random) and not isinstance(obj, random.SystemRandom):
+        return Controls(lambda: _pack(obj.getstate()), lambda state: obj.setstate(_unpack(state)), obj.seed)
     if isinstance(obj, np.random.RandomState):
-        return _legacy
-    return _generator if isinstance(obj, np.random.Generator | np.random.BitGenerator) else None
+        return Controls(
+            lambda: obj.get_state(legacy=False),
+            obj.set_state,
+            lambda seed: obj.set_state(_seeded(obj._bit_generator, seed).state),
+        )
+    if isinstance(obj, np.random.Generator | np.random.BitGenerator):
+        return _modern(getattr(obj, "bit_generator", obj))
+    return None
 
 
 def get_generators() -> dict[str, Any]:
@@ -46,39 +56,26 @@ def _unpack(state: dict[str, Any]) -> tuple[Any, ...]:
     return state["version"], tuple(state["words"].tolist()), state["gauss"]
 
 
-def _python(walker: Walker, obj: random.Random, name: str) -> Node:
-    if isinstance(obj, random.SystemRandom):
+def _node(walker: Walker, obj: Any, name: str) -> Node:
+    if (found := controls(obj)) is None:
         raise Unsupported("is a SystemRandom, which has no state; use random.Random")
-    inner = walker.inner(obj, _pack(obj.getstate()), name)
-    return Generator(obj, inner, lambda state: obj.setstate(_unpack(state)), obj.seed, Mode.OWNED)
+    inner = walker.inner(obj, state := found.get(), name)
+    if "bit_generator" in state:
+        assert isinstance(inner, Group)
+        inner.children["bit_generator"] = fixed(state["bit_generator"], "Use the same kind of bit generator.")
+    return Generator(obj, inner, found, Mode.OWNED)
 
 
-def _legacy(walker: Walker, obj: "np.random.RandomState", name: str) -> Node:
-    def reseed(seed: int) -> None:
-        obj.set_state(_seeded(obj._bit_generator, seed).state)
+def _modern(bits: Any) -> Controls:
+    def get() -> Any:
+        # `spawn` draws on the seed sequence, not on the state.
+        sequence = getattr(bits.seed_seq, "state", None)
+        if sequence is not None:
+            sequence = sequence | {"entropy": np.asarray(sequence["entropy"], object).tolist()}
+        return bits.state | {"seed_sequence": sequence}
 
-    return _of_one_kind(walker, obj, dict(obj.get_state(legacy=False)), obj.set_state, reseed, name)
+    def put(state: dict[str, Any]) -> None:
+        sequence = state["seed_sequence"]
+        bits.__setstate__((state, sequence and np.random.SeedSequence(**sequence)))
 
-
-def _generator(walker: Walker, obj: Any, name: str) -> Node:
-    bits = getattr(obj, "bit_generator", obj)
-    # `spawn` draws on the seed sequence, not on the state.
-    sequence = getattr(bits.seed_seq, "state", None)
-    if sequence is not None:
-        sequence = sequence | {"entropy": np.asarray(sequence["entropy"], object).tolist()}
-
-    def accept(state: dict[str, Any]) -> None:
-        saved = state.pop("seed_sequence")
-        bits.__setstate__((state, saved and np.random.SeedSequence(**saved)))
-
-    def reseed(seed: int) -> None:
-        bits.__setstate__(_seeded(bits, seed).__getstate__())
-
-    return _of_one_kind(walker, obj, bits.state | {"seed_sequence": sequence}, accept, reseed, name)
-
-
-def _of_one_kind(walker: Walker, obj: Any, state: dict[str, Any], accept: Any, reseed: Any, name: str) -> Node:
-    inner = walker.inner(obj, state, name)
-    assert isinstance(inner, Group)
-    inner.children["bit_generator"] = fixed(state["bit_generator"], "Use the same kind of bit generator.")
-    return Generator(obj, inner, accept, reseed, Mode.OWNED)
+    return Controls(get, put, lambda seed: bits.__setstate__(_seeded(bits, seed).__getstate__()))

@@ -231,9 +231,12 @@ class Checkpointer:
             meeting = stack.enter_context(convene(self._channel, action, "Earlier steps are intact."))
             numbers = as_metrics(metrics)
             self.wait()
-            snapshot = _state.capture(state, {"random": _frameworks.get_generators()}, alone=meeting.size == 1)
+            own = {"random": _frameworks.get_generators()}
+            snapshot = _state.capture(state, own, alone=meeting.size == 1, step=step)
             if not self._writer.admit(meeting, step, snapshot, numbers, force):
                 return False
+            for task in snapshot.tasks:
+                task()
             self._staging.hold(snapshot)
             self._background.start(
                 partial(_within, stack.pop_all(), partial(self._writer.write, meeting, step, snapshot, numbers))

@@ -38,7 +38,7 @@ def restore(meeting: Meeting, run: Run, step: int, state: T, matching: _state.Ma
     opened: list[Reader] = []
 
     def open_step() -> str:
-        opened.append(Reader(run.at(step), lambda count: meeting.rank if count == meeting.size else 0))
+        opened.append(Reader(run.at(step), meeting.rank, meeting.size))
         if opened[0].manifest.step not in (step, None):
             raise CheckpointError(
                 f"{run.at(step)} holds step {opened[0].manifest.step}. Give the folder its own name back; "

@@ -148,7 +148,7 @@ class Writer:
 
     def _is_stored(self, meeting: Meeting, step: int, snapshot: Snapshot) -> bool:
         try:
-            reader = Reader(self._run.at(step), lambda count: meeting.rank if count == meeting.size else 0)
+            reader = Reader(self._run.at(step), meeting.rank, meeting.size)
             if reader.processes != meeting.size or reader.own is None or snapshot.own is None:
                 return False
             read.check_files(reader)

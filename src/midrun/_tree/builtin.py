@@ -140,6 +140,8 @@ def _sequence(walker: Walker, obj: Any, name: str) -> Node:
     except (values.NotPlain, RecursionError):
         pass
     children = walker.children(obj, ((str(i), item) for i, item in enumerate(obj)), name)
+    if kind == "list" and children and (whole := children["0"].as_list(obj, list(children.values()))):
+        return whole
     return Group(obj, kind, children, lambda restored, in_place: refill(obj, restored.values(), in_place))
 
 

@@ -13,9 +13,9 @@ from midrun._tree.nodes import Array, Group, Node, Owner, Plain
 from midrun._tree.walk import Unsupported, refuse
 
 
-def flatten(root: Node, own: Node | None, *, alone: bool) -> Snapshot:
+def flatten(root: Node, own: Node | None, *, alone: bool, step: int | None = None) -> Snapshot:
     """The snapshot still looks at the live arrays. A process that saves `alone` must hold each one whole."""
-    flattener = _Flattener(alone)
+    flattener = _Flattener(alone, step)
     snapshot = flattener.snapshot
     snapshot.tree = flattener.saved(root, "")
     snapshot.own = None if own is None else flattener.saved(own, names.OWN)
@@ -25,8 +25,8 @@ def flatten(root: Node, own: Node | None, *, alone: bool) -> Snapshot:
 
 
 class _Flattener:
-    def __init__(self, alone: bool) -> None:
-        self._alone = alone
+    def __init__(self, alone: bool, step: int | None) -> None:
+        self._alone, self._step = alone, step
         self.snapshot = Snapshot()
         self.problems: list[tuple[str, str]] = []
         self._stored: dict[Hashable, int] = {}
@@ -35,7 +35,11 @@ class _Flattener:
         if isinstance(node, Array):
             return self._array(node, name)
         if isinstance(node, Group):
-            node.on_save()
+            try:
+                if task := node.on_save(self._step):
+                    self.snapshot.tasks.append(task)
+            except Unsupported as problem:
+                self.problems.append((name, str(problem)))
             prefix = names.join(name, "")
             items = {segment: self.saved(child, prefix + segment) for segment, child in node.children.items()}
             return Branch(node.kind, items, node.keys)

@@ -51,6 +51,10 @@ class Node:
         """
         return None
 
+    def as_list(self, obj: Any, nodes: "list[Node]") -> "Node | None":
+        """One node for a whole list, if its items, of which this is the first, mean something together."""
+        return None
+
 
 class Plain(Node):
     """A number, string or the like, or a list, tuple or set of nothing else."""
@@ -152,8 +156,10 @@ class Group(Node):
         self.obj, self.kind, self.children, self.rebuild, self.mode = obj, kind, children, rebuild, mode
         self.keys = keys or {}  # the encoded keys of the segments that start with "#"
 
-    def on_save(self) -> None:
-        """Called when the group is the source of a save."""
+    def on_save(self, step: int | None) -> Callable[[], object] | None:
+        """Called when the group is the source of a save. It may raise `Unsupported`, or return a further task for
+        the saving call, which is run only if the save goes ahead."""
+        return None
 
     def restore(self, matcher: "Matcher", saved: Branch, name: str, mode: Mode) -> Build:
         """Subclasses with rules of their own override this."""
@@ -180,16 +186,22 @@ class Owner(Node):
         self.closed = closed  # it makes no entries lazily, so one that only the checkpoint has is a mismatch
 
 
+class Controls(NamedTuple):
+    """Of one random generator. Its state is made of plain values and arrays, and shares nothing with it."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], Any]
+    seed: Callable[[int], Any]
+
+
 class Generator(Owner):
     """A random generator."""
 
     __slots__ = ("_reseed",)
 
-    def __init__(
-        self, obj: Any, inner: Node, accept: Callable[[Any], Any], reseed: Callable[[int], Any], mode: Mode
-    ) -> None:
-        super().__init__(obj, inner, accept, mode, closed=True)
-        self._reseed = reseed
+    def __init__(self, obj: Any, inner: Node, controls: Controls, mode: Mode) -> None:
+        super().__init__(obj, inner, controls.set, mode, closed=True)
+        self._reseed = controls.seed
 
     @property
     def is_generator(self) -> bool:

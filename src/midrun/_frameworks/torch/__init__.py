@@ -7,7 +7,13 @@ import torch
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from midrun._frameworks.torch.generators import generator_node, get_generators, seed_generators, set_generators
+from midrun._frameworks.torch.generators import (
+    controls,
+    generator_node,
+    get_generators,
+    seed_generators,
+    set_generators,
+)
 from midrun._frameworks.torch.module import module_node
 from midrun._frameworks.torch.optimizer import optimizer_node
 from midrun._frameworks.torch.tensor import DTYPES, blank, is_dtensor, tensor_handler
@@ -15,7 +21,7 @@ from midrun._tree import builtin
 from midrun._tree.nodes import Mode, Node, Owner
 from midrun._tree.walk import Handler, Unsupported, Walker
 
-__all__ = ["blank", "get_generators", "last_rule", "rule", "seed_generators", "set_generators"]
+__all__ = ["blank", "controls", "get_generators", "last_rule", "rule", "seed_generators", "set_generators"]
 
 
 def rule(obj: Any) -> Handler | None:
@@ -34,6 +40,9 @@ def rule(obj: Any) -> Handler | None:
     if type(obj).__module__.startswith(("torch.optim.", "torch.amp.", "torch.cuda.amp.")) and builtin.stateful(obj):
         # Schedulers and scalers take any state without a word, even that of another class.
         return partial(builtin.state_dict_owner, closed=True)
+    if isinstance(obj, DataLoader) and type(obj).__module__.startswith("torchdata."):
+        # Its own state leaves out the random numbers of its samples, and a resume shifts torch's generator.
+        return _bare_loader
     if isinstance(obj, torch.dtype):
         return partial(_by_name, lambda name: DTYPES[name.removeprefix("torch.")])
     if isinstance(obj, torch.device):
@@ -51,6 +60,6 @@ def _by_name(parse: Any, walker: Walker, obj: Any, name: str) -> Node:
 
 def _bare_loader(walker: Walker, obj: Any, name: str) -> Node:
     raise Unsupported(
-        "is a bare DataLoader or its iterator, which has no position to save; "
+        "is a bare DataLoader or its iterator, which cannot be resumed exactly; "
         "wrap it, loader = midrun.resumable(loader), then iterate over and save the wrapper"
     )

@@ -5,12 +5,20 @@ from typing import Any
 import torch
 
 from midrun._errors import warn
-from midrun._tree.nodes import Generator, Mode, Node
+from midrun._tree.nodes import Controls, Generator, Mode, Node
 from midrun._tree.walk import Walker
 
 
 def generator_node(walker: Walker, obj: torch.Generator, name: str) -> Node:
-    return Generator(obj, walker.inner(obj, obj.get_state(), name), obj.set_state, obj.manual_seed, Mode.PURE)
+    return Generator(obj, walker.inner(obj, obj.get_state(), name), _controls(obj), Mode.PURE)
+
+
+def controls(obj: Any) -> Controls | None:
+    return _controls(obj) if isinstance(obj, torch.Generator) else None
+
+
+def _controls(generator: torch.Generator) -> Controls:
+    return Controls(generator.get_state, generator.set_state, generator.manual_seed)
 
 
 def get_generators() -> dict[str, Any]:

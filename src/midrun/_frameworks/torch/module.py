@@ -62,7 +62,7 @@ class _ModuleNode(Group):
         super().__init__(module, "record", children, _values, mode=Mode.LIVE)
         self._keys, self._metadata, self._members = keys, metadata, members
 
-    def on_save(self) -> None:
+    def on_save(self, step: int | None) -> None:
         if any(_hides_gradients(member) for _, _, member in self._members if hasattr(type(member), "_get_fsdp_state")):
             warn(
                 "FSDP2 is accumulating gradients that cannot be saved, so a resume from this checkpoint will not be "

@@ -92,7 +92,7 @@ class _OptimizerNode(Group):
         if extra:
             self.children["extra"] = walker.node(extra, names.join(name, "extra"))
 
-    def on_save(self) -> None:
+    def on_save(self, step: int | None) -> None:
         size = sum(leaf.obj.nbytes for _, leaf in nodes.leaves(self.children["grads"]) if isinstance(leaf, Array))
         if size > _LARGE_GRADIENTS and not _OptimizerNode.warned:
             _OptimizerNode.warned = True

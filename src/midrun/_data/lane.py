@@ -1,0 +1,184 @@
+"""One worker's share of a pass over an iterable dataset."""
+
+import copy
+import itertools
+import random
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from midrun._data.attributes import Attributes, Changes, holders, is_data
+from midrun._data.fingerprint import Fingerprint, alike, fingerprint
+from midrun._data.seeding import Loan, derive, seed_globals
+from midrun._data.workers import Fetcher
+
+# How a lane gets back to its place, as its trial has shown.
+BY_STATE, BY_REPLAY, DESPITE_STATE, NO_WAY = "state", "replay", "replay despite state", "none"
+
+_TRIAL_BATCHES = 4
+# Hugging Face's shuffle leaves its buffer out of the state, which a short trial can miss.
+_LOSSY = {"BufferShuffledExamplesIterable"}
+
+# A batch in a list, or no batch; and news for the lane's record, which the main process keeps.
+Answer = tuple[list[Any], dict[str, Any]]
+
+
+class Start(NamedTuple):
+    """The first task of a pass."""
+
+    seed: int
+    epoch: int
+    record: dict[str, Any]
+    resumed: bool
+    attributes: Changes | None  # as they were at the start of the pass
+
+
+def new_record() -> dict[str, Any]:
+    """`mark` is the dataset's own state, with the epoch and count at which it was taken."""
+    return {"count": 0, "way": None, "first": None, "mark": None, "attributes": None}
+
+
+class Lane(Fetcher):
+    """A task is a `Start`, True for the next batch, or False to do nothing."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset, self._collate = loader.dataset, loader.collate_fn
+        self._size, self._drop_last, self._persistent = loader.batch_size, loader.drop_last, loader.persistent_workers
+        self._mark_every = getattr(loader, "snapshot_every_n_steps", None) or 1
+        self._in_worker = bool(loader.num_workers)
+        self._loan: AbstractContextManager[None] = nullcontext() if self._in_worker else Loan()
+        self._salts: tuple[int, ...] = ()
+        self.attributes = Attributes((self.dataset, self._collate))
+
+    def __getitem__(self, task: Start | bool) -> Answer:
+        if isinstance(task, Start):
+            self._answers = self._run(task)
+        with self._loan:
+            return next(self._answers, ([], {})) if task else ([], {})
+
+    def _run(self, start: Start) -> Iterator[Answer]:
+        if not self._in_worker:
+            self._salts = (start.seed,) * 3
+        elif not self._salts:
+            # Drawn, so that generators which `worker_init_fn` seeds alike in all workers stay alike.
+            self._salts = (
+                random.getrandbits(62),
+                int(np.random.randint(2**31)),
+                int(torch.randint(2**62, (), device="cpu")),
+            )
+        record, epoch = start.record, start.epoch
+        way, expected = (record["way"], None) if record["way"] else self._trial(epoch)
+        reading = self._catch_up(start) if start.resumed else self._open(epoch)
+        if reading is None:
+            yield [], {"changed": True}
+            return
+        for batch in reading:
+            news: dict[str, Any] = {"count": reading.count}
+            if reading.count == 1:
+                first = fingerprint(batch)
+                news |= {"first": first, "way": way if expected in (None, first) else NO_WAY}
+            # After its end a dataset may show the state of the next pass, or one that gives an empty pass.
+            if way == BY_STATE and not reading.ended and reading.count % self._mark_every == 0:
+                news["mark"] = reading.mark()
+            yield [batch], news
+        yield [], {"ended": self.attributes.changes() if self._persistent else None}
+
+    def _open(self, epoch: int, mark: dict[str, Any] | None = None) -> "_Reading":
+        return _Reading(self, epoch, mark)
+
+    def _catch_up(self, start: Start) -> "_Reading | None":
+        """None if the data is not what it was."""
+        mark, count = start.record["mark"], start.record["count"]
+        if mark is not None and mark["epoch"] < start.epoch:
+            # What a dataset carries into the next pass, it does as the last one ends.
+            for _ in self._open(mark["epoch"], mark):
+                pass
+            mark = None
+        if start.attributes is not None:
+            self.attributes.restore(start.attributes)
+        reading = self._open(start.epoch, mark)
+        for batch in itertools.islice(reading, count - reading.count):
+            if reading.count == 1 and not alike(fingerprint(batch), start.record["first"]):
+                return None
+        return reading if reading.count == count else None
+
+    def _trial(self, epoch: int) -> tuple[str, Fingerprint | None]:
+        """Try resumes within the first few batches, and undo that. Returns the way, and the first batch to expect."""
+        before, initial = self.attributes.now(), None
+        if _is_stateful(self.dataset):
+            with suppress(Exception):  # some have no state until they are iterated over
+                initial = copy.deepcopy(self.dataset.state_dict())
+
+        def resumes(mark: dict[str, Any]) -> bool:
+            before.put_back()
+            rest = prints[mark["count"] :]
+            with suppress(Exception):  # some cannot load their own state
+                return list(map(fingerprint, itertools.islice(self._open(epoch, mark), len(rest)))) == rest
+            return False
+
+        try:
+            prints, marks = self._sample(epoch)
+            lossy = any(type(holder).__name__ in _LOSSY for holder in holders(self.dataset).values())
+            exact = not lossy and is_data(marks) and all(map(resumes, marks))
+        finally:
+            if initial is not None:
+                self.dataset.load_state_dict(initial)
+            before.put_back()
+        return BY_REPLAY if not marks else BY_STATE if exact else DESPITE_STATE, next(iter(prints), None)
+
+    def _sample(self, epoch: int) -> tuple[list[Fingerprint], list[dict[str, Any]]]:
+        """The first batches, and the marks between them."""
+        reading, prints, marks = self._open(epoch), [], []
+        for batch in reading:
+            prints.append(fingerprint(batch))
+            if not reading.owners or reading.ended or reading.count == _TRIAL_BATCHES:
+                break
+            marks.append(reading.mark())
+        return prints, marks
+
+
+class _Reading:
+    """The collated batches of one pass, from its start or from a mark."""
+
+    def __init__(self, lane: Lane, epoch: int, mark: dict[str, Any] | None) -> None:
+        self._lane, self._epoch, dataset = lane, epoch, lane.dataset
+        self.count, self.ended = 0 if mark is None else mark["count"], False
+        states = {} if mark is None else copy.deepcopy(mark["states"])
+        self._seed("open")
+        if hasattr(dataset, "set_epoch"):
+            dataset.set_epoch(epoch)
+        if "dataset" in states:
+            dataset.load_state_dict(states["dataset"])
+        self._samples: Any = iter(dataset)
+        if "iterator" in states:
+            self._samples.load_state_dict(states["iterator"])
+        candidates = {"dataset": dataset} | ({} if self._samples is dataset else {"iterator": self._samples})
+        self.owners = {role: owner for role, owner in candidates.items() if _is_stateful(owner)}
+
+    def __iter__(self) -> "_Reading":
+        return self
+
+    def __next__(self) -> Any:
+        lane, size = self._lane, self._lane._size or 1
+        self._seed(self.count)
+        samples = [] if self.ended else list(itertools.islice(self._samples, size))
+        self.ended = len(samples) < size
+        if not samples or (self.ended and lane._drop_last):
+            raise StopIteration
+        self.count += 1
+        return lane._collate(samples if lane._size else samples[0])
+
+    def mark(self) -> dict[str, Any]:
+        states = {role: copy.deepcopy(owner.state_dict()) for role, owner in self.owners.items()}
+        return {"epoch": self._epoch, "count": self.count, "states": states}
+
+    def _seed(self, place: object) -> None:
+        seed_globals(*(derive(salt, self._epoch, place) for salt in self._lane._salts))
+
+
+def _is_stateful(obj: Any) -> bool:
+    return callable(getattr(obj, "state_dict", None)) and callable(getattr(obj, "load_state_dict", None))

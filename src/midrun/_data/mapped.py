@@ -1,0 +1,101 @@
+"""A map-style loader in which every batch is a function of its indices and its place.
+
+So a resume loads no skipped sample, and gives the same batches with any number of workers.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from midrun._data.attributes import held_generators
+from midrun._data.fingerprint import fingerprint
+from midrun._data.orders import Step, order_of
+from midrun._data.seeding import Loan, derive, seed_globals
+from midrun._data.workers import Fetcher, Workers
+from midrun._errors import warn
+from midrun._tree.nodes import Controls
+
+
+class Mapped:
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._dataset, self._order = loader.dataset, order_of(loader)
+        self.workers = Workers(loader, _Batches(loader))
+        self.state, self.restore = self._order.state, self._order.restore
+        self.is_sharded = self._order.is_sharded
+        self._repeatable = True
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "dataset_length": len(self._dataset) if hasattr(self._dataset, "__len__") else None
+        } | self._order.facts()
+
+    def check(self, seed: int, epoch: int) -> None:
+        self._order.check(seed, epoch)
+        if not self._repeatable:
+            self._repeatable = True
+            warn(
+                "the loader's first batch came out differently when it was loaded twice. A resume will go on with the "
+                "right samples, but not with the same bits. Draw random numbers from the global generators of Python, "
+                "NumPy or torch, or from one that the dataset keeps in an attribute."
+            )
+
+    def batches(self, seed: int, epoch: int) -> Iterator[Any]:
+        order, ahead = self._order, deque[Step]()
+        steps, on_trial = order.steps(seed, epoch), not epoch and not order.taken
+
+        def tasks(taken: int, twice: bool) -> Iterator[tuple[int, Any, bool]]:
+            for step in steps:
+                ahead.append(step)
+                yield derive(seed, epoch, taken, order.rank), step.indices, twice
+                taken, twice = step.taken, False
+
+        for batch in self.workers.run(tasks(order.taken, on_trial), seed, epoch):
+            if on_trial:
+                (batch, self._repeatable), on_trial = batch, False
+            order.advance(ahead.popleft())
+            yield batch
+        order.finish()
+
+
+class _Batches(Fetcher):
+    """Loads and collates one batch under that batch's own seed."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset, self._batched = loader.dataset, loader.batch_sampler is not None
+        self._collate: Callable[[Any], Any] = loader.collate_fn
+        self._loan = None if loader.num_workers else Loan()
+        self._held: list[Controls] | None = None
+
+    def __getitem__(self, task: tuple[int, Any, bool]) -> Any:
+        seed, indices, twice = task
+        if twice:
+            first = fingerprint(self._lend(seed, indices))
+            batch = self._lend(seed, indices)
+            return batch, fingerprint(batch) == first
+        return self._lend(seed, indices)
+
+    def _lend(self, seed: int, indices: Any) -> Any:
+        if self._held is None:
+            self._held = held_generators((self.dataset, self._collate))
+        if self._loan is None:
+            return self._load(seed, indices, self._held)
+        # The training loop may share a generator with the dataset.
+        states = [(controls, controls.get()) for controls in self._held]
+        try:
+            with self._loan:
+                return self._load(seed, indices, self._held)
+        finally:
+            for controls, state in states:
+                controls.set(state)
+
+    def _load(self, seed: int, indices: Any, held: list[Controls]) -> Any:
+        seed_globals(seed, seed, seed)
+        for number, controls in enumerate(held):
+            controls.seed(derive(seed, number))
+        dataset = self.dataset
+        if not self._batched:
+            return self._collate(dataset[indices])
+        many = getattr(dataset, "__getitems__", None)
+        return self._collate(many(indices) if many else [dataset[index] for index in indices])

@@ -1,0 +1,102 @@
+"""A loader over an iterable dataset. Its workers take turns, and the place is that of each one's lane."""
+
+import copy
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from midrun._cluster import job
+from midrun._data import lane
+from midrun._data.attributes import Changes
+from midrun._data.workers import Workers
+from midrun._errors import POSITION_ADVICE, StateMismatch, warn
+from midrun._tree.walk import Unsupported
+
+
+class Streamed:
+    is_sharded = False
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._loader, fetcher = loader, lane.Lane(loader)
+        self.workers, self._attributes = Workers(loader, fetcher), fetcher.attributes
+        self._records = [lane.new_record() for _ in range(loader.num_workers or 1)]
+        self._turn = 0
+        self._start: Changes | None = None  # this process's dataset, at the start of a pass that has begun
+        self._in_step = True  # whether the datasets stand where the records say
+        self._warned = False
+
+    def facts(self) -> dict[str, Any]:
+        loader, dataset = self._loader, self._loader.dataset
+        split = getattr(dataset, "_distributed", None)  # Hugging Face's `split_dataset_by_node`
+        shards = getattr(dataset, "num_shards", None)
+        return {
+            "dataset": type(dataset).__qualname__,
+            "shards": shards if isinstance(shards, int) else None,
+            "node": [split.rank, split.world_size] if hasattr(split, "world_size") else None,  # type: ignore[union-attr]
+            "batch_size": loader.batch_size or 1,
+            "workers": loader.num_workers,
+            "persistent_workers": loader.persistent_workers,
+            "processes": job.current().size,
+        }
+
+    def state(self) -> dict[str, Any]:
+        start = self._attributes.changes() if self._start is None else self._start
+        return {"turn": self._turn, "lanes": [dict(record) for record in self._records], "attributes": start}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._turn, self._records, self._in_step = state["turn"], copy.deepcopy(state["lanes"]), False
+        self._attributes.restore(state["attributes"])
+        self._start = state["attributes"] if any(record["count"] for record in self._records) else None
+
+    def check(self, seed: int, epoch: int) -> None:
+        ways, name = {record["way"] for record in self._records}, type(self._loader.dataset).__name__
+        if lane.NO_WAY in ways:
+            raise Unsupported(
+                f"has the dataset {name}, whose first batch came out differently when it was read twice; let it start "
+                "over in __iter__, and draw from the global generators or from one kept in an attribute"
+            )
+        if lane.DESPITE_STATE in ways and not self._warned:
+            self._warned = True
+            warn(
+                f"the state_dict of {name} does not bring back the same batches (as with a shuffle buffer that it "
+                "leaves out), or holds more than plain values and arrays. A resume is exact, but reads the pass again "
+                "up to its place."
+            )
+
+    def batches(self, seed: int, epoch: int) -> Iterator[Any]:
+        if self._start is None:
+            self._start = self._attributes.changes()
+        else:
+            self._attributes.restore(self._start)
+        records, count, ended = self._records, len(self._records), dict[int, Changes | None]()
+        resumed, self._in_step = not self._in_step, False
+        starts = [
+            lane.Start(seed, epoch, dict(record), resumed, record["attributes"] if self.workers.count else self._start)
+            for record in records
+        ]
+
+        def tasks(turn: int) -> Iterator[lane.Start | bool]:
+            # Tasks go round from worker 0, so those before the one whose turn it is get an empty one.
+            yield from [False] * turn + starts[turn:] + starts[:turn]
+            while len(ended) < count:
+                yield True
+
+        answers = self.workers.run(tasks(self._turn), seed, epoch)
+        for number, (batch, news) in zip(itertools.cycle(range(count)), answers):
+            if "changed" in news:
+                raise StateMismatch(
+                    f"The dataset does not give the {records[number]['count']} batches that worker {number} had given "
+                    f"in epoch {epoch}: the first is another, or there are fewer.\n{POSITION_ADVICE}"
+                )
+            if "ended" in news:
+                ended[number] = news["ended"]
+            elif batch:
+                records[number].update(news)
+                self._turn = (number + 1) % count
+                yield batch[0]
+        carried = self.workers.persistent or not self.workers.count
+        for number, record in enumerate(records):
+            record.update(count=0, first=None, mark=record["mark"] if carried else None, attributes=ended[number])
+        self._turn, self._start, self._in_step = 0, None, True

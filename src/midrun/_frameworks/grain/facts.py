@@ -1,0 +1,59 @@
+"""What a Grain iterator's position depends on. Grain itself would accept any position."""
+
+import json
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from midrun._tree.walk import Unsupported
+
+
+def is_a(obj: Any, *names: str) -> bool:
+    """Of these classes of Grain's, if that has been imported."""
+    grain = sys.modules.get("grain")
+    return grain is not None and isinstance(obj, tuple(getattr(grain, name) for name in names))
+
+
+def of_loader(state: bytes) -> dict[str, Any]:
+    fields = json.loads(state)
+    facts = {key: fields.get(key) for key in ("worker_count", "sampler", "data_source")}
+    for key, text in facts.items():
+        if re.search(r" at 0x[0-9a-f]+>", str(text)):
+            raise Unsupported(
+                f"has a {key} whose repr, {text}, changes at each start, so Grain would refuse the position; "
+                "give its class a __repr__"
+            )
+    return facts
+
+
+def of_pipeline(iterator: Any) -> dict[str, Any]:
+    """Read from Grain's private attributes; one that cannot be seen is None, and is not compared."""
+    stages = list(_stages(iterator, set()))
+    maps = [stage for stage in stages if is_a(stage, "MapDataset")]
+    slices = [stage for stage in maps if type(stage).__name__ == "SliceMapDataset"]
+    found: dict[str, set[Any]] = {
+        "source_lengths": {len(stage) for stage in maps if not stage.parents},
+        "shuffle_seeds": {getattr(stage, "_seed", None) for stage in maps if "Shuffle" in type(stage).__name__},
+        # Above a map dataset's batching, the position counts batches.
+        "batch_sizes": {getattr(stage, "_batch_size", None) for stage in maps},
+        # With worker processes, this is their number.
+        "interleaved_iterators": {getattr(stage, "_cycle_length", None) for stage in stages},
+        # These say which shard it is, and of how many.
+        "slice_starts": {getattr(stage, "_start", None) for stage in slices},
+        "slice_steps": {getattr(stage, "_step", None) for stage in slices},
+    }
+    return {key: sorted(int(n) for n in numbers if n is not None) or None for key, numbers in found.items()}
+
+
+def _stages(stage: Any, seen: set[int]) -> Iterator[Any]:
+    if id(stage) in seen:
+        return
+    seen.add(id(stage))
+    yield stage
+    # Datasets and declared parents only: the other iterators that a stage holds come and go.
+    interleaved = getattr(stage, "_datasets", None)
+    attributes = [*vars(stage).values(), *(interleaved if isinstance(interleaved, list | tuple) else ())]
+    held = [value for value in attributes if is_a(value, "MapDataset", "IterDataset")]
+    for parent in (*getattr(stage, "_parents", ()), *held):
+        yield from _stages(parent, seen)
