@@ -247,3 +247,40 @@ def test_no_orbax_is_needed(path):
         """,
         path,
     )
+
+
+def _range(seed=0):
+    return grain.MapDataset.range(10).shuffle(seed)
+
+
+@pytest.mark.parametrize(
+    ("make", "fact"),
+    [
+        (
+            lambda n: grain.experimental.WindowShuffleIterDataset(_range().to_iter_dataset(), window_size=4, seed=n),
+            "seeds",
+        ),
+        (lambda n: _range().random_map(lambda x, rng: x, seed=n), "seeds"),
+        (lambda n: _range().to_iter_dataset().random_map(lambda x, rng: x, seed=n), "seeds"),
+        (lambda n: grain.MapDataset.mix([_range(n), _range(3 - n)]), "seeds"),
+        (lambda n: grain.MapDataset.mix([_range(), _range()], [1, n]), "mix_weights"),
+        (lambda n: grain.IterDataset.mix([_range().to_iter_dataset() for _ in "ab"], [1, n]), "mix_weights"),
+    ],
+)
+def test_another_seed_or_weight_in_any_stage(path, make, fact):
+    iterator = iter(make(1))
+    next(iterator)
+    assert list(through(path, iterator, iter(make(1)))) == list(iterator)
+    with pytest.raises(midrun.StateMismatch, match=fact):
+        midrun.load(path, iter(make(2)))
+
+
+def test_files_in_another_order_are_not_split_anew(path):
+    def make(seed, count):
+        names = grain.MapDataset.range(4).shuffle(seed)
+        shards = names.map(lambda n: grain.MapDataset.range(n * 8, n * 8 + 8).to_iter_dataset())
+        return elastic(grain.experimental.InterleaveIterDataset(shards, cycle_length=1), 0, count)
+
+    through(path, make(0, 1), make(0, 2))
+    with pytest.raises(midrun.StateMismatch, match="seeds"):
+        midrun.load(path, make(1, 2))

@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader
 
 import midrun
 from midrun._data import seeding
+from midrun._data.fingerprint import fingerprint
 
 
 def wrapped(seed=0, size=7, **options):
@@ -382,3 +383,153 @@ def test_after_an_error_the_same_batch_is_tried_again(kind, monkeypatch):
         patch.setattr(random, "random", lambda: 1 / 0)
         next(iter(loader))
     assert_same([first, *loader], expected)
+
+
+def curriculum(kind):
+    """A loader, and what the loop does to it after each batch and after each pass."""
+    torch.manual_seed(0)
+    subset, listed = data.Subset(Augmented(20), [0, 1, 2, 3]), [3, 2, 1, 0]
+    weighted = data.WeightedRandomSampler(torch.ones(7), 6)
+    loader = {
+        "weights": lambda: DataLoader(Augmented(), 2, sampler=weighted),
+        "list": lambda: DataLoader(Augmented(20), 2, sampler=listed),
+        "subset": lambda: DataLoader(subset, 2, shuffle=True),
+        "batch size": lambda: DataLoader(Augmented(), 2),
+    }[kind]()
+
+    def after(event, epoch):
+        if not isinstance(event, str):
+            weighted.weights[int(event[0, 0]) % 7] *= 0.1
+        elif kind == "batch size":
+            loader.batch_sampler.batch_size += 1
+        else:
+            listed.extend([4 + epoch, 9 + epoch])
+            subset.indices = [*subset.indices, 4 + epoch, 9 + epoch]
+
+    return midrun.resumable(loader), after
+
+
+def trained(loader, after, limit=None):
+    seen = []
+    for event in itertools.islice(events(loader), limit):
+        seen.append(event)
+        after(event, loader.epoch)
+    return seen
+
+
+@pytest.mark.parametrize("kind", ["weights", "list", "subset", "batch size"])
+def test_a_curriculum_over_torchs_own_classes(tmp_path, kind):
+    expected = trained(*curriculum(kind))
+    assert kind != "batch size" or [len(batch) for batch in expected[5:8]] == [3, 3, 1]
+    for stop in range(len(expected)):
+        (loader, after), (fresh, fresh_after) = curriculum(kind), curriculum(kind)
+        trained(loader, after, stop)
+        assert_same(trained(through(tmp_path / str(stop), loader, fresh), fresh_after), expected[stop:])
+
+
+def test_other_weights_are_refused(path):
+    one, other = (wrapped(sampler=data.WeightedRandomSampler([1, n], 5)) for n in (1, 2))
+    with pytest.raises(midrun.StateMismatch, match="chosen_indices"):
+        through(path, one, other)
+
+
+class SharesWithTheLoop(data.IterableDataset):
+    """As a sampler or as a dataset."""
+
+    def __init__(self):
+        self.model, self.generator, self.scores = torch.nn.BatchNorm1d(1), np.random.default_rng(0), np.zeros(7)
+
+    def __iter__(self):
+        yield from self.generator.permutation(7).tolist()
+
+
+class SharesAndCounts(SharesWithTheLoop):
+    def __init__(self):
+        super().__init__()
+        self.order, self.given = random.Random(0), 0
+
+    def __iter__(self):
+        for index in self.order.sample(range(7), 7)[self.given :]:
+            self.given += 1
+            yield index
+        self.given = 0
+
+    def state_dict(self):
+        return {"given": self.given}
+
+    def load_state_dict(self, state):
+        self.given = state["given"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("role", ["sampler", "stream", "stateful stream"])
+def test_a_resume_does_not_rewind_what_the_loop_shares(path, role, workers):
+    def build():
+        torch.manual_seed(0)
+        shared = SharesAndCounts() if role == "stateful stream" else SharesWithTheLoop()
+        source = {"dataset": range(7), "sampler": shared} if role == "sampler" else {"dataset": shared}
+        loader, drawn = midrun.resumable(DataLoader(batch_size=2, num_workers=workers, **source)), []
+
+        def after(event, epoch):
+            shared.model(torch.tensor([[1.0], [2.0]]))
+            shared.scores[epoch] += shared.generator.random()
+            drawn.append([shared.scores.copy(), shared.model.running_mean.clone()])
+
+        return {"model": shared.model, "data": loader}, after, drawn
+
+    (state, after, drawn), (fresh, fresh_after, fresh_drawn) = build(), build()
+    trained(state["data"], after, 2)
+    through(path, state, fresh)
+    assert_same(trained(fresh["data"], fresh_after), trained(state["data"], after))
+    assert_same(fresh_drawn, drawn[2:])
+
+
+def test_a_sampler_that_is_changed_later_in_a_pass_is_refused(tmp_path):
+    sampler = Shuffler(20)
+    loader = wrapped(size=20, sampler=sampler)
+    next(iter(loader))
+    midrun.save(tmp_path / "early", loader)
+    sampler.order.reverse()
+    list(itertools.islice(loader, 5))
+    with pytest.raises(midrun.UnsupportedState, match="only between passes"):
+        midrun.save(tmp_path / "late", loader)
+
+
+class ForwardsState(data.IterableDataset):
+    """With no `set_epoch`, Hugging Face applies a loaded state to every pass."""
+
+    def __init__(self):
+        self.inner = hugging_face()
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+
+def test_a_loaded_state_that_would_outlast_its_pass(path):
+    loader, fresh = (midrun.resumable(DataLoader(ForwardsState(), 2)) for _ in range(2))
+    next(iter(loader))
+    with pytest.warns(UserWarning, match="outlasts its pass"):
+        through(path, loader, fresh)
+    assert_same(list(events(fresh)), list(events(loader)))
+
+
+class SplitsByInitialSeed(data.IterableDataset):
+    def __iter__(self):
+        worker = data.get_worker_info()
+        yield from random.Random(torch.initial_seed() - worker.id).sample(range(20), 20)[worker.id :: 2]
+
+
+def test_workers_can_derive_a_common_order_from_their_seeds():
+    assert sorted(samples for samples in midrun.resumable(DataLoader(SplitsByInitialSeed(), None, num_workers=2))) == [
+        *range(20)
+    ]
+
+
+def test_fingerprints_are_format():
+    assert fingerprint({"a": torch.arange(3), "b": ["x", np.ones(2)]}) == ("ddf7ed5489c75c37", 6.0)

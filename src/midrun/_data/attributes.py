@@ -10,7 +10,7 @@ import itertools
 import operator
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from midrun import _frameworks
+from midrun._data.fingerprint import fingerprint
 from midrun._tree.builtin import refill
 from midrun._tree.nodes import Controls
 
@@ -78,6 +79,9 @@ def _is_holder(obj: Any) -> bool:
     if not hasattr(obj, "__dict__") or inspect.isfunction(obj) or inspect.isclass(obj):
         return False
     if isinstance(obj, torch.Tensor | np.ndarray | io.IOBase):
+        return False
+    # A model is the training loop's, even if a sampler looks at it. Transforms are modules too, with no weights.
+    if isinstance(obj, torch.nn.Module) and next(itertools.chain(obj.parameters(), obj.buffers()), None) is not None:
         return False
     return callable(obj) or any(hasattr(type(obj), name) for name in ("__iter__", "__getitem__", "state_dict"))
 
@@ -148,14 +152,15 @@ def _overwrite(obj: Any, contents: Any) -> None:
 
 
 class Attributes:
-    """Those of an object and its `holders`, as they are when this is made."""
+    """Those of an object and its `holders`, as they are when this is made. With `only`, just the attributes of those
+    names, and `root` is the holders by path."""
 
-    def __init__(self, root: Any, skip: Callable[[Any], bool] = _nothing) -> None:
+    def __init__(self, root: Any, skip: Callable[[Any], bool] = _nothing, only: Collection[str] | None = None) -> None:
+        self._root, self._skip, self._only = root, skip, only
         self._kept = [
-            (path, holder, {name: _Kept(value) for name, value in _vars(holder).items() if not skip(value)})
-            for path, holder in holders(root, skip).items()
+            (path, holder, {name: _Kept(value) for name, value in self._watched(_vars(holder))})
+            for path, holder in (holders(root, skip) if only is None else root).items()
         ]
-        self._root, self._skip = root, skip
         self._drawn = {name: (value, controls.get()) for name, value, controls in self._generators()}
 
     @property
@@ -163,13 +168,17 @@ class Attributes:
         # Asked for each time, since a copy that is sent to a worker has other dicts.
         return [(path, _vars(holder), kept) for path, holder, kept in self._kept]
 
+    def _watched(self, attributes: dict[str, Any]) -> list[tuple[str, Any]]:
+        named = (item for item in attributes.items() if self._only is None or item[0] in self._only)
+        return [(name, value) for name, value in named if not self._skip(value)]
+
     def now(self) -> "Attributes":
-        return Attributes(self._root, self._skip)
+        return Attributes(self._root, self._skip, self._only)
 
     def put_back(self) -> None:
         """Undo everything since, in place."""
         for _, attributes, kept in self._holders:
-            for name in [name for name in attributes.keys() - kept.keys() if not self._skip(attributes[name])]:
+            for name in [name for name, _ in self._watched(attributes) if name not in kept]:
                 del attributes[name]
             attributes.update({name: each.put_back() for name, each in kept.items()})
         finder = _frameworks.generator_finder()
@@ -180,18 +189,22 @@ class Attributes:
         """Every generator, since it may not have been seeded, and the other data that has changed."""
         changes: Changes = {name: {"generator": controls.get()} for name, _, controls in self._generators()}
         for path, attributes, kept in self._holders:
-            for name, value in attributes.items():
-                if not self._skip(value) and (change := _change(kept.get(name), value)):
+            for name, value in self._watched(attributes):
+                if change := _change(kept.get(name), value):
                     changes[path + name] = change
         return changes
 
-    def restore(self, changes: Changes) -> None:
+    def settle(self, changes: Changes) -> None:
+        """`restore`, touching only what differs: an iterator that is under way may hold the rest."""
+        self.restore(changes, differing(changes, self.changes()))
+
+    def restore(self, changes: Changes, among: Collection[str] | None = None) -> None:
         """Make `changes` the only ones, as far as data and generators go."""
         finder = _frameworks.generator_finder()
         for path, attributes, kept in self._holders:
-            for name, value in list(attributes.items()):
+            for name, value in self._watched(attributes):
                 made_since = finder(value) and path + name not in self._drawn
-                if not self._skip(value) and (made_since or _change(kept.get(name), value)):
+                if (among is None or path + name in among) and (made_since or _change(kept.get(name), value)):
                     if name in kept:
                         attributes[name] = kept[name].put_back()
                     else:
@@ -199,15 +212,19 @@ class Attributes:
         by_path = {path: attributes for path, attributes, _ in self._holders}
         for full, change in copy.deepcopy(changes).items():
             path, dot, name = full.rpartition(".")
-            if (held := by_path.get(path + dot)) is not None:
+            if (among is None or full in among) and (held := by_path.get(path + dot)) is not None:
                 held[name] = _changed(held.get(name), change, finder)
 
     def _generators(self) -> Iterator[tuple[str, Any, Controls]]:
         finder = _frameworks.generator_finder()
         for path, attributes, _ in self._holders:
-            for name, value in attributes.items():
+            for name, value in self._watched(attributes):
                 if (controls := finder(value)) and value not in (torch.default_generator, np.random.mtrand._rand):
                     yield path + name, value, controls
+
+
+def differing(a: Changes, b: Changes) -> set[str]:
+    return {name for name in a.keys() | b.keys() if fingerprint(a.get(name)) != fingerprint(b.get(name))}
 
 
 def _change(kept: _Kept | None, value: Any) -> dict[str, Any] | None:

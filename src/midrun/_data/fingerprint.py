@@ -1,6 +1,7 @@
-"""Telling whether two batches are the same, without keeping one."""
+"""Telling whether two batches are the same, without keeping one. Fingerprints are saved, so this is format."""
 
 import math
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,7 +36,7 @@ def fingerprint(batch: Any) -> Fingerprint:
             else:
                 digest.update(array.tobytes())
         elif depth:
-            listed = isinstance(item, list | tuple)
+            listed = isinstance(item, list | tuple | deque)
             parts = item if listed else item.items() if isinstance(item, Mapping) else _attributes(item)
             for part in parts:
                 visit(part, depth - 1)

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
-from midrun._data.attributes import Attributes, Changes, holders, is_data
+from midrun._data.attributes import Attributes, Changes, differing, holders, is_data
 from midrun._data.fingerprint import Fingerprint, alike, fingerprint
-from midrun._data.seeding import Loan, derive, seed_globals
+from midrun._data.seeding import Loan, derive, seed_globals, show_initial_seed
 from midrun._data.workers import Fetcher
 
 # How a lane gets back to its place, as its trial has shown.
-BY_STATE, BY_REPLAY, DESPITE_STATE, NO_WAY = "state", "replay", "replay despite state", "none"
+BY_STATE, BY_REPLAY, DESPITE_STATE, NO_WAY = "state", "replay", "lossy", "none"
 
 _TRIAL_BATCHES = 4
 # Hugging Face's shuffle leaves its buffer out of the state, which a short trial can miss.
@@ -35,6 +35,7 @@ class Start(NamedTuple):
     record: dict[str, Any]
     resumed: bool
     attributes: Changes | None  # as they were at the start of the pass
+    now: Changes | None = None  # and at its place, if the training loop can reach the dataset
 
 
 def new_record() -> dict[str, Any]:
@@ -64,6 +65,7 @@ class Lane(Fetcher):
         if not self._in_worker:
             self._salts = (start.seed,) * 3
         elif not self._salts:
+            _unshare_epochs(self.dataset)
             # Drawn, so that generators which `worker_init_fn` seeds alike in all workers stay alike.
             self._salts = (
                 random.getrandbits(62),
@@ -92,15 +94,32 @@ class Lane(Fetcher):
 
     def _catch_up(self, start: Start) -> "_Reading | None":
         """None if the data is not what it was."""
-        mark, count = start.record["mark"], start.record["count"]
+        mark = start.record["mark"]
         if mark is not None and mark["epoch"] < start.epoch:
             # What a dataset carries into the next pass, it does as the last one ends.
             for _ in self._open(mark["epoch"], mark):
                 pass
             mark = None
-        if start.attributes is not None:
-            self.attributes.restore(start.attributes)
-        reading = self._open(start.epoch, mark)
+        reading = self._read_up_to(start, mark, start.attributes)
+        if reading is None or start.attributes is None or start.now is None or not start.record["count"]:
+            return reading
+        # What is left is the training loop's doing: to the dataset, or to something that they share.
+        if mark is None:
+            self.attributes.settle(start.now)
+        elif foreign := self._untouched(start.attributes, start.now):
+            next(reading, None)  # a generator function changes nothing before this
+            foreign &= self._untouched(start.attributes, start.now)
+            kept = {name: change for name, change in start.attributes.items() if name not in foreign}
+            return self._read_up_to(start, mark, kept | {name: start.now[name] for name in foreign & start.now.keys()})
+        return reading
+
+    def _untouched(self, then: Changes, now: Changes) -> set[str]:
+        return differing(then, now) - differing(then, self.attributes.changes())
+
+    def _read_up_to(self, start: Start, mark: dict[str, Any] | None, attributes: Changes | None) -> "_Reading | None":
+        if attributes is not None:
+            self.attributes.restore(attributes)
+        reading, count = self._open(start.epoch, mark), start.record["count"]
         for batch in itertools.islice(reading, count - reading.count):
             if reading.count == 1 and not alike(fingerprint(batch), start.record["first"]):
                 return None
@@ -115,13 +134,14 @@ class Lane(Fetcher):
 
         def resumes(mark: dict[str, Any]) -> bool:
             before.put_back()
-            rest = prints[mark["count"] :]
             with suppress(Exception):  # some cannot load their own state
-                return list(map(fingerprint, itertools.islice(self._open(epoch, mark), len(rest)))) == rest
+                rest, _ = self._sample(self._open(epoch, mark))
+                return rest == prints[mark["count"] :] and self._next_pass(epoch) == following
             return False
 
         try:
-            prints, marks = self._sample(epoch)
+            prints, marks = self._sample(self._open(epoch))
+            following = self._next_pass(epoch) if marks else None
             lossy = any(type(holder).__name__ in _LOSSY for holder in holders(self.dataset).values())
             exact = not lossy and is_data(marks) and all(map(resumes, marks))
         finally:
@@ -130,9 +150,13 @@ class Lane(Fetcher):
             before.put_back()
         return BY_REPLAY if not marks else BY_STATE if exact else DESPITE_STATE, next(iter(prints), None)
 
-    def _sample(self, epoch: int) -> tuple[list[Fingerprint], list[dict[str, Any]]]:
+    def _next_pass(self, epoch: int) -> Fingerprint | None:
+        """Its first batch. A dataset that is not told the epoch may apply a loaded state to every later pass."""
+        return None if hasattr(self.dataset, "set_epoch") else fingerprint(next(self._open(epoch + 1), None))
+
+    def _sample(self, reading: "_Reading") -> tuple[list[Fingerprint], list[dict[str, Any]]]:
         """The first batches, and the marks between them."""
-        reading, prints, marks = self._open(epoch), [], []
+        prints, marks = [], []
         for batch in reading:
             prints.append(fingerprint(batch))
             if not reading.owners or reading.ended or reading.count == _TRIAL_BATCHES:
@@ -178,7 +202,17 @@ class _Reading:
 
     def _seed(self, place: object) -> None:
         seed_globals(*(derive(salt, self._epoch, place) for salt in self._lane._salts))
+        if self._lane._in_worker:
+            # Workers derive a common order from it.
+            show_initial_seed(get_worker_info().seed)  # type: ignore[union-attr]
 
 
 def _is_stateful(obj: Any) -> bool:
     return callable(getattr(obj, "state_dict", None)) and callable(getattr(obj, "load_state_dict", None))
+
+
+def _unshare_epochs(dataset: Any) -> None:
+    """Hugging Face keeps the epoch in shared memory, where one worker's trial or catching up would change another's."""
+    for holder in holders(dataset).values():
+        if isinstance(epoch := getattr(holder, "_epoch", None), torch.Tensor) and epoch.is_shared():
+            epoch.data = epoch.clone()

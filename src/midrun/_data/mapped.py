@@ -5,11 +5,13 @@ So a resume loads no skipped sample, and gives the same batches with any number 
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 from midrun._data.attributes import held_generators
+from midrun._data.choices import Choices
 from midrun._data.fingerprint import fingerprint
 from midrun._data.orders import Step, order_of
 from midrun._data.seeding import Loan, derive, seed_globals
@@ -22,14 +24,23 @@ class Mapped:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._dataset, self._order = loader.dataset, order_of(loader)
         self.workers = Workers(loader, _Batches(loader))
-        self.state, self.restore = self._order.state, self._order.restore
+        self._choices = Choices(loader, self._order.sampler)
         self.is_sharded = self._order.is_sharded
         self._repeatable = True
 
     def facts(self) -> dict[str, Any]:
-        return {
-            "dataset_length": len(self._dataset) if hasattr(self._dataset, "__len__") else None
-        } | self._order.facts()
+        whole = self._dataset
+        while isinstance(whole, Subset):
+            whole = whole.dataset
+        length = len(whole) if hasattr(whole, "__len__") else None
+        return {"dataset_length": length, "chosen_indices": self._choices.digest} | self._order.facts()
+
+    def state(self) -> dict[str, Any]:
+        return self._order.state() | {"choices": self._choices.state()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._choices.restore(state["choices"])
+        self._order.restore(state)
 
     def check(self, seed: int, epoch: int) -> None:
         self._order.check(seed, epoch)
@@ -43,7 +54,11 @@ class Mapped:
 
     def batches(self, seed: int, epoch: int) -> Iterator[Any]:
         order, ahead = self._order, deque[Step]()
-        steps, on_trial = order.steps(seed, epoch), not epoch and not order.taken
+        on_trial = not epoch and not order.taken
+        if not order.taken:
+            self._choices.begin()
+        with self._choices.as_at_start() if order.taken else nullcontext():
+            steps = order.steps(seed, epoch)
 
         def tasks(taken: int, twice: bool) -> Iterator[tuple[int, Any, bool]]:
             for step in steps:

@@ -38,6 +38,13 @@ def seed_globals(python: int, numpy: int, cpu: int) -> None:
     torch.default_generator.manual_seed(cpu & 0xFFFFFFFF)
 
 
+def show_initial_seed(seed: int) -> None:
+    """Set what `torch.initial_seed()` returns, and nothing else."""
+    state = torch.default_generator.get_state()
+    state.numpy()[:8].view(np.uint64)[0] = seed
+    torch.default_generator.set_state(state)
+
+
 class Loan:
     """Whatever happens to the generators within a `with` block is undone. Seed them first thing in it."""
 

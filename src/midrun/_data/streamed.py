@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from midrun._cluster import job
 from midrun._data import lane
-from midrun._data.attributes import Changes
+from midrun._data.attributes import Changes, differing
 from midrun._data.workers import Workers
 from midrun._errors import POSITION_ADVICE, StateMismatch, warn
 from midrun._tree.walk import Unsupported
@@ -25,14 +25,14 @@ class Streamed:
         self._turn = 0
         self._start: Changes | None = None  # this process's dataset, at the start of a pass that has begun
         self._in_step = True  # whether the datasets stand where the records say
-        self._warned = False
+        self._warned, self._length = False, _length(loader.dataset)
 
     def facts(self) -> dict[str, Any]:
         loader, dataset = self._loader, self._loader.dataset
         split = getattr(dataset, "_distributed", None)  # Hugging Face's `split_dataset_by_node`
         shards = getattr(dataset, "num_shards", None)
         return {
-            "dataset": type(dataset).__qualname__,
+            "dataset_length": self._length,
             "shards": shards if isinstance(shards, int) else None,
             "node": [split.rank, split.world_size] if hasattr(split, "world_size") else None,  # type: ignore[union-attr]
             "batch_size": loader.batch_size or 1,
@@ -42,13 +42,13 @@ class Streamed:
         }
 
     def state(self) -> dict[str, Any]:
-        start = self._attributes.changes() if self._start is None else self._start
-        return {"turn": self._turn, "lanes": [dict(record) for record in self._records], "attributes": start}
+        attributes = {"start": self._start, "now": self._attributes.changes()}
+        return {"turn": self._turn, "lanes": [dict(record) for record in self._records], "attributes": attributes}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._turn, self._records, self._in_step = state["turn"], copy.deepcopy(state["lanes"]), False
-        self._attributes.restore(state["attributes"])
-        self._start = state["attributes"] if any(record["count"] for record in self._records) else None
+        self._attributes.restore(state["attributes"]["now"])
+        self._start = state["attributes"]["start"]
 
     def check(self, seed: int, epoch: int) -> None:
         ways, name = {record["way"] for record in self._records}, type(self._loader.dataset).__name__
@@ -61,19 +61,21 @@ class Streamed:
             self._warned = True
             warn(
                 f"the state_dict of {name} does not bring back the same batches (as with a shuffle buffer that it "
-                "leaves out), or holds more than plain values and arrays. A resume is exact, but reads the pass again "
-                "up to its place."
+                "leaves out), outlasts its pass, or holds more than plain values and arrays. A resume is exact, but "
+                "reads the pass again up to its place."
             )
 
     def batches(self, seed: int, epoch: int) -> Iterator[Any]:
+        now, in_workers = self._attributes.changes(), bool(self.workers.count)
         if self._start is None:
-            self._start = self._attributes.changes()
-        else:
-            self._attributes.restore(self._start)
+            self._start = now
+        self._attributes.settle(self._start)
         records, count, ended = self._records, len(self._records), dict[int, Changes | None]()
         resumed, self._in_step = not self._in_step, False
         starts = [
-            lane.Start(seed, epoch, dict(record), resumed, record["attributes"] if self.workers.count else self._start)
+            lane.Start(
+                seed, epoch, dict(record), resumed, *((record["attributes"],) if in_workers else (self._start, now))
+            )
             for record in records
         ]
 
@@ -84,6 +86,8 @@ class Streamed:
                 yield True
 
         answers = self.workers.run(tasks(self._turn), seed, epoch)
+        if in_workers:  # which have their copies by now
+            self._attributes.restore(now, differing(self._start, now))
         for number, (batch, news) in zip(itertools.cycle(range(count)), answers):
             if "changed" in news:
                 raise StateMismatch(
@@ -100,3 +104,10 @@ class Streamed:
         for number, record in enumerate(records):
             record.update(count=0, first=None, mark=record["mark"] if carried else None, attributes=ended[number])
         self._turn, self._start, self._in_step = 0, None, True
+
+
+def _length(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except (TypeError, NotImplementedError):
+        return None

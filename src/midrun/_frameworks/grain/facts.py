@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from midrun._tree.walk import Unsupported
 
 
@@ -33,8 +35,6 @@ def of_pipeline(iterator: Any) -> dict[str, Any]:
     maps = [stage for stage in stages if is_a(stage, "MapDataset")]
     slices = [stage for stage in maps if type(stage).__name__ == "SliceMapDataset"]
     found: dict[str, set[Any]] = {
-        "source_lengths": {len(stage) for stage in maps if not stage.parents},
-        "shuffle_seeds": {getattr(stage, "_seed", None) for stage in maps if "Shuffle" in type(stage).__name__},
         # Above a map dataset's batching, the position counts batches.
         "batch_sizes": {getattr(stage, "_batch_size", None) for stage in maps},
         # With worker processes, this is their number.
@@ -43,7 +43,25 @@ def of_pipeline(iterator: Any) -> dict[str, Any]:
         "slice_starts": {getattr(stage, "_start", None) for stage in slices},
         "slice_steps": {getattr(stage, "_step", None) for stage in slices},
     }
-    return {key: sorted(int(n) for n in numbers if n is not None) or None for key, numbers in found.items()}
+    in_order: dict[str, list[Any]] = {
+        "source_lengths": [len(stage) for stage in maps if not stage.parents],
+        "seeds": [int(seed) for stage in stages if (seed := _seed(stage)) is not None],
+        "mix_weights": [float(n) for stage in stages for n in _weights(stage)],
+    }
+    facts = {key: sorted(int(n) for n in numbers if n is not None) for key, numbers in found.items()} | in_order
+    return {key: numbers or None for key, numbers in facts.items()}
+
+
+def _weights(stage: Any) -> Any:
+    own = vars(stage)
+    weights = own.get("_proportions") or getattr(own.get("_selection_map"), "_proportions", ())
+    return weights.values() if isinstance(weights, dict) else weights
+
+
+def _seed(stage: Any) -> Any:
+    own = vars(stage)
+    seed = own.get("_global_seed", getattr(own.get("_rng_pool"), "_seed", own.get("_seed")))
+    return seed if isinstance(seed, int | np.integer) else None
 
 
 def _stages(stage: Any, seen: set[int]) -> Iterator[Any]:

@@ -235,6 +235,8 @@ def _reshard(iterator: Any, index: int, count: int, saved: list[Position]) -> Ca
     if any(position.shards is None for position in saved):
         advice = "A stage after the interleave holds elements that another split would lose. Keep the shard count."
         raise Misfit([counts], advice)
+    unsplit = {key: fact for key, fact in facts.of_pipeline(iterator).items() if not key.startswith("slice_")}
+    _compare(saved[0].facts, unsplit)
     ours = {key: state for position in saved for key, state in position.shards.items() if key % count == index}
     if ours.keys() != (now := iterator.get_shard_states()).keys():
         advice = "Only an InterleaveIterDataset over the same files can be split anew. Keep the shard count."
