@@ -5,9 +5,9 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from bench import jobs, memory, report, scale
+from bench import jobs, keras_fit, memory, report, scale
 
-CASES = ["gpt2", "many", "memory", "fsdp2", "jax2", "s3", "scale", "loader"]
+CASES = ["gpt2", "many", "memory", "fsdp2", "jax2", "s3", "scale", "loader", "keras"]
 
 
 def main():
@@ -40,6 +40,8 @@ def main():
                 text = report.scale(scale.simulate(folder / case, 1024, 1000))
             elif case == "loader":
                 text = loader.measure(args.rounds)
+            elif case == "keras":
+                text = keras_fit.measure(folder, args.rounds)
             elif case == "s3":
                 text = report.duel(timing.measure_bucket(folder, args.rounds))
             else:

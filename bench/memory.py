@@ -36,10 +36,22 @@ CASES = {
 
 def _run(case, copies, folder):
     state = workloads.tensors("gpt2", copies)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _mebibytes("VmRSS")
-    CASES[case](folder, state)
-    return sum(tensor.nbytes for tensor in state.values()) >> 20, _mebibytes("VmHWM") - before
+    return sum(tensor.nbytes for tensor in state.values()) >> 20, extra_mib(lambda: CASES[case](folder, state))
+
+
+def extra_mib(work):
+    before = reset_peak()
+    work()
+    return peak() - before
+
+
+def reset_peak():
+    Path("/proc/self/clear_refs").write_text("5")
+    return _mebibytes("VmRSS")
+
+
+def peak():
+    return _mebibytes("VmHWM")
 
 
 def _mebibytes(field):

@@ -7,11 +7,15 @@ from bench import seaweed
 
 # Before JAX starts; child processes inherit it.
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ["HF_HUB_OFFLINE"] = "1"
 # No test may reach a real account.
 for variable in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[variable]
 os.environ.update(seaweed.environment(9))
+
+# These need a process of their own; see test_apart.py.
+collect_ignore = ["apart"]
 
 pytest.register_assert_rewrite("support")
 

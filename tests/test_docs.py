@@ -4,7 +4,7 @@ import inspect
 import re
 
 import pytest
-from support import ROOT, python
+from support import ROOT, python, spelled
 
 import midrun
 
@@ -18,18 +18,17 @@ def test_examples_run(page, tmp_path, monkeypatch):
     assert "midrun:" not in python(SCRIPTS[page]).stderr
 
 
-def spelled(function):
-    signature = inspect.signature(function)
-    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"]
-    return f"`{function.__name__}{inspect.Signature(bare)}`"
-
-
-@pytest.mark.parametrize("module", ["grain"])
+@pytest.mark.parametrize("module", ["grain", "keras", "torchax"])
 def test_the_reference_has_each_frameworks_names(module):
     section = PAGES["reference.md"].split(f"## `midrun.{module}`")[1].split("\n## ")[0]
-    module = getattr(midrun, module)
-    for name in module.__all__:
-        assert spelled(getattr(module, name)) in section
+    # In a process of its own, since importing these changes what a checkpoint holds.
+    code = f"""
+        import sys; sys.path.insert(0, {str(ROOT / "tests")!r})
+        from support import midrun, spelled
+        print(*(spelled(getattr(midrun.{module}, name)) for name in midrun.{module}.__all__), sep="\\n")
+    """
+    for signature in python(code).stdout.splitlines():
+        assert signature in section
 
 
 def test_the_reference_has_every_public_name():

@@ -35,6 +35,6 @@ __all__ = [
 
 def __getattr__(name: str) -> _Any:
     """The modules for one framework are imported on first use."""
-    if name in ("grain",):
+    if name in ("grain", "keras", "torchax"):
         return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,6 +1,6 @@
 """`save`, `load`, `open` and `resumable`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -95,15 +95,19 @@ def load(
     chosen = None if process is None else whole_number(process, "process", 0)
     ours = job.current()
 
-    def attempt() -> Any:
+    def restore(reader: Reader) -> Any:
+        place = _state.Place(ours.rank, ours.size) if chosen is None and ours.size > 1 and reader.per_process else None
+        if into is None:
+            return _state.read_tree(reader, reader.tree, place=place)
+        return _state.restore(reader, into, matching, place)
+
+    return reading(path, step, restore, chosen)
+
+
+def reading(path: PathLike, step: int | None, work: Callable[[Reader], T], process: int | None = None) -> T:
+    def attempt() -> T:
         with _state.collector_paused():
-            reader = _reader(path, step, ours, chosen)
-            place = (
-                _state.Place(ours.rank, ours.size) if chosen is None and ours.size > 1 and reader.per_process else None
-            )
-            if into is None:
-                return _state.read_tree(reader, reader.tree, place=place)
-            return _state.restore(reader, into, matching, place)
+            return work(_reader(path, step, job.current(), process))
 
     # Beside a writer, the newest step may be pruned under us.
     for _ in range(_RETRIES):

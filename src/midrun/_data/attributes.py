@@ -9,16 +9,16 @@ import io
 import itertools
 import operator
 import random
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from midrun import _frameworks
-from midrun._data.fingerprint import fingerprint
+from midrun._data.fingerprint import fingerprint, is_a
 from midrun._tree.builtin import refill
 from midrun._tree.nodes import Controls
 
@@ -41,7 +41,17 @@ def is_data(value: Any) -> bool:
         return all(map(is_data, value))
     if kind is np.ndarray or isinstance(value, np.generic):
         return not value.dtype.hasobject
-    return kind is torch.Tensor or _is_plain(value)
+    return _is_bare_tensor(value) or is_a(value, "jax", "Array") or _is_plain(value)
+
+
+def _is_bare_tensor(value: Any) -> bool:
+    return type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
+
+
+def _is_global(generator: Any) -> bool:
+    return generator is np.random.mtrand._rand or generator is getattr(
+        sys.modules.get("torch"), "default_generator", None
+    )
 
 
 def _is_plain(value: Any) -> bool:
@@ -78,10 +88,10 @@ def _vars(holder: Any) -> dict[str, Any]:
 def _is_holder(obj: Any) -> bool:
     if not hasattr(obj, "__dict__") or inspect.isfunction(obj) or inspect.isclass(obj):
         return False
-    if isinstance(obj, torch.Tensor | np.ndarray | io.IOBase):
+    if isinstance(obj, np.ndarray | io.IOBase) or is_a(obj, "torch", "Tensor") or is_a(obj, "jax", "Array"):
         return False
     # A model is the training loop's, even if a sampler looks at it. Transforms are modules too, with no weights.
-    if isinstance(obj, torch.nn.Module) and next(itertools.chain(obj.parameters(), obj.buffers()), None) is not None:
+    if is_a(obj, "torch.nn", "Module") and next(itertools.chain(obj.parameters(), obj.buffers()), None) is not None:
         return False
     return callable(obj) or any(hasattr(type(obj), name) for name in ("__iter__", "__getitem__", "state_dict"))
 
@@ -89,9 +99,7 @@ def _is_holder(obj: Any) -> bool:
 def held_generators(root: Any) -> list[Controls]:
     values = {id(value): value for holder in holders(root).values() for value in _vars(holder).values()}
     # The global ones are seeded anyway.
-    for shared in (torch.default_generator, np.random.mtrand._rand):
-        values.pop(id(shared), None)
-    return list(filter(None, map(_frameworks.generator_finder(), values.values())))
+    return list(filter(None, map(_frameworks.generator_finder(), itertools.filterfalse(_is_global, values.values()))))
 
 
 class _Kept:
@@ -106,7 +114,7 @@ class _Kept:
             self.contents = dict(obj) if isinstance(obj, dict) else list(obj)
             if depth and len(obj) <= _LONG:
                 self.parts = [_Kept(item, depth - 1) for item in _items(obj) if type(item) not in _SCALARS]
-        elif type(obj) in (np.ndarray, torch.Tensor) and _is_small(obj):
+        elif (type(obj) is np.ndarray or _is_bare_tensor(obj)) and _is_small(obj):
             self.contents = _values(obj).copy()
 
     def is_intact(self) -> bool:
@@ -141,21 +149,23 @@ def _is_small(array: Any) -> bool:
 
 
 def _values(array: Any) -> Any:
-    return array.detach().numpy() if isinstance(array, torch.Tensor) else array
+    return array.detach().numpy() if _is_bare_tensor(array) else array
 
 
 def _overwrite(obj: Any, contents: Any) -> None:
-    if isinstance(obj, np.ndarray | torch.Tensor):
+    if isinstance(obj, np.ndarray) or _is_bare_tensor(obj):
         _values(obj)[...] = _values(contents)
     else:
         refill(obj, contents, True)
 
 
 class Attributes:
-    """Those of an object and its `holders`, as they are when this is made. With `only`, just the attributes of those
-    names, and `root` is the holders by path."""
+    """Those of an object and its `holders`, as they are when this is made. With `only`, just the attributes whose
+    names pass it, and `root` is the holders by path."""
 
-    def __init__(self, root: Any, skip: Callable[[Any], bool] = _nothing, only: Collection[str] | None = None) -> None:
+    def __init__(
+        self, root: Any, skip: Callable[[Any], bool] = _nothing, only: Callable[[str], bool] | None = None
+    ) -> None:
         self._root, self._skip, self._only = root, skip, only
         self._kept = [
             (path, holder, {name: _Kept(value) for name, value in self._watched(_vars(holder))})
@@ -169,7 +179,7 @@ class Attributes:
         return [(path, _vars(holder), kept) for path, holder, kept in self._kept]
 
     def _watched(self, attributes: dict[str, Any]) -> list[tuple[str, Any]]:
-        named = (item for item in attributes.items() if self._only is None or item[0] in self._only)
+        named = (item for item in attributes.items() if self._only is None or self._only(item[0]))
         return [(name, value) for name, value in named if not self._skip(value)]
 
     def now(self) -> "Attributes":
@@ -219,7 +229,7 @@ class Attributes:
         finder = _frameworks.generator_finder()
         for path, attributes, _ in self._holders:
             for name, value in self._watched(attributes):
-                if (controls := finder(value)) and value not in (torch.default_generator, np.random.mtrand._rand):
+                if (controls := finder(value)) and not _is_global(value):
                     yield path + name, value, controls
 
 
@@ -233,13 +243,17 @@ def _change(kept: _Kept | None, value: Any) -> dict[str, Any] | None:
     if kept is not None and (kept.is_intact() if in_place else _same_scalar(value, kept.obj)):
         return None
     listed = kept is not None and type(value) is list and type(kept.obj) is list
+    if type(value) is list and set(map(type, value)) == {int}:
+        return (
+            {"numbers": np.array(value), "in_place": in_place}
+            if len(value) > _LONG
+            else {"value": list(value), "in_place": in_place}
+        )
     if kept and listed and value and all(part.is_intact() for part in kept.parts):
         # A shuffled list is saved as its order, whatever its items are.
         places = {id(item): place for place, item in enumerate(kept.contents)}
         if all(id(item) in places for item in value):
             return {"order": np.array([places[id(item)] for item in value]), "in_place": in_place}
-    if type(value) is list and len(value) > _LONG and set(map(type, value)) == {int}:
-        return {"numbers": np.array(value), "in_place": in_place}
     return {"value": copy.deepcopy(value), "in_place": in_place} if is_data(value) else None
 
 
@@ -264,8 +278,8 @@ def _changed(old: Any, change: dict[str, Any], finder: Callable[[Any], Controls 
 
 def _generator_for(state: Any) -> Any:
     """For an object that makes its generator on first use."""
-    if isinstance(state, torch.Tensor):
-        return torch.Generator()
+    if _is_bare_tensor(state):
+        return sys.modules["torch"].Generator()
     if "bit_generator" not in state:
         return random.Random()
     return (np.random.RandomState if "has_gauss" in state else np.random.Generator)(_BITS[state["bit_generator"]]())

@@ -1,12 +1,12 @@
 """Telling whether two batches are the same, without keeping one. Fingerprints are saved, so this is format."""
 
 import math
+import sys
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 import xxhash
 
 _DEPTH = 12
@@ -14,13 +14,18 @@ _DEPTH = 12
 Fingerprint = tuple[str, float]
 
 
+def is_a(obj: Any, module: str, name: str) -> bool:
+    """Keras's data may come with no torch."""
+    return isinstance(obj, getattr(sys.modules.get(module), name, ()))
+
+
 def fingerprint(batch: Any) -> Fingerprint:
     """A digest of all but the floats, and a weighted sum of those: another machine may round them otherwise."""
     digest, sums = xxhash.xxh3_64(), list[float]()
 
     def visit(item: Any, depth: int) -> None:
-        if isinstance(item, torch.Tensor):
-            if item.layout is not torch.strided or item.is_nested or item.is_quantized:
+        if is_a(item, "torch", "Tensor"):
+            if str(item.layout) != "torch.strided" or item.is_nested or item.is_quantized:
                 return
             item = (item.float() if item.is_floating_point() and item.itemsize < 4 else item).numpy(force=True)
         if isinstance(item, str | bytes | int | None):

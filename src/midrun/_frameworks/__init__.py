@@ -16,8 +16,16 @@ from midrun._tree.nodes import Array, Controls
 from midrun._tree.walk import Handler, Walker
 
 # In order of precedence: the module whose presence wakes an adapter, and the adapter.
-# Grain's is always awake, since the wrappers of its iterators are known by their methods alone.
-_ADAPTERS = [("numpy", "python"), ("torch", "torch"), ("flax.nnx", "nnx"), ("numpy", "grain"), ("jax", "jax")]
+# That of Keras is one that Keras 2 lacks. Grain's is always awake: its iterators' wrappers are known by their methods.
+_ADAPTERS = [
+    ("numpy", "python"),
+    ("keras.src.backend.common.global_state", "keras"),
+    ("torchax", "torchax"),
+    ("torch", "torch"),
+    ("flax.nnx", "nnx"),
+    ("numpy", "grain"),
+    ("jax", "jax"),
+]
 
 
 def walker() -> Walker:
@@ -28,7 +36,7 @@ def walker() -> Walker:
 def blank(saved: ArrayInfo) -> Array:
     """A target in the framework that the array came from, or in NumPy if that is not in use."""
     framework = saved.origin.partition(":")[0]
-    if framework in ("torch", "jax") and framework in sys.modules:
+    if framework in ("torch", "torchax", "jax") and framework in sys.modules:
         array: Array = importlib.import_module(f"{__name__}.{framework}").blank(saved)
         return array
     return host.blank(saved)

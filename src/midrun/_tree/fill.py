@@ -1,6 +1,7 @@
 """The arrays of one load: their checks, the read, and the restored values."""
 
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,8 @@ from midrun._tree.report import Report
 
 # A saved array by its number, or a saved Python number that is bound for a 0-d array.
 Source = int | NDArray[Any]
+
+_SWAP_BYTES = 64 << 20
 
 
 class _Fill:
@@ -42,6 +45,8 @@ class Fills:
         self._checks: list[tuple[Callable[[], bool], str, str, str]] = []
         self._numbers: list[Callable[[], None]] = []
         self._plan = read.ReadPlan(reader)
+        self._swaps: list[_Fill] = []
+        self._device: Any = None
 
     def add(self, name: str, target: Array, source: Source, info: ArrayInfo) -> Build:
         fill = _Fill(name, target, source, info)
@@ -79,9 +84,13 @@ class Fills:
 
     def prepare(self, device: Any, *, verify_first: bool) -> None:
         """Allocate, plan the read, and find what damage can be found before the target changes."""
-        rehearsal = read.ReadPlan(self._reader)
+        rehearsal, later, self._device = read.ReadPlan(self._reader), read.ReadPlan(self._reader), device
         for fill in self._fills:
-            if fill.first is None:
+            if fill.first is None and fill.target.swaps and isinstance(fill.source, int):
+                self._swaps.append(fill)
+                inspectors = [read.Inspector(box=box) for box in fill.target.wanted(device)]
+                (rehearsal if verify_first else later).add(fill.name, fill.source, inspectors, fill.info.dtype)
+            elif fill.first is None:
                 windows = fill.target.open(fill.info, device)
                 if isinstance(fill.source, int):
                     self._plan.add(fill.name, fill.source, windows, fill.target.dtype)
@@ -92,6 +101,7 @@ class Fills:
                 else:
                     self._numbers += [partial(window.put, (), fill.source) for window in windows]
         self._plan.check_files()
+        later.check_files()
         rehearsal.run()
 
     def changes_target(self) -> bool:
@@ -102,9 +112,20 @@ class Fills:
         self._plan.run()
         for put in self._numbers:
             put()
+        for group in _groups(self._swaps):
+            plan = read.ReadPlan(self._reader)
+            for fill in group:
+                assert isinstance(fill.source, int)
+                plan.add(fill.name, fill.source, fill.target.open(fill.info, self._device), fill.target.dtype)
+            plan.run()
+            self._close(group)
 
     def close(self) -> None:
-        for fill in self._fills:
+        swapped = set(self._swaps)
+        self._close([fill for fill in self._fills if fill not in swapped])
+
+    def _close(self, fills: list[_Fill]) -> None:
+        for fill in fills:
             try:
                 fill.value = fill.target.close((fill.first or fill).target)
             except Exception:
@@ -116,6 +137,8 @@ class Fills:
         kinds = dtypes.category(saved), dtypes.category(wanted)
         if not all(kinds) or (kinds[0] == "complex" and kinds[1] != "complex"):
             self._differs(fill, "")
+        elif fill.target.widens(fill.info):
+            pass
         elif self.cast:
             if kinds[1] == "int":
                 self._require(fill, _in_range, f"some saved values are out of the range of {wanted}", "")
@@ -144,6 +167,18 @@ class Fills:
         values = read.read_array(self._reader, fill.name, fill.source)
         first = values[tuple(slice(1 if axis in fill.target.repeats else None) for axis in range(values.ndim))]
         return np.broadcast_to(first, values.shape).tobytes() == values.tobytes()
+
+
+def _groups(fills: list[_Fill]) -> Iterator[list[_Fill]]:
+    group, held = list[_Fill](), 0
+    for fill in fills:
+        size = math.prod(fill.target.shape) * dtypes.itemsize(fill.target.dtype)
+        if group and held + size > _SWAP_BYTES:
+            yield group
+            group, held = [], 0
+        group.append(fill)
+        held += size
+    yield group
 
 
 def _survives(dtype: dtypes.DType, values: NDArray[Any]) -> bool:

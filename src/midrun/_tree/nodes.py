@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from midrun._engine.snapshot import Holding
 from midrun._engine.window import Window
 from midrun._format import names
-from midrun._format.boxes import Shape
+from midrun._format.boxes import Box, Shape
 from midrun._format.manifest import ArrayInfo
 from midrun._format.tree import Branch, Kind
 
@@ -106,6 +106,11 @@ class Array(Node):
         return False
 
     @property
+    def swaps(self) -> bool:
+        """Whether `close` puts new memory in the place of old. Such arrays are restored a few at a time."""
+        return False
+
+    @property
     def repeats(self) -> tuple[int, ...]:
         """The axes along which every position is the same memory."""
         return ()
@@ -126,12 +131,20 @@ class Array(Node):
         """Whether the framework cannot hold `dtype`, and this array's is its stand-in."""
         return False
 
+    def widens(self, saved: ArrayInfo) -> bool:
+        """Whether the saved dtype was a stand-in for this array's."""
+        return False
+
     def like(self, dtype: str, shape: Shape) -> "Array":
         """A new target in the same framework and place."""
         raise NotImplementedError
 
     def open(self, saved: ArrayInfo, device: Any) -> Sequence[Window]:
         """The windows to read into. Changes nothing."""
+        raise NotImplementedError
+
+    def wanted(self, device: Any) -> Sequence[Box | None]:
+        """The boxes that `open` would give, of an array that `swaps`."""
         raise NotImplementedError
 
     def close(self, filled: "Array") -> Any:
@@ -211,6 +224,15 @@ class Generator(Owner):
         seed = leaf.seed()
         self.accept = lambda _: self._reseed(seed)
         return AFRESH
+
+
+def groups(node: Node, name: str = "") -> Iterator[tuple[str, Group]]:
+    while isinstance(node, Owner):
+        node = node.inner
+    if isinstance(node, Group):
+        yield name, node
+        for segment, child in node.children.items():
+            yield from groups(child, names.join(name, segment))
 
 
 def generators(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:

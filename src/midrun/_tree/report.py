@@ -22,6 +22,10 @@ class Report:
         self._hints: list[tuple[str, str]] = []
         self._advice: dict[str, None] = {}
 
+    @property
+    def clean(self) -> bool:
+        return not self._rows
+
     def add(self, name: str, problem: str, advice: str = "") -> None:
         self._rows.append((name, problem))
         self._advice[advice or "Build the target as it was built when it was saved."] = None

@@ -24,6 +24,10 @@ _WEAK = "jax:weak"
 
 
 def array_node(walker: Walker, obj: Any, name: str) -> Node:
+    return jax_array(obj)
+
+
+def jax_array(obj: Any) -> "JaxArray":
     dtype = obj.dtype
     if isinstance(dtype, np.dtype):
         if isinstance(obj, jax.ShapeDtypeStruct):
@@ -116,13 +120,19 @@ class JaxArray(Array):
         self._weak = saved.origin in (_WEAK, "number") if from_jax else getattr(self.obj, "weak_type", False)
         self._weak = self._weak and not self._impl and dtypes.category(self.dtype) != "bool"
         self._place = _placement(self.obj, device)
-        self._buffers: dict[Box | None, NDArray[Any]]
-        if isinstance(self._place, jax.sharding.Sharding) and not self._place.is_fully_replicated:
-            wanted = {_box(i, self.shape) for i in self._place.addressable_devices_indices_map(self.shape).values()}
-            self._buffers = {box: _buffer(boxes.extent(box), self.dtype) for box in wanted}
-        else:
-            self._buffers = {None: _buffer(self.shape, self.dtype)}
+        self._buffers = {
+            box: _buffer(self.shape if box is None else boxes.extent(box), self.dtype)
+            for box in self._boxes(self._place)
+        }
         return [HostWindow(buffer, box) for box, buffer in self._buffers.items()]
+
+    def wanted(self, device: Any) -> Sequence[Box | None]:
+        return self._boxes(_placement(self.obj, device))
+
+    def _boxes(self, place: Any) -> Sequence[Box | None]:
+        if isinstance(place, jax.sharding.Sharding) and not place.is_fully_replicated:
+            return list({_box(i, self.shape) for i in place.addressable_devices_indices_map(self.shape).values()})
+        return [None]
 
     def close(self, filled: Array) -> Any:
         # On the CPU the array takes over these buffers, so they are never used again.

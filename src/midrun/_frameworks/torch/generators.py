@@ -61,4 +61,5 @@ def seed_generators(seeds: dict[str, int]) -> None:
 
 def _accelerator() -> tuple[str, Any]:
     device = torch.accelerator.current_accelerator()
-    return ("", None) if device is None else (device.type, torch.get_device_module(device.type))
+    # torchax poses as one, and has its own adapter.
+    return ("", None) if device is None or device.type == "jax" else (device.type, torch.get_device_module(device.type))

@@ -11,6 +11,7 @@ from torch.nn import Module
 from midrun._errors import warn
 from midrun._format import names
 from midrun._format.tree import Branch
+from midrun._frameworks.torch import jittable
 from midrun._frameworks.torch.tensor import Lazy
 from midrun._tree import builtin
 from midrun._tree.match import Matcher
@@ -22,6 +23,7 @@ _WRAPPERS = {
     "OptimizedModule": "_orig_mod",
     "DistributedDataParallel": "module",
     "DataParallel": "module",
+    "JittableModule": "_model",
 }
 # These hide that attribute from their `state_dict` themselves.
 _HIDDEN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -41,7 +43,15 @@ def module_node(walker: Walker, module: Module, name: str) -> Node:
     wrapped = any(prefix != plain for prefix, plain in renamed.items())
     by_segment, _ = builtin.segments([_plain_key(key, renamed) for key in state] if wrapped else state)
     keys = dict(zip(by_segment, state, strict=True))
-    children = walker.children(module, zip(keys, state.values(), strict=True), name)
+    live = {
+        names.segment(plain + key): tensor
+        for _, plain, member in members
+        if jittable.is_jittable(member)
+        for key, tensor in jittable.live_tensors(member).items()
+    }
+    children = walker.children(
+        module, ((segment, live.get(segment, state[key])) for segment, key in keys.items()), name
+    )
     for segment, child in children.items():
         if not isinstance(child, Array) or isinstance(child, Lazy) or segment.endswith("_extra_state"):
             children[segment] = Owner(child.obj, child, _unchanged, Mode.OPAQUE, in_place=False)
@@ -80,14 +90,24 @@ class _ModuleNode(Group):
         for _, plain, member in self._members:
             for attributes in (member._parameters, member._buffers, vars(member)):
                 for attribute, value in attributes.items():
-                    if isinstance(value, torch.Tensor) and value.is_meta and id(value) not in listed:
+                    if (
+                        isinstance(value, torch.Tensor)
+                        and value.is_meta
+                        and id(value) not in listed
+                        and not jittable.is_torchax(value)
+                    ):
                         matcher.report.left_abstract(names.join(name, names.segment(plain + attribute)))
         build = matcher.by_name(self, saved, name, mode)
 
         def finish() -> Module:
-            state = OrderedDict((self._keys[segment], value) for segment, value in build().items())
+            # torch's loading would take torchax's tensors off their sharding.
+            restored = ((self._keys[segment], value) for segment, value in build().items())
+            state = OrderedDict(item for item in restored if not jittable.is_torchax(item[1]))
+            for _, _, member in self._members:
+                if jittable.is_jittable(member):
+                    jittable.refresh_inner(member)
             # The tensors are filled; `load_state_dict` is slow, and only hooks and extra state need it.
-            if any(_has_own_loading(member) for _, _, member in self._members):
+            if (state or not self._keys) and any(_has_own_loading(member) for _, _, member in self._members):
                 state._metadata = self._metadata  # type: ignore[attr-defined]
                 lenient = {"strict": False} if _takes(module.load_state_dict, "strict") else {}
                 with matcher.report.calling(name):
@@ -122,7 +142,7 @@ def _members(module: Module, prefix: str, plain: str) -> Iterator[tuple[str, str
     yield prefix, plain, module
     if not module._modules:
         return
-    bases = (base for base in type(module).__mro__ if base.__module__.startswith("torch."))
+    bases = (base for base in type(module).__mro__ if base.__module__.startswith(("torch.", "torchax.")))
     inner = next((_WRAPPERS[base.__name__] for base in bases if base.__name__ in _WRAPPERS), None)
     for attribute, child in module._modules.items():
         if child is not None:

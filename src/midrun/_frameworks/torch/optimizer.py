@@ -19,6 +19,7 @@ from midrun._format import dtypes, names, tree, values
 from midrun._format.manifest import ArrayInfo
 from midrun._format.tree import Branch, Saved, Value
 from midrun._frameworks.torch import tensor
+from midrun._frameworks.torch.jittable import is_torchax
 from midrun._tree import builtin, host, nodes
 from midrun._tree.match import Matcher
 from midrun._tree.nodes import Array, Build, Group, Mode, Node, Plain
@@ -186,7 +187,7 @@ class _OptimizerNode(Group):
                 report.add(leaf_name, f"saved in parameter group {group}, now in group {parameter.group}")
             elif not in_state and description != wanted:
                 report.add(leaf_name, f"saved for a parameter {description}, target {parameter.description}")
-            elif not in_state and parameter.value.is_meta:
+            elif not in_state and parameter.value.is_meta and not is_torchax(parameter.value):
                 report.left_abstract(leaf_name)
             pairs[parameter] = saved_name, dtype
         for saved_name in unclaimed:
@@ -213,11 +214,17 @@ class _OptimizerNode(Group):
         old = existing.get(name)
         if old is not None and (old.dtype, old.shape) == (dtype, info.shape) and not old.abstract:
             return old
+        if is_torchax(value) and (info.origin == "torchax" or not counter):
+            from midrun._frameworks.torchax.tensor import JaxTensor
+
+            return JaxTensor(value).like(dtype, info.shape)
         if tensor.is_dtensor(value) and not counter:
             from midrun._frameworks.torch.distributed import beside
 
             return beside(value, dtype, info.shape)  # type: ignore[arg-type]
-        on_host = counter and info.origin == "torch:cpu" and not (group.get("capturable") or group.get("fused"))
+        on_host = (
+            counter and info.origin in ("torch:cpu", "torchax") and not (group.get("capturable") or group.get("fused"))
+        )
         device = "cpu" if on_host else None if value.is_meta else value.device
         return tensor.new(dtype, info.shape, device, value if info.shape == parameter.shape else None)
 
@@ -274,7 +281,7 @@ def _tensors(node: Node, name: str) -> list[tuple[str, Array]]:
     stack = [(node, name, direct)]
     while stack:
         node, name, found = stack.pop()
-        if isinstance(node, tensor.Tensor | tensor.Lazy):
+        if isinstance(node, Array) and isinstance(node.obj, torch.Tensor):
             found.append((name, node))
         elif isinstance(node, nodes.Owner):
             stack.append((node.inner, name, owned))
@@ -284,6 +291,8 @@ def _tensors(node: Node, name: str) -> list[tuple[str, Array]]:
 
 
 def _identity(value: torch.Tensor) -> Hashable:
+    if is_torchax(value):
+        return id(value)
     try:
         return tensor.alias(value)
     except (RuntimeError, ValueError):

@@ -126,6 +126,9 @@ class Tensor(Array):
             raise Unsupported("is on the meta device, and has no values; materialize it first")
         return [TensorWindow(self.obj)]
 
+    def widens(self, saved: ArrayInfo) -> bool:
+        return (saved.origin, saved.dtype, self.dtype) == ("torchax", "int32", "int64")
+
     def like(self, dtype: str, shape: Shape) -> Array:
         device = None if self.obj.is_meta else self.obj.device
         return (

@@ -1,0 +1,337 @@
+"""Keras objects in a state, and `load_model`. Run on each backend."""
+
+import json
+import os
+import re
+import warnings
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+from keras_models import X, Y, on_jax, on_torch, output, small, trained, values
+from support import assert_same, damage, data_bytes, python, through
+
+import midrun
+
+
+@keras.saving.register_keras_serializable()
+class Attends(keras.Model):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.blocks = [layers.MultiHeadAttention(2, 4, dropout=0.1), {"out": layers.Dense(4)}]
+        self.scale = keras.Variable(np.float32(np.random.rand()))
+
+    def build(self, shape):
+        self.blocks[0].build((None, 1, 8), (None, 1, 8))
+        self.blocks[1]["out"].build(shape)
+
+    def call(self, x):
+        return self.blocks[1]["out"](self.blocks[0](x[:, None], x[:, None])[:, 0]) * self.scale
+
+
+def attends():
+    model = Attends()
+    model(X)
+    model.compile("adam", "mse")
+    return model
+
+
+def twins():
+    """Both halves have the path d/kernel, and one layer is used twice."""
+    shared, start = layers.Dense(8), keras.Input((8,))
+    x = start
+    for _ in range(2):
+        inner = keras.Input((8,))
+        x = keras.Model(inner, shared(layers.Dense(8, name="d")(inner)))(x)
+    model = keras.Model(start, layers.Dense(4)(x))
+    model.compile("adam", "mse")
+    return model
+
+
+def test_stored_names(path):
+    small()  # which moves Keras's counters on
+    midrun.save(path, {"model": trained(small(keras.optimizers.SGD(momentum=0.9))), "other": attends()})
+    trainable = ["dense/kernel", "dense/bias", "batch_normalization/gamma", "batch_normalization/beta"]
+    trainable += ["dense_1/kernel", "dense_1/bias"]
+    others = ["batch_normalization/moving_mean", "batch_normalization/moving_variance", "dropout/seed_generator"]
+    denses = ["blocks/1/out", *(f"blocks/0/{name}_dense" for name in ("query", "key", "value", "output"))]
+    assert set(midrun.open(path)) == {
+        *(f"model/weights/{name}" for name in trainable + others),
+        *(f"model/optimizer/slots/{name}/momentum" for name in trainable),
+        *(f"{at}/optimizer/{name}" for at in ("model", "other") for name in ("iteration", "learning_rate", "trains")),
+        *(f"other/weights/{dense}/{name}" for dense in denses for name in ("kernel", "bias")),
+        *("other/weights/scale", "other/weights/blocks/0/dropout_layer/seed_generator", "model/config", "other/config"),
+    }
+
+
+@pytest.mark.parametrize("make", [small, attends, twins])
+def test_into_a_model_that_was_built_later(path, make):
+    model, fresh = trained(make()), make()
+    assert through(path, {"model": model}, {"model": fresh})["model"] is fresh
+    assert_same(values(fresh), values(model))
+    assert_same(output(fresh), output(model))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(
+            lambda name=name: name
+            for name in ["adafactor", "adamw", "ftrl", "lamb", "lion", "muon", "nadam", "rmsprop"]
+        ),
+        lambda: keras.optimizers.Adam(amsgrad=True, use_ema=True, gradient_accumulation_steps=3),
+        lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam()),
+    ],
+)
+def test_every_slot_is_named_after_its_weight(path, make):
+    model, fresh = small(make()), small(make())
+    model.optimizer.build(model.trainable_variables)
+    for number, variable in enumerate(model.optimizer.variables):
+        variable.assign(np.full(variable.shape, number))
+    assert_same(values(through(path, model, fresh)), values(model))
+    arrays = [name for name, leaf in midrun.open(path).items() if getattr(leaf, "shape", ())]
+    assert all("/slots/" in name or name.startswith("weights/") for name in arrays)
+
+
+def test_an_optimizer_by_itself(path):
+    def make():
+        return {"opt": keras.optimizers.Adam(), "net": small(None), "seed": keras.random.SeedGenerator()}
+
+    state, fresh = make(), make()
+    variables = state["net"].layers[0].trainable_variables
+    state["opt"].apply([keras.ops.ones(v.shape) for v in variables], variables)
+    through(path, state, fresh)
+    assert "opt/slots/net/weights/dense/kernel/velocity" in midrun.open(path)
+    assert_same(values(fresh["opt"]), values(state["opt"]))
+    assert_same(*(keras.ops.convert_to_numpy(each["seed"].state) for each in (state, fresh)))
+    with pytest.raises(midrun.StateMismatch, match="is not built.*\n.*optimizer.build"):
+        midrun.load(path, {"opt": keras.optimizers.Adam()})
+
+
+def test_freezing_changes_no_name(path):
+    model, fresh = trained(small()), small(None)
+    fresh.layers[0].trainable = False
+    with pytest.raises(midrun.StateMismatch, match="Compile the model first"):
+        through(path, model, fresh)
+    assert_same(output(midrun.load(path, fresh, allow_unused="optimizer")), output(model))
+
+
+def test_a_change_of_backend(path, tmp_path, monkeypatch):
+    model = trained(small())
+    midrun.save(path, model)
+    monkeypatch.setenv("KERAS_BACKEND", "jax" if os.environ["KERAS_BACKEND"] == "torch" else "torch")
+    code = "import midrun, sys; midrun.save(sys.argv[2], midrun.keras.load_model(sys.argv[1], optimizer=True))"
+    python(code, path, tmp_path / "other")
+    assert_same(values(midrun.load(tmp_path / "other", small())), values(model))
+
+
+def test_a_mismatch_leaves_the_model_as_it_was(path):
+    fresh = small(width=12)
+    before = values(fresh)
+    with pytest.raises(
+        midrun.StateMismatch, match=r"weights/dense/kernel +saved float32\[8, 16\], target float32\[8, 12\]"
+    ):
+        through(path, trained(small()), fresh)
+    assert_same(values(fresh), before)
+    trained(fresh)
+
+
+def test_damage_falls_back_and_leaves_a_usable_model(tmp_path):
+    model = small()
+    with midrun.Checkpointer(tmp_path) as ckpt:
+        ckpt.save(1, trained(model))
+        expected = values(model)
+        ckpt.save(2, trained(model))
+    damage(tmp_path / "step-00000002", "weights/dense_1/kernel")
+    with pytest.warns(UserWarning, match="damaged"):
+        assert_same(values(midrun.Checkpointer(tmp_path).resume(small())[0]), expected)
+
+
+def test_a_shared_layer_is_stored_once(path):
+    model = twins()
+    midrun.save(path, model)
+    assert data_bytes(path) == sum(value.nbytes for value in values(model))
+
+
+def test_an_unbuilt_layer_is_named(path):
+    model = attends()
+    model._tracker.unlock()
+    model.spare = layers.Dense(3)
+    with pytest.raises(midrun.UnsupportedState, match="not built: spare"):
+        midrun.save(path, model)
+    midrun.save(path, attends())
+    with pytest.raises(midrun.UnsupportedState, match="not built: spare"):
+        midrun.keras.load_model(path, model=model)
+
+
+def test_an_adapted_normalization(path):
+    def make():
+        return keras.Sequential([keras.Input((8,)), layers.Normalization()])
+
+    model, fresh = make(), make()
+    model.layers[0].adapt(X + 5)
+    fresh.predict(X, verbose=0)
+    assert_same(through(path, model, fresh).predict(X, verbose=0), model.predict(X, verbose=0))
+
+
+def test_the_global_seed_generator(tmp_path):
+    keras.random.normal((2,))
+    with midrun.Checkpointer(tmp_path) as ckpt:
+        ckpt.save(1, {})
+    expected = keras.ops.convert_to_numpy(keras.random.normal((2,)))
+    midrun.Checkpointer(tmp_path).resume({})
+    assert_same(keras.ops.convert_to_numpy(keras.random.normal((2,))), expected)
+
+
+@on_torch
+def test_a_wrapped_torch_module(path):
+    import torch
+
+    def make():
+        inner = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.BatchNorm1d(4))
+        model = keras.Sequential([keras.Input((8,)), layers.TorchModuleWrapper(inner)])
+        model.compile("adam", "mse")
+        return model, inner
+
+    (model, inner), (fresh, fresh_inner) = make(), make()
+    assert_same(values(through(path, trained(model), fresh)), values(model))
+    assert_same(fresh_inner.state_dict(), inner.state_dict())
+    assert midrun.open(path)["config"] is None  # which would hold a pickle
+    assert "optimizer/slots/torch_module_wrapper/module/0.weight/momentum" in midrun.open(path)
+
+
+def distributed(kind):
+    from keras import distribution
+
+    if kind == "data":
+        return distribution.DataParallel()
+    layouts = distribution.LayoutMap(distribution.DeviceMesh(kind, ["batch", "model"], distribution.list_devices()))
+    layouts[".*dense.*/kernel"] = (None, "model")
+    return distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch")
+
+
+@on_jax
+@pytest.mark.parametrize("way", ["state", "load_model"])
+@pytest.mark.parametrize(("before", "after"), [("data", "data"), ((2, 4), (4, 2)), ("data", (2, 4))])
+def test_into_each_variables_sharding(path, way, before, after):
+    with distributed(before).scope():
+        model = trained(small())
+        midrun.save(path, model)
+        expected = output(model)
+    with distributed(after).scope():
+        fresh = small()
+        fresh.optimizer.build(fresh.trainable_variables)
+        variables = [*fresh.variables, *fresh.optimizer.variables]
+        old = [variable.value for variable in variables]
+        midrun.load(path, fresh) if way == "state" else midrun.keras.load_model(path, model=fresh, optimizer=True)
+        for variable, was in zip(variables, old, strict=True):
+            assert variable.value is not was
+            assert variable.value.sharding == was.sharding
+        kernel = fresh.layers[0].kernel.value
+        assert len(kernel.devices()) == 8
+        assert kernel.sharding.shard_shape(kernel.shape) == (8, 16 if after == "data" else 16 // after[1])
+        assert_same(values(fresh), values(model))
+        np.testing.assert_allclose(output(fresh), expected, atol=1e-5)
+        trained(fresh)
+
+
+def test_a_restore_needs_the_largest_variable_and_little_more(path):
+    code = """
+        import sys, keras, midrun
+        from bench.memory import extra_mib
+        dense = [keras.layers.Dense(2048, kernel_initializer="ones") for _ in range(24)]
+        model = keras.Sequential([keras.Input((2048,)), *dense])
+        model.predict(keras.ops.ones((1, 2048)), verbose=0)
+        midrun.save(sys.argv[1], model)
+        print(extra_mib(lambda: midrun.load(sys.argv[1], model)))
+    """
+    assert float(python(code, path).stdout) <= 16 + 128  # of 384 MiB
+
+
+@pytest.mark.parametrize("make", [small, attends])
+def test_load_model_rebuilds_it(path, make):
+    model = trained(make())
+    midrun.save(path, {"deep": [model], "step": 3})
+    loaded = midrun.keras.load_model(path)
+    assert not loaded.compiled
+    assert_same(values(loaded), values(model)[: len(model.variables)])
+    assert_same(output(loaded), output(model))
+    assert json.dumps(loaded.get_config()) == json.dumps(model.get_config())
+    stored = re.sub(r', "shared_object_id": \d+', "", json.dumps(midrun.keras.load_config(path)))
+    assert stored == json.dumps(keras.saving.serialize_keras_object(model))
+    assert_same(values(midrun.keras.load_model(path, optimizer=True)), values(model))
+    assert int(midrun.keras.load_model(path, compile=True).optimizer.iterations) == 0
+
+
+def decaying():
+    return small(keras.optimizers.Adam(keras.optimizers.schedules.PolynomialDecay(0.1, 100, 0.01)))
+
+
+@pytest.mark.parametrize(
+    ("switches", "expected"),
+    [
+        ({"optimizer": True}, (100, 0.01, 2)),
+        ({"initial_epoch": True}, (0, 0.1, 2)),
+        ({"optimizer": True, "initial_epoch": False}, (100, 0.01, None)),
+        ({"optimizer": True, "iterations": False}, (0, 0.1, 2)),
+        ({}, (0, 0.1, None)),
+    ],
+)
+def test_the_switches_of_load_model(tmp_path, switches, expected):
+    model = decaying()
+    model.optimizer.iterations.assign(98)
+    model.fit(X, Y, 40, epochs=2, verbose=0, callbacks=[midrun.keras.Checkpoint(tmp_path)])
+    loaded = midrun.keras.load_model(tmp_path, model=decaying(), **switches)
+    optimizer = loaded.optimizer
+    assert (int(optimizer.iterations), round(float(optimizer.learning_rate), 4), loaded._initial_epoch) == expected
+    assert_same(output(loaded), output(model))
+    if switches == {"optimizer": True}:
+        assert [loaded.fit(X, Y, 40, epochs=3, verbose=0).epoch for _ in range(2)] == [[2], [0, 1, 2]]
+
+
+@pytest.mark.parametrize("load", [midrun.keras.load_model, midrun.keras.load_config])
+def test_which_step_and_which_model(tmp_path, load):
+    with pytest.raises(FileNotFoundError):
+        load(tmp_path)
+    with midrun.Checkpointer(tmp_path) as ckpt:
+        ckpt.save(1, {"a": small(width=5)})
+        ckpt.wait()
+        load(tmp_path)
+        ckpt.save(2, {"a": small(width=6), "b": small(width=7)})
+    with pytest.raises(midrun.CheckpointNotFound, match="1, 2"):
+        load(tmp_path, step=3)
+    with pytest.raises(midrun.StateMismatch, match=r"name=, one of \['a', 'b'\]"):
+        load(tmp_path)
+    for options, width in [({"step": 1}, 5), ({"name": "b"}, 7)]:
+        loaded = load(tmp_path, **options)
+        assert (loaded["config"] if isinstance(loaded, dict) else loaded.get_config())["layers"][1]["config"][
+            "units"
+        ] == width
+
+
+def test_what_load_model_refuses(path):
+    midrun.save(path, twins())
+    with pytest.raises(midrun.StateMismatch, match="rebuilds apart"):
+        midrun.keras.load_model(path)
+    midrun.save(path, small(None), overwrite=True)
+    with pytest.raises(ValueError, match="Compile it"):
+        midrun.keras.load_model(path, optimizer=True)
+    with warnings.catch_warnings(action="ignore"):
+        midrun.save(
+            path, keras.Sequential([keras.Input((8,)), layers.Lambda(lambda x: x), layers.Dense(2)]), overwrite=True
+        )
+    with pytest.raises(midrun.StateMismatch, match="without a config"):
+        midrun.keras.load_model(path)
+
+
+def test_a_config_is_read_in_safe_mode(path, monkeypatch):
+    from midrun._frameworks.keras import model as adapter
+
+    model = keras.Sequential([keras.Input((8,)), layers.Lambda(lambda x: x), layers.Dense(2)])
+    with warnings.catch_warnings(action="ignore"):
+        text = json.dumps(keras.saving.serialize_keras_object(model))
+    monkeypatch.setattr(adapter, "_config", lambda _: text)
+    midrun.save(path, model)
+    with pytest.raises((ValueError, TypeError), match="safe_mode"):
+        midrun.keras.load_model(path)

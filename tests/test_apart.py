@@ -1,0 +1,25 @@
+"""The tests in apart/. Keras picks its backend once for each process, and torchax changes torch for good."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from support import ROOT
+
+
+def run(file, python=sys.executable, **environment):
+    arguments = [python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", ROOT / "tests/apart" / file]
+    result = subprocess.run(arguments, capture_output=True, text=True, timeout=900, env=os.environ | environment)
+    assert result.returncode == 0, result.stdout[-20000:] + result.stderr[-5000:]
+
+
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+@pytest.mark.parametrize("file", ["keras_state.py", "keras_fit.py"])
+def test_keras(file, backend, tmp_path):
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    run(file, KERAS_BACKEND=backend, **cache)
+
+
+def test_torchax():
+    run("torchax_state.py")
