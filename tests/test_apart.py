@@ -23,3 +23,13 @@ def test_keras(file, backend, tmp_path):
 
 def test_torchax():
     run("torchax_state.py")
+
+
+def test_xla(tmp_path):
+    python = ROOT / ".venv/xla/bin/python"
+    if not python.exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs PyTorch/XLA: run `make xla`")
+    # The first two keep it from asking a metadata address. The flags let the barrier show in the optimized program.
+    flags = f"--xla_dump_to={tmp_path} --xla_disable_hlo_passes=cse_barrier_expander"
+    environment = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "XLA_FLAGS": flags, "HLO": str(tmp_path)}
+    run("torch_xla_run.py", python, PYTEST_ADDOPTS="--noconftest", **environment)

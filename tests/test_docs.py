@@ -18,7 +18,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     assert "midrun:" not in python(SCRIPTS[page]).stderr
 
 
-@pytest.mark.parametrize("module", ["grain", "keras", "torchax"])
+@pytest.mark.parametrize("module", ["grain", "keras", "torch", "torchax"])
 def test_the_reference_has_each_frameworks_names(module):
     section = PAGES["reference.md"].split(f"## `midrun.{module}`")[1].split("\n## ")[0]
     # In a process of its own, since importing these changes what a checkpoint holds.

@@ -74,6 +74,7 @@ def run(script, count, folder, *scenarios, passes=True, options=(), torchrun=Fal
                 "a_sharded_model_on_meta",
                 "hidden_gradients_are_pointed_out",
                 "what_is_refused",
+                "recompute_changes_nothing",
                 "reads_only_its_own_blocks",
             ],
         ),

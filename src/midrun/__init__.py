@@ -1,4 +1,4 @@
-"""Exact, verified checkpoints for PyTorch and JAX training."""
+"""Exact, verified checkpoints and exact activation recompute, for PyTorch, JAX and Keras training."""
 
 import importlib as _importlib
 from typing import Any as _Any
@@ -10,9 +10,11 @@ from midrun._errors import (
     CheckpointNotFound,
     CorruptCheckpoint,
     Preempted,
+    RecomputeMismatch,
     StateMismatch,
     UnsupportedState,
 )
+from midrun._recompute.api import is_recomputing, recompute, recomputed
 from midrun._run.checkpointer import Checkpointer
 from midrun._tree.registry import register
 
@@ -23,10 +25,14 @@ __all__ = [
     "Checkpointer",
     "CorruptCheckpoint",
     "Preempted",
+    "RecomputeMismatch",
     "StateMismatch",
     "UnsupportedState",
+    "is_recomputing",
     "load",
     "open",
+    "recompute",
+    "recomputed",
     "register",
     "resumable",
     "save",
@@ -35,6 +41,6 @@ __all__ = [
 
 def __getattr__(name: str) -> _Any:
     """The modules for one framework are imported on first use."""
-    if name in ("grain", "keras", "torchax"):
+    if name in ("grain", "keras", "torch", "torchax"):
         return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

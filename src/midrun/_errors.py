@@ -38,6 +38,12 @@ class UnsupportedState(CheckpointError):
     __module__ = "midrun"
 
 
+class RecomputeMismatch(RuntimeError):
+    """A region cannot be computed again as it was in forward."""
+
+    __module__ = "midrun"
+
+
 class Preempted(SystemExit):
     """The job was told to stop, and `step` is saved. Uncaught, it ends the process with 128 plus the signal."""
 

@@ -33,7 +33,9 @@ def fit(model: Any, /, *args: Any, checkpoint: Checkpoint | PathLike, **kwargs: 
     given["callbacks"] = [*(other for other in others if other is not callback), callback]
     if hasattr(type(given.get("x")), "_midrun_node"):
         given["x"] = given["x"]._loader  # from `resumable`, which Keras does not know
-    callback._data = Data(_watch(args[0] if args else kwargs.get("x")), _watch(given.get("validation_data")))
+    validation = given.get("validation_data")
+    lasting = getattr(validation, "persistent_workers", False)
+    callback._data = Data(_watch(args[0] if args else kwargs.get("x")), _watch(validation), lasting)
     try:
         return model.fit(*call.args, **call.kwargs)
     finally:

@@ -15,6 +15,7 @@ from torch.utils._mode_utils import no_dispatch
 
 from midrun._format import dtypes
 from midrun._frameworks.torch import jittable
+from midrun._frameworks.torch.module import members
 from midrun._frameworks.torch.tensor import DTYPES
 
 __all__ = ["JittableModule", "cpu_state_dict", "load_state_dict"]
@@ -37,17 +38,21 @@ def load_state_dict(
 
     With `assign`, tensors take the given dtypes, and those on `meta` become torchax tensors.
     """
-    state = _state(module)
-    prefixed = jittable.is_jittable(module) and any(key.startswith(_INNER) and key not in state for key in state_dict)
-    prefix = _INNER if prefixed else ""
-    given = {key.removeprefix(prefix): value for key, value in state_dict.items()}
+    state, wrappers = _state(module), _wrappers(module)
+    spelled = {_plain(key, wrappers): key for key in state_dict}
+    prefix = _INNER if "" in wrappers and any(key != plain for plain, key in spelled.items()) else ""
     keys = _IncompatibleKeys(
-        [prefix + key for key in state if key not in given],
-        [key for key in state_dict if key.removeprefix(prefix) not in state],
+        [prefix + key for key in state if key not in spelled],
+        [key for plain, key in spelled.items() if plain not in state],
     )
-    given = {key: value for key, value in given.items() if key in state}
+    given = {plain: state_dict[key] for plain, key in spelled.items() if plain in state}
     tensors = {key: value for key, value in given.items() if not key.endswith("_extra_state")}
     problems = [f"{key}: {why}" for key, value in tensors.items() if (why := _objection(state[key], value, assign))]
+    first: dict[int, str] = {}
+    for key, value in () if problems else tensors.items():
+        tied = first.setdefault(id(state[key]), key)
+        if value is not tensors[tied] and _to_numpy(value).tobytes() != _to_numpy(tensors[tied]).tobytes():
+            problems.append(f"{key}: is tied to {tied} in the module, and the given values differ")
     if strict:
         problems += [
             f"{kind} keys: {', '.join(found)}"
@@ -64,17 +69,13 @@ def load_state_dict(
             _replace(module, key, placed[id(state[key])])
     for key in given.keys() - tensors.keys():
         _inner(module).get_submodule(key.rpartition(".")[0]).set_extra_state(given[key])
-    if jittable.is_jittable(module):
-        jittable.refresh_inner(module)
+    for wrapper in wrappers.values():
+        jittable.refresh_inner(wrapper)
     return keys
 
 
 class JittableModule(torchax.interop.JittableModule):  # type: ignore[misc]
     """torchax's, with state dicts that hold the weights in use, under the unwrapped model's keys."""
-
-    def __init__(self, m: torch.nn.Module, extra_jit_args: Any = None, dedup_parameters: bool = True) -> None:
-        # With the class named, since `__class__` is the inner module's.
-        torchax.interop.JittableModule.__init__(self, m, extra_jit_args, dedup_parameters)
 
     def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         destination = OrderedDict() if destination is None else destination
@@ -112,14 +113,20 @@ def _inner(module: Any) -> Any:
     return module._model if jittable.is_jittable(module) else module
 
 
+def _wrappers(module: torch.nn.Module) -> dict[str, Any]:
+    """By the prefix of their keys in the plain model."""
+    return {plain: member for _, plain, member in members(module) if jittable.is_jittable(member)}
+
+
+def _plain(key: str, wrappers: dict[str, Any]) -> str:
+    return next((at + key.removeprefix(at + _INNER) for at in wrappers if key.startswith(at + _INNER)), key)
+
+
 def _state(module: torch.nn.Module) -> dict[str, Any]:
     """The inner module's keys say what is persistent."""
-    state, live = _inner(module).state_dict(keep_vars=True), dict[str, Any]()
-    for name, member in module.named_modules():
-        if jittable.is_jittable(member):
-            prefix = "" if member is module else f"{name.removeprefix(_INNER)}."
-            for key, tensor in jittable.live_tensors(member).items():
-                live |= dict.fromkeys((prefix + key, prefix + _INNER + key), tensor)
+    wrappers = _wrappers(module)
+    live = {at + key: tensor for at, each in wrappers.items() for key, tensor in jittable.live_tensors(each).items()}
+    state = {_plain(key, wrappers): value for key, value in _inner(module).state_dict(keep_vars=True).items()}
     return {key: live.get(key, value) for key, value in state.items()}
 
 
@@ -162,15 +169,11 @@ def _load(target: Any, value: Any, assign: bool) -> Any:
         with torch.no_grad():
             return target.copy_(_on_cpu(value))
     source = value.jax() if hasattr(value, "jax") else _to_numpy(value)
+    old = target.jax() if jittable.is_torchax(target) else None
+    source = source if assign or old is None else source.astype(old.dtype)
     # A buffer of its own, since a training step may donate it.
-    if not jittable.is_torchax(target):
-        tensor = torchax.interop.torch_view(jax.device_put(source, may_alias=False))
-        return torch.nn.Parameter(tensor, target.requires_grad) if isinstance(target, torch.nn.Parameter) else tensor
-    old = target.jax()
-    array = jax.device_put(
-        source if assign else source.astype(old.dtype), old.sharding if old.committed else None, may_alias=False
-    )
-    if array.dtype == old.dtype:
+    array = jax.device_put(source, old.sharding if old is not None and old.committed else None, may_alias=False)
+    if old is not None and array.dtype == old.dtype:
         return target.apply_jax_(lambda _: array)
     tensor = torchax.interop.torch_view(array)
     return torch.nn.Parameter(tensor, target.requires_grad) if isinstance(target, torch.nn.Parameter) else tensor
@@ -178,8 +181,9 @@ def _load(target: Any, value: Any, assign: bool) -> Any:
 
 def _replace(module: Any, key: str, tensor: Any) -> None:
     path, _, name = key.rpartition(".")
-    owner = _inner(module).get_submodule(path)
+    owner = _inner(_inner(module).get_submodule(path))
     (owner._parameters if name in owner._parameters else owner._buffers)[name] = tensor
-    for view in (module.params, module.buffers) if jittable.is_jittable(module) else ():
-        if key in view:
-            view[key] = tensor
+    for at, wrapper in _wrappers(module).items():
+        for view in (wrapper.params, wrapper.buffers):
+            if key.startswith(at) and key.removeprefix(at) in view:
+                view[key.removeprefix(at)] = tensor

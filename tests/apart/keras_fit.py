@@ -301,3 +301,83 @@ def test_no_state_sync_on_steps_that_do_not_save(tmp_path, monkeypatch):
 def test_under_data_parallel(tmp_path):
     with keras.distribution.DataParallel().scope(), warnings.catch_warnings(action="error", category=RuntimeWarning):
         assert_resumes(tmp_path, lambda: ARRAYS | {"batch_size": 8}, [{"batch": 7}], unit="step")
+
+
+class Averages(keras.callbacks.Callback):
+    def __init__(self):
+        self.teacher, self.total, self.seen = small(None), [keras.Variable(0.0)], keras.metrics.Sum()
+
+    def on_epoch_end(self, epoch, logs):
+        pairs = zip(self.teacher.get_weights(), self.model.get_weights(), strict=True)
+        self.teacher.set_weights([(old + new) / 2 for old, new in pairs])
+        self.total[0].assign_add(float(self.teacher.get_weights()[0].sum()))
+        logs["total"] = float(self.total[0].numpy()) + float(self.seen(1.0))
+        self.model.stop_training = epoch == 2
+
+
+def test_what_a_callback_holds_and_a_stop_of_its_own(tmp_path):
+    options = {"callbacks": lambda: [Averages()], "epochs": 9}
+    expected = assert_resumes(tmp_path, DATA["arrays"], [{"batch": 9}], **options)
+    assert_same(run(tmp_path / "broken", DATA["arrays"], **options), expected)
+    assert expected[2] == [0, 1, 2]
+    assert_same(values(midrun.keras.load_model(tmp_path / "broken", optimizer=True)), expected[0])
+
+
+def test_a_counter_in_an_eager_model(tmp_path):
+    class WarmsUp(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.calls = 0
+
+        def call(self, x, training=False):
+            self.calls += bool(training)
+            return x * (self.calls / 10)
+
+    def make():
+        model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(4), WarmsUp()])
+        model.compile("sgd", "mse", run_eagerly=True)
+        return model
+
+    assert_resumes(tmp_path, DATA["arrays"], [{"batch": 2}], make=make, unit="step", epochs=1)
+
+
+def test_stored_names_and_metrics_in_another_order(tmp_path):
+    def with_metrics(*metrics):
+        def make():
+            model = small(None)
+            model.compile("sgd", "mse", metrics=list(metrics))
+            return model
+
+        return {"make": make, "unit": "step", "epochs": 1}
+
+    expected = run(tmp_path / "unbroken", DATA["arrays"], **with_metrics("mae", "mse"))
+    run(tmp_path / "run", DATA["arrays"], kill={"batch": 2}, **with_metrics("mae", "mse"))
+    assert {
+        name for name in midrun.open(tmp_path / "run") if not name.startswith(("model/", "@", "callbacks/killer"))
+    } == {
+        *("unit", "layers", "held", "callbacks/history", "data/read_by"),
+        *(f"progress/{name}" for name in ("epoch", "batch", "logs", "stopped")),
+        *(f"metrics/{metric}%2F{part}" for metric in ("loss", "mae", "mse") for part in ("total", "count")),
+        *(f"data/source/{name}" for name in ("samples", "batch_size", "shuffle", "shards")),
+        *(f"data/source/place/{name}" for name in ("epoch", "begun", "taken")),
+    }
+    assert run(tmp_path / "run", DATA["arrays"], **with_metrics("mse", "mae"))[1] == expected[1]
+
+
+def test_a_shuffled_dataframe_warns(tmp_path):
+    import pandas
+
+    class Frames(Batches):
+        def on_epoch_end(self):
+            self.frame = self.frame.sample(frac=1)
+
+    dataset = Frames()
+    dataset.frame = pandas.DataFrame(X)
+    with pytest.warns(UserWarning, match="new frame, of a type that cannot be saved"):
+        run(tmp_path, lambda: {"x": dataset}, epochs=1)
+
+
+def test_a_longer_run_takes_the_marker_back(tmp_path):
+    run(tmp_path / "run", DATA["arrays"], epochs=1, marker=tmp_path / "done")
+    run(tmp_path / "run", DATA["arrays"], kill={"batch": 1}, marker=tmp_path / "done")
+    assert not (tmp_path / "done").exists()

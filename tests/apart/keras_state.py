@@ -1,8 +1,10 @@
 """Keras objects in a state, and `load_model`. Run on each backend."""
 
+import contextlib
 import json
 import os
 import re
+import sys
 import warnings
 
 import keras
@@ -167,12 +169,16 @@ def test_an_unbuilt_layer_is_named(path):
 
 def test_an_adapted_normalization(path):
     def make():
-        return keras.Sequential([keras.Input((8,)), layers.Normalization()])
+        return keras.Sequential([keras.Input((8,)), layers.Normalization(), layers.Dense(4)])
 
     model, fresh = make(), make()
     model.layers[0].adapt(X + 5)
-    fresh.predict(X, verbose=0)
+    for each in (model, fresh):
+        each.predict(X, verbose=0)
+        each.compile("sgd", "mse")
+        each.train_on_batch(X, Y)
     assert_same(through(path, model, fresh).predict(X, verbose=0), model.predict(X, verbose=0))
+    assert_same(values(trained(fresh)), values(trained(model)))
 
 
 def test_the_global_seed_generator(tmp_path):
@@ -335,3 +341,143 @@ def test_a_config_is_read_in_safe_mode(path, monkeypatch):
     midrun.save(path, model)
     with pytest.raises((ValueError, TypeError), match="safe_mode"):
         midrun.keras.load_model(path)
+
+
+def test_heads_in_another_order(path):
+    def make(order):
+        start = keras.Input((8,))
+        return keras.Model(start, [layers.Dense(4)(start) for _ in range(2)][::order])
+
+    model = make(1)
+    assert_same(*(keras.ops.convert_to_numpy(each) for each in (through(path, model, make(-1))(X)[1], model(X)[0])))
+
+
+def test_the_optimizer_of_an_inner_model(path):
+    def make():
+        inner = small()
+        return keras.Sequential([keras.Input((8,)), inner]), inner
+
+    (model, inner), (fresh, fresh_inner) = make(), make()
+    trained(inner)
+    through(path, model, fresh)
+    assert_same(values(fresh_inner), values(inner))
+
+
+def test_bare_variables_and_metrics(path):
+    def make(order):
+        state = {"v": [keras.Variable(1.0), keras.Variable(1.0)], "opt": keras.optimizers.SGD(momentum=0.5)}
+        state["opt"].build(state["v"][::order])
+        return state | {"mean": keras.metrics.Mean()}
+
+    state, fresh = make(1), make(-1)
+    state["opt"].apply([keras.ops.convert_to_tensor(n) for n in (1.0, 2.0)], state["v"])
+    state["mean"](3.0)
+    through(path, state, fresh)
+    assert [float(slot) for slot in fresh["opt"].momentums] == [float(slot) for slot in state["opt"].momentums[::-1]]
+    assert float(fresh["mean"].result()) == 3
+
+
+def test_loss_scaling_renames_no_slot(path):
+    model = trained(small())
+    scaled = through(
+        path,
+        model,
+        small(keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam())),
+        allow_missing="optimizer/loss_scale",
+    )
+    assert_same(values(scaled.optimizer.inner_optimizer), values(model.optimizer))
+
+
+@on_torch
+def test_a_torch_buffer_on_a_layer(path):
+    import torch
+
+    def make():
+        model = small(None)
+        model.layers[0].register_buffer("seen", torch.rand(3))
+        return model
+
+    model = make()
+    assert_same(through(path, model, make()).layers[0].seen, model.layers[0].seen)
+
+
+class Inner(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.parts = [layers.Dense(8, activity_regularizer="l2"), layers.BatchNormalization(), layers.Dropout(0.3)]
+        self.parts += [layers.Dropout(0.2, seed=1), layers.Dense(8, "tanh")]
+
+    def call(self, x):
+        RUNS.append(midrun.is_recomputing())
+        for part in self.parts:
+            x = part(x)
+        return x
+
+
+class Outer(keras.Model):
+    def __init__(self, way):
+        super().__init__()
+        self.inner, self.head, self.way = Inner(), layers.Dense(4), way
+
+    def call(self, x):
+        return self.head(self.way(self.inner, self.way(self.inner, x)))
+
+
+RUNS = []
+
+
+def functional(wrap):
+    start, inner = keras.Input((8,)), wrap(Inner())
+    return keras.Model(start, layers.Dense(4)(inner(inner(start))))
+
+
+@pytest.mark.parametrize(("form", "policy"), [("subclass", "mixed_bfloat16"), ("functional", "float32")])
+def test_recompute_trains_the_same(form, policy):
+    def run(recomputes):
+        keras.utils.set_random_seed(0)
+        if form == "subclass":
+            model = Outer(midrun.recompute if recomputes else lambda layer, x: layer(x))
+        else:
+            model = functional(midrun.recomputed if recomputes else lambda layer: layer)
+        model.compile("sgd", "mse")
+        RUNS.clear()
+        return model.fit(X, Y, 20, epochs=2, verbose=0).history, values(model), output(model).astype("float32")
+
+    keras.config.set_dtype_policy(policy)
+    try:
+        if keras.backend.backend() == "jax":
+            # XLA fuses a program with a barrier otherwise, and so rounds otherwise.
+            for ours, plain in zip(run(True)[1], run(False)[1], strict=True) if policy == "float32" else ():
+                np.testing.assert_allclose(ours, plain, atol=1e-6)
+        with sys.modules["jax"].disable_jit() if keras.backend.backend() == "jax" else contextlib.nullcontext():
+            expected = run(False)
+            assert_same(run(True), expected)
+    finally:
+        keras.config.set_dtype_policy("float32")
+    assert any(RUNS) == (keras.backend.backend() == "torch")
+
+
+@on_jax
+def test_recompute_under_jit_keeps_less_and_passes_masks_on():
+    import jax
+    from jax._src.ad_checkpoint import saved_residuals
+    from keras.src.backend.common.masking import get_keras_mask
+
+    def kept(model):
+        def loss(weights):
+            return model.stateless_call(weights, model.non_trainable_variables, X, training=True)[0].sum()
+
+        weights = [variable.value for variable in model.trainable_variables]
+        jax.jit(jax.grad(loss))(weights)
+        return sum(shape.size for shape, _ in saved_residuals(loss, weights) if shape.shape[:1] == (40,))
+
+    assert kept(functional(midrun.recomputed)) <= 3 * X.size < kept(functional(lambda layer: layer)) / 3
+    embedding, tokens = layers.Embedding(5, 2, mask_zero=True), np.array([[1, 0]])
+    embedding(tokens)
+    mask = jax.jit(lambda tokens: get_keras_mask(midrun.recompute(embedding, tokens)))(tokens)
+    assert mask.tolist() == [[True, False]]
+
+
+def test_recompute_of_symbolic_inputs_is_refused():
+    with pytest.raises(TypeError, match=r"recomputed\(layer\)"):
+        midrun.recompute(layers.Dense(2), keras.Input((8,)))

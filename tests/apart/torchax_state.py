@@ -113,9 +113,8 @@ def test_after_a_step_that_donated_its_inputs(path):
     fresh = through(path, {"parent": nn.ModuleList([module])}, {"parent": nn.ModuleList([build()])})["parent"][0]
     assert_same(output(fresh), output(module))
     assert "parent/0.a.weight" in midrun.open(path)
-    assert_same(
-        output(midrun.load(path, {"parent": nn.ModuleList([module])})["parent"][0]._model), output(fresh._model)
-    )
+    midrun.load(path, {"parent": nn.ModuleList([module])})
+    assert_same(output(module._model), output(fresh._model))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -245,3 +244,89 @@ def test_the_subclass_with_code_that_only_knows_torch():
     assert nn.ModuleList([fresh]).load_state_dict(nn.ModuleList([module]).state_dict()) == ([], [])
     assert_close(output(fresh), output(module))
     assert_sharded(fresh, 1)
+
+
+def test_the_first_weights_kept_as_a_reference(path):
+    def make():
+        module = build()
+        reference = module.params
+        step(module)
+        return {"model": module, "reference": reference}
+
+    state, fresh = make(), make()
+    through(path, state, fresh)
+    assert_same(*(np.asarray(each["reference"]["a.weight"].jax()) for each in (state, fresh)))
+
+
+def test_unequal_values_for_a_tie():
+    with pytest.raises(RuntimeError, match="b.weight: is tied to a.weight"):
+        midrun.torchax.load_state_dict(build(tied=True), Net().state_dict())
+
+
+def test_state_dicts_of_a_parent():
+    parent, fresh = nn.ModuleList([build()]), nn.ModuleList([build()])
+    step(parent[0])
+    state = midrun.torchax.cpu_state_dict(parent)
+    assert list(state) == list(nn.ModuleList([Net()]).state_dict())
+    midrun.torchax.load_state_dict(fresh, state)
+    assert_same(output(fresh[0]), output(parent[0]))
+
+
+class Noisy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.calls = nn.Parameter(torch.rand(16)), 0
+        self.register_buffer("total", torch.zeros(16))
+
+    def forward(self, x):
+        self.calls += 1
+        with torch.no_grad():
+            self.total.add_(x.mean(0))
+        for _ in range(4):
+            x = (x * self.scale + self.total).tanh() * torch.rand(x.shape, device="jax")
+        return nn.functional.dropout(x, 0.5) * self.scale
+
+
+def noisy(way):
+    torch.manual_seed(0), torchax.default_env().manual_seed(0)
+    model = Noisy().to("jax")
+    return model, lambda x: way(model, way(model, x)).sum(), interop.torch_view(jax.numpy.array(INPUT))
+
+
+def state_of(model, *tensors):
+    key = np.asarray(torchax.default_env().prng_key)
+    return [np.asarray(tensor.jax()) for tensor in tensors], model.calls, key
+
+
+def test_recompute_in_eager_mode():
+    def run(way):
+        model, loss, x = noisy(way)
+        loss(x).backward()
+        return state_of(model, model.scale.grad, model.total)
+
+    assert_same(run(midrun.recompute), run(lambda model, x: model(x)))
+
+
+def test_recompute_under_jax_transforms():
+    from jax._src.ad_checkpoint import saved_residuals
+
+    def run(way):
+        model, loss, x = noisy(way)
+
+        def step(scale, total):
+            with torch.nn.utils.stateless._reparametrize_module(model, {"scale": scale, "total": total}):
+                return loss(x), total
+
+        (value, total), gradient = interop.jax_value_and_grad(step, {"has_aux": True})(model.scale, model.total)
+        state = state_of(model, value, total), np.asarray(gradient.jax())
+        with torchax.default_env().override_property(prng=jax.random.key(0)):
+            kept = saved_residuals(
+                lambda *given: interop.jax_view(step)(*given)[0], model.scale.jax(), model.total.jax()
+            )
+        return state, sum(shape.size for shape, _ in kept if shape.shape == INPUT.shape)
+
+    (ours, few), (plain, many) = run(midrun.recompute), run(lambda model, x: model(x))
+    assert_same(ours[0], plain[0])
+    # JAX adds up a weight's gradients region by region, which is another order.
+    np.testing.assert_allclose(ours[1], plain[1], rtol=1e-5)
+    assert few <= 2 * INPUT.size < many / 5

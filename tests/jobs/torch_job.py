@@ -44,6 +44,35 @@ def build(kind, seed=0, device="cpu"):
     return state_of(model, seed + replica)
 
 
+def recompute_changes_nothing(folder):
+    from regions import Block
+
+    def run(kind, way):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(
+            *(Block(torch.nn.Sequential(torch.nn.BatchNorm1d(8), torch.nn.Dropout())) for _ in "abc")
+        )
+        if way == "around":
+            model[0] = midrun.recomputed(model[0])
+        if kind == "ddp":
+            model = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+        else:
+            for part in (model[0].a, *(m for m in model.modules() if type(m) is Block), model):
+                fully_shard(part)
+        if way == "within":
+            assert midrun.torch.recompute_modules(model, "*").names == ["0", "1", "2"]
+        state = state_of(model, RANK)
+        for _ in range(4):
+            model(torch.randn(4, 8, generator=state["data"])).square().sum().backward()
+            state["opt"].step()
+            state["opt"].zero_grad()
+        return [getattr(value, "full_tensor", value.clone)() for value in model.state_dict().values()]
+
+    for kind in ("ddp", "fsdp"):
+        for way in ("around", "within"):
+            assert_same(run(kind, way), run(kind, "plain"))
+
+
 def train(folder, kind, ending):
     state = build(kind, seed=ending == "resumed")
     with midrun.Checkpointer(folder + "-unbroken" * (ending == "unbroken"), every=3, keep=2) as ckpt:

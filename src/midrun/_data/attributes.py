@@ -11,7 +11,7 @@ import operator
 import random
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sized
 from functools import partial
 from typing import Any
 
@@ -203,6 +203,16 @@ class Attributes:
                 if change := _change(kept.get(name), value):
                     changes[path + name] = change
         return changes
+
+    def replaced_by_objects(self) -> list[str]:
+        """Collections, such as a DataFrame, that have been replaced and are not among the `changes`."""
+        return [
+            path + name
+            for path, attributes, kept in self._holders
+            for name, value in self._watched(attributes)
+            if name in kept and value is not kept[name].obj and isinstance(kept[name].obj, Sized)
+            if not _same_scalar(value, kept[name].obj) and not _change(kept[name], value)
+        ]
 
     def settle(self, changes: Changes) -> None:
         """`restore`, touching only what differs: an iterator that is under way may hold the rest."""

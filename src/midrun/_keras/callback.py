@@ -9,11 +9,12 @@ from typing import Any, Literal
 
 import keras
 from keras.src.trainers.epoch_iterator import EpochIterator
+from keras.src.utils.io_utils import print_msg
 
 from midrun import _frameworks
 from midrun._cluster import job
 from midrun._data.attributes import Attributes
-from midrun._errors import explained, warn
+from midrun._errors import StateMismatch, explained, warn
 from midrun._keras import parts
 from midrun._keras.feed import KerasFeed, OwnFeed, Step
 from midrun._keras.loading import start_at
@@ -30,6 +31,7 @@ class _Progress:
     epoch: int = 0  # the finished ones
     batch: int = 0  # of the next
     logs: list[tuple[str, float]] = field(default_factory=list)  # of that batch
+    stopped: bool = False  # by a callback, at the end of an epoch
 
 
 @dataclass
@@ -38,6 +40,7 @@ class Data:
 
     training: Attributes | None
     validation: Attributes | None
+    validates_on_lasting_workers: bool
 
 
 class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
@@ -67,7 +70,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         self._directory, self._unit = directory, unit
         self._options: dict[str, Any] = {"every": every, **options}
         self._step = self._saved = 0
-        self._cut_short = False
+        self._cut_short = self._has_trained = False
         Checkpointer(directory, **self._options).close()  # for its checks
         self._key, self._marker = str(folder_at(directory)), None if marker is None else os.fspath(marker)
         self._first = keras.callbacks.LambdaCallback(on_epoch_end=self._note_stop)
@@ -94,14 +97,18 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self._progress.batch:
             # Keras has reset the metrics, and the others have begun this epoch a second time.
-            self._run.resume(self._state(), step=self._step)
+            self._restore(self._step)
+        if not self._has_trained:
+            self._has_trained = True
+            self._mark(done=False)
         self._progress.epoch = epoch
         if not self._feed.exact:
             self._progress.batch = 0
 
     def on_test_begin(self, logs: Any = None) -> None:
-        # A validation loader may draw more in the first epoch of a process than in later ones.
-        self._generators = _frameworks.get_generators() if self._data else None
+        # A loader with persistent workers draws their seed only in the first epoch of a process.
+        lasting = self._data and self._data.validates_on_lasting_workers
+        self._generators = _frameworks.get_generators() if lasting else None
 
     def on_test_end(self, logs: Any = None) -> None:
         if self._generators is not None:
@@ -110,20 +117,24 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self._cut_short:
             return
-        self._progress = _Progress(epoch + 1)
+        self._progress = _Progress(epoch + 1, stopped=bool(self.model.stop_training))
         self._step = epoch + 1 if self._unit == "epoch" else self._step
-        last = epoch + 1 >= self.params["epochs"] or self.model.stop_training
+        last = epoch + 1 >= self.params["epochs"] or self._progress.stopped
         self._save(_numbers(logs), force=last or self._saved == self._step)
 
     def on_train_end(self, logs: Any = None) -> None:
         self._close()
-        if self._marker is not None and job.current().rank == 0 and not self._cut_short:
+        self._mark(done=not self._cut_short)
+
+    def _mark(self, *, done: bool) -> None:
+        if self._marker is not None and job.current().rank == 0:
             parent, _, name = self._marker.replace(os.sep, "/").rpartition("/")
             folder = folder_at(parent or ("/" if self._marker.startswith("/") else "."))
             with explained(f"write {self._marker}", "The checkpoints are intact."):
                 folder.create()
                 folder.delete(name)
-                folder.write(name, b"COMPLETED")
+                if done:
+                    folder.write(name, b"COMPLETED")
                 folder.sync()
 
     def _resume(self, logs: Any) -> None:
@@ -143,13 +154,26 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
                 f"come in another order. {advice}"
             )
         self._epochs._enumerate_iterator = self._steps
-        self._callbacks = parts.of_callbacks(self._others)
-        self._progress, self._cut_short = _Progress(), False
-        _, self._step = self._run.resume(self._state())
-        self._saved = self._step
+        self._callbacks, self._layers = parts.of_callbacks(self._others), parts.of_layers(self.model)
+        self._progress, self._cut_short, self._has_trained = _Progress(), False, False
+        self._saved = self._step = self._restore(None)
         if self._step:
-            stopped = any(getattr(callback, "stopped_epoch", 0) for callback in self._others)
-            start_at(self.model, max(self.params["epochs"], self._progress.epoch) if stopped else self._progress.epoch)
+            epochs, progress = self.params["epochs"], self._progress
+            start_at(self.model, max(epochs, progress.epoch) if progress.stopped else progress.epoch)
+            if self.params.get("verbose"):
+                ended = ": the run has ended, so nothing is trained" * (progress.stopped or progress.epoch >= epochs)
+                print_msg(f"Resumed from {self._unit} {self._step} of {self._key}{ended}.")
+
+    def _restore(self, step: int | None) -> int:
+        try:
+            _, step = self._run.resume(self._state(), step=step)
+        except StateMismatch as error:
+            error.add_note(
+                "A run belongs to one fit. Give a fit with other layers, data or settings its own directory."
+            )
+            raise
+        self.model.make_train_function()  # if the restore has dropped it
+        return step
 
     def _state(self) -> dict[str, Any]:
         # Not `self.model`, which on jax copies the training state back to the variables.
@@ -159,11 +183,13 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             "unit": parts.Fact(self._unit),
             "progress": self._progress,
             "metrics": parts.of_metrics(model, lambda: bool(self._progress.batch)),
+            "layers": self._layers,
             "callbacks": self._callbacks,
+            "held": parts.Held(model, self._others),
             "data": self._feed.state(),
         }
         if self._data and self._data.validation:
-            state["validation"] = parts.of_attributes(self._data.validation)
+            state["validation"] = parts.of_dataset(self._data.validation)
         return state
 
     def _steps(self) -> Iterator[Step]:

@@ -30,7 +30,7 @@ class KerasFeed:
         adapter = self._adapter
         # Keras shuffles by a count of epochs that starts anew in each `fit`.
         count = Opaque(lambda: getattr(adapter, "_epoch", 0), lambda epoch: setattr(adapter, "_epoch", epoch))
-        return {"read_by": Fact("Keras"), "shuffles": count} | (array_facts(adapter) if self.exact else {})
+        return {"read_by": Fact("keras"), "shuffles": count} | (array_facts(adapter) if self.exact else {})
 
     def steps(self, done: int) -> Iterator[Step]:
         generators = _frameworks.get_generators() if done else {}
@@ -55,7 +55,7 @@ class OwnFeed:
         epochs.data_adapter = self
 
     def state(self) -> Any:
-        return {"read_by": Fact("midrun.keras.fit"), "source": self._source.state()}
+        return {"read_by": Fact("midrun"), "source": self._source.state()}
 
     def steps(self, done: int) -> Iterator[Step]:
         epochs, size, limit = self._epochs, self._epochs.steps_per_execution, self._epochs.steps_per_epoch

@@ -113,6 +113,8 @@ def _find(reader: Reader, name: str | None) -> Branch:
     models = dict(_models(reader.tree, ""))
     if name is None and len(models) == 1:
         [name] = models
+    elif name is None and all(at == "model" or at.startswith("held/") for at in models):
+        name = "model"  # the others belong to callbacks
     if name not in models:
         advice = f"Pass name=, one of {list(models)}." if models else "Load it with midrun.load."
         raise StateMismatch(f"{reader.folder} holds {len(models)} Keras models. {advice}")

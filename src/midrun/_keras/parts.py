@@ -10,13 +10,14 @@ from keras.src.utils.naming import to_snake_case
 
 from midrun._data.attributes import Attributes
 from midrun._errors import warn
-from midrun._frameworks.keras.naming import numbered
+from midrun._frameworks.keras import naming
 from midrun._tree import builtin
 from midrun._tree.nodes import Mode, Node, Owner, Regrouping
 from midrun._tree.walk import Walker, fixed
 
 # `fit` sets the first. Keras flips the sign of the second each time that it sets a monitor up.
 _NOT_STATE = ("params", "min_delta")
+_SET_BY_FIT = ("training", "stop_training", "stop_evaluating", "stop_predicting")
 
 
 @dataclass
@@ -54,10 +55,41 @@ def of_attributes(attributes: Attributes) -> Opaque:
     return Opaque(attributes.changes, attributes.restore)
 
 
-def of_callbacks(callbacks: list[Any]) -> Opaque:
+@dataclass
+class Held:
+    """The Keras objects that callbacks keep apart from the model, such as an average of its weights."""
+
+    model: Any
+    callbacks: list[Any]
+
+    @staticmethod
+    def _midrun_node(walker: Walker, held: "Held", name: str) -> Node:
+        model = held.model
+        ours = set(map(id, (*model._flatten_layers(), *model.variables, *model.metrics, model.optimizer)))
+        found = {
+            f"{owner}.{path}": obj
+            for owner, callback in _by_name(held.callbacks).items()
+            for path, obj in naming.held_by(callback).items()
+            if id(obj) not in ours and not builtin.stateful(callback)
+        }
+        return walker.inner(held, found, name)
+
+
+def _by_name(callbacks: list[Any]) -> dict[str, Any]:
     counts = Counter[str]()
     kept = (callback for callback in callbacks if not isinstance(callback, keras.callbacks.ProgbarLogger))
-    parts = {numbered(to_snake_case(type(callback).__name__), counts): _of_callback(callback) for callback in kept}
+    return {naming.numbered(to_snake_case(type(callback).__name__), counts): callback for callback in kept}
+
+
+def of_layers(model: Any) -> Opaque:
+    """Counters and settings in their attributes. A compiled step does not see those change, so has no such state."""
+    eager = model.run_eagerly or (keras.backend.backend() == "torch" and not model.jit_compile)
+    holders = {".".join((*path, "")): layer for path, layer in naming.layers(model) if eager}
+    return of_attributes(Attributes(holders, is_model, lambda name: name[0] != "_" and name not in _SET_BY_FIT))
+
+
+def of_callbacks(callbacks: list[Any]) -> Opaque:
+    parts = {name: _of_callback(callback) for name, callback in _by_name(callbacks).items()}
 
     def put(states: dict[str, Any]) -> None:
         for name, state in states.items():
@@ -89,12 +121,28 @@ def is_model(obj: Any) -> bool:
 def of_metrics(model: Any, in_epoch: Callable[[], bool]) -> Opaque:
     """Their running totals, which matter only within an epoch."""
 
-    def put(values: list[Any]) -> None:
-        variables = model.metrics_variables
-        if [value.shape for value in values] == [tuple(variable.shape) for variable in variables]:
-            for variable, value in zip(variables, values, strict=True):
-                variable.assign(value)
-        elif values:
-            warn("the model's metrics have changed, so those of the interrupted epoch cover only its rest.")
+    def variables() -> dict[str, Any]:
+        return {"/".join(path): variable for path, variable in naming.metric_variables(model.metrics)}
 
-    return Opaque(lambda: [keras.ops.convert_to_numpy(each) for each in model.metrics_variables if in_epoch()], put)
+    def put(values: dict[str, Any]) -> None:
+        for name, variable in variables().items() if values else ():
+            if name in values and values[name].shape == tuple(variable.shape):
+                variable.assign(values[name])
+            else:
+                warn(f"the metric {name} is new, so for the interrupted epoch it covers only the rest.")
+
+    return Opaque(
+        lambda: {name: keras.ops.convert_to_numpy(each) for name, each in variables().items() if in_epoch()}, put
+    )
+
+
+def of_dataset(attributes: Attributes) -> Opaque:
+    def get() -> Any:
+        if lost := attributes.replaced_by_objects():
+            warn(
+                f"the PyDataset has a new {', '.join(lost)}, of a type that cannot be saved, so a resume will not be "
+                "exact. To shuffle, keep the order in a NumPy array."
+            )
+        return attributes.changes()
+
+    return Opaque(get, attributes.restore)

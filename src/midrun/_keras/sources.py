@@ -19,7 +19,9 @@ from midrun._api.functions import resumable
 from midrun._data.attributes import Attributes, held_generators
 from midrun._data.fingerprint import fingerprint
 from midrun._errors import warn
-from midrun._keras.parts import Fact, of_attributes
+from midrun._keras.parts import Fact, of_dataset
+
+_PROBES = 16
 
 
 class Source:
@@ -141,7 +143,7 @@ class _Indexed(Source):
             "shuffle": bool(self._adapter.shuffle),
             "shards": self._adapter._num_data_shards,
         }
-        state = {"place": self._place, "seed": self._seed, "attributes": of_attributes(self._attributes)}
+        state = {"place": self._place, "seed": self._seed, "attributes": of_dataset(self._attributes)}
         return state | {name: Fact(value) for name, value in facts.items()}
 
     def __iter__(self) -> Iterator[Any]:
@@ -176,7 +178,8 @@ class _Indexed(Source):
 
     def _draws(self) -> bool:
         before = fingerprint((_frameworks.get_generators(), self._attributes.changes()))
-        self._dataset[0]
+        for index in range(min(self._length or _PROBES, _PROBES)):
+            self._dataset[index]
         return fingerprint((_frameworks.get_generators(), self._attributes.changes())) != before
 
 

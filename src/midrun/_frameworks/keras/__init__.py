@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from keras.src.backend.common import global_state
 
-from midrun._frameworks.keras.model import layer_node, optimizer_node, variable_node
+from midrun._frameworks.keras.model import layer_node, metric_node, optimizer_node, variable_node
 from midrun._tree.nodes import Mode, Node, Owner
 from midrun._tree.walk import Handler, Walker
 
@@ -18,6 +18,8 @@ def rule(obj: Any) -> Handler | None:
         return layer_node
     if isinstance(obj, keras.Optimizer):
         return optimizer_node
+    if isinstance(obj, keras.Metric):
+        return metric_node
     return _holder if isinstance(obj, keras.Variable | keras.random.SeedGenerator) else None
 
 

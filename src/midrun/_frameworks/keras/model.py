@@ -27,6 +27,7 @@ from midrun._tree.walk import Unsupported, Walker
 
 CONFIG, WEIGHTS = "config", "weights"
 _TRAINS = "trains"
+_COMPILED = {"train_function", "test_function", "predict_function"}
 
 
 def variable_node(walker: Walker, variable: Any, name: str) -> Node:
@@ -60,7 +61,8 @@ def layer_node(walker: Walker, layer: Any, name: str, *, with_optimizers: bool =
     getattr(layer, "state_sync", lambda: None)()
     weights = dict(naming.weights(layer))
     children: dict[str, Node] = {WEIGHTS: _tree(walker, weights.items(), names.join(name, WEIGHTS))}
-    for path, optimizer in naming.optimizers(layer) if with_optimizers else ():
+    found = [(at + path, each) for at, member in members for path, each in naming.optimizers(member) if with_optimizers]
+    for path, optimizer in {id(each): (path, each) for path, each in reversed(found)}.values():
         node = children[".".join(path)] = _OptimizerNode(optimizer, walker)
         compiled = optimizer is getattr(layer, "optimizer", None)
         node.expand(names.join(name, ".".join(path)), weights, layer.trainable_variables if compiled else None)
@@ -69,17 +71,24 @@ def layer_node(walker: Walker, layer: Any, name: str, *, with_optimizers: bool =
 
 def optimizer_node(walker: Walker, optimizer: Any, name: str) -> Node:
     def expand(root: Node) -> None:
-        found = ((at, group) for at, group in nodes.groups(root) if isinstance(group, _LayerNode))
-        weights = {
-            (*filter(None, at.split("/")), WEIGHTS, *path): weight
-            for at, group in found
-            for path, weight in group.weights.items()
-        }
+        weights: dict[Path, Any] = {}
+        for at, group in nodes.groups(root):
+            prefix = tuple(filter(None, at.split("/")))
+            if isinstance(group, _LayerNode):
+                weights |= {(*prefix, WEIGHTS, *path): weight for path, weight in group.weights.items()}
+            bare = (item for item in group.children.items() if isinstance(item[1], nodes.Owner))
+            weights |= {
+                (*prefix, segment): child.obj for segment, child in bare if isinstance(child.obj, keras.Variable)
+            }
         node.expand(name, weights, None)
 
     node = _OptimizerNode(optimizer, walker)
     walker.defer(name, expand)
     return node
+
+
+def metric_node(walker: Walker, metric: Any, name: str) -> Node:
+    return Group(metric, "record", _tree(walker, naming.metric_parts(metric), name).children, lambda *_: metric)
 
 
 def _is_unbuilt(layer: Any) -> bool:
@@ -116,9 +125,7 @@ class _LayerNode(Group):
                     # Normalization computes what it uses from its variables, and compiled steps hold that.
                     if hasattr(member, "finalize_state"):
                         member.finalize_state()
-                        vars(self.obj).update(
-                            dict.fromkeys(vars(self.obj).keys() & {"test_function", "predict_function"})
-                        )
+                        vars(self.obj).update(dict.fromkeys(vars(self.obj).keys() & _COMPILED))
             return self.obj
 
         return finish
@@ -136,7 +143,7 @@ class _OptimizerNode(Group):
         self._known, self._default = dict[int, Path](), default
         self._trainable = dict[str, Any]()
         for path, weight in weights.items():
-            parts = [((), weight)] if isinstance(weight, keras.Variable) else _parameters(weight)
+            parts = _parameters(weight) if hasattr(weight, "named_parameters") else [((), weight)]
             for below, variable in parts:
                 self._known.setdefault(naming.identity(variable), path + below)
                 if isinstance(variable, keras.Variable):

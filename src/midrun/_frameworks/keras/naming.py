@@ -33,13 +33,16 @@ def layers(layer: Any, path: Path = (), above: tuple[int, ...] = ()) -> Iterator
     held = {} if in_graph else _attribute_paths(layer)
     # Keras's names for the others, with its counters started anew.
     taken, counts = {at[0] for key, at in held.items() if key in children}, Counter[str]()
-    for key, child in children.items():
-        if key not in held:
+    # A graph's order changes with that of its outputs, and the order in which its layers were made does not.
+    ranked = sorted(children.values(), key=_suffix) if isinstance(layer, keras.Function) else children.values()
+    for child in ranked:
+        if id(child) not in held:
             base = to_snake_case(type(child).__name__)
             base = base if _is_automatic(child.name, base) else str(child.name)
             name = next(option for _ in itertools.count() if (option := numbered(base, counts)) not in taken)
             taken.add(name)
-            held[key] = (names.segment(name),)
+            held[id(child)] = (names.segment(name),)
+    for key, child in children.items():
         yield from layers(child, path + held[key], above)
 
 
@@ -51,10 +54,38 @@ def weights(layer: Any) -> Iterator[tuple[Path, Any]]:
         else:
             own = [*member._trainable_variables, *member._non_trainable_variables, *member._seed_generators]
             yield from ((path + name, variable) for name, variable in _own(member, own))
+            direct = vars(member).get("_parameters", {}) | vars(member).get("_buffers", {})
+            yield from (((*path, names.segment(name)), tensor) for name, tensor in direct.items() if tensor is not None)
+
+
+def metric_variables(metrics: Iterable[Any]) -> Iterator[tuple[Path, Any]]:
+    counts = Counter[str]()
+    for metric in metrics:
+        # `compile` wraps the user's.
+        if type(metric).__name__ == "CompileMetrics":
+            yield from metric_variables(metric.metrics)
+            continue
+        base = to_snake_case(type(metric).__name__)
+        name = names.segment(numbered(base if _is_automatic(metric.name, base) else metric.name, counts))
+        yield from (((name, *path), variable) for path, variable in metric_parts(metric))
+
+
+def metric_parts(metric: Any) -> Iterator[tuple[Path, Any]]:
+    yield from _own(metric, metric._variables)
+    yield from metric_variables(metric._metrics)
+
+
+def held_by(holder: Any) -> dict[str, Any]:
+    """The Keras objects in its attributes, by their paths."""
+    return {".".join(path): value for path, value in _attributes(holder)}
 
 
 def optimizer_variables(optimizer: Any, known: Mapping[int, Path]) -> Iterator[tuple[Path, Any]]:
     """Each slot goes under the name of its weight, which `known` has by `identity`; else under its position."""
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        # A wrapper adds nothing to the names.
+        yield from ((("loss_scale", *path), variable) for path, variable in _own(optimizer, optimizer._variables))
+        optimizer = optimizer.inner_optimizer
     trained = trained_names(optimizer, known)
     slots = _slots(optimizer)
     for variable in optimizer._variables:
@@ -127,6 +158,10 @@ def _slots(optimizer: Any) -> dict[int, tuple[int, str]]:
     return slots
 
 
+def _suffix(layer: Any) -> int:
+    return int(found[1]) if (found := re.search(r"_(\d+)$", layer.name)) else 0
+
+
 def _is_automatic(name: str, base: str) -> bool:
     return re.fullmatch(rf"{re.escape(base)}(_\d+)?", name) is not None
 
@@ -145,7 +180,7 @@ def _attributes(holder: Any) -> Iterator[tuple[Path, Any]]:
 
 
 def _within(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    if isinstance(value, keras.Layer | keras.Variable | keras.random.SeedGenerator | keras.Optimizer):
+    if isinstance(value, keras.Layer | keras.Variable | keras.random.SeedGenerator | keras.Optimizer | keras.Metric):
         yield path, value
     elif isinstance(value, Mapping | list | tuple) and len(path) < 8:
         items: Sequence[Any] = list(value.items() if isinstance(value, Mapping) else enumerate(value))

@@ -21,8 +21,8 @@ def live_tensors(module: Any) -> dict[str, Any]:
 
 
 def refresh_inner(module: Any) -> None:
+    """The stale tensors are left as they are: the user may hold them, as the reference of a fine-tune."""
     live = live_tensors(module)
-    inner = module._model
-    for name, tensor in (*inner.named_parameters(remove_duplicate=False), *inner.named_buffers(remove_duplicate=False)):
-        if is_torchax(tensor) and is_torchax(live.get(name)):
-            tensor._elem = live[name]._elem
+    for prefix, member in module._model.named_modules(remove_duplicate=False):
+        for held in (member._parameters, member._buffers):
+            held.update({name: live[key] for name in held if (key := f"{prefix}.{name}".lstrip(".")) in live})

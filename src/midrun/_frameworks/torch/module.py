@@ -30,8 +30,8 @@ _HIDDEN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def module_node(walker: Walker, module: Module, name: str) -> Node:
-    members = list(_members(module, "", ""))
-    if any(type(member).__name__ == "FullyShardedDataParallel" for _, _, member in members):
+    found = list(members(module))
+    if any(type(member).__name__ == "FullyShardedDataParallel" for _, _, member in found):
         # Its `state_dict` gathers, and would hang a process that saves alone.
         raise Unsupported("is or holds a FullyShardedDataParallel; shard it with torch.distributed.fsdp.fully_shard")
     takes_keep_vars = "state_dict" not in vars(module) and type(module).state_dict is Module.state_dict
@@ -39,13 +39,13 @@ def module_node(walker: Walker, module: Module, name: str) -> Node:
         state = module.state_dict(keep_vars=True)
     else:
         state = module.state_dict()
-    renamed = {prefix: plain for prefix, plain, _ in members}
+    renamed = {prefix: plain for prefix, plain, _ in found}
     wrapped = any(prefix != plain for prefix, plain in renamed.items())
     by_segment, _ = builtin.segments([_plain_key(key, renamed) for key in state] if wrapped else state)
     keys = dict(zip(by_segment, state, strict=True))
     live = {
         names.segment(plain + key): tensor
-        for _, plain, member in members
+        for _, plain, member in found
         if jittable.is_jittable(member)
         for key, tensor in jittable.live_tensors(member).items()
     }
@@ -55,7 +55,7 @@ def module_node(walker: Walker, module: Module, name: str) -> Node:
     for segment, child in children.items():
         if not isinstance(child, Array) or isinstance(child, Lazy) or segment.endswith("_extra_state"):
             children[segment] = Owner(child.obj, child, _unchanged, Mode.OPAQUE, in_place=False)
-    return _ModuleNode(module, children, keys, getattr(state, "_metadata", None), members)
+    return _ModuleNode(module, children, keys, getattr(state, "_metadata", None), found)
 
 
 class _ModuleNode(Group):
@@ -137,7 +137,14 @@ def _unchanged(value: Any) -> Any:
     return value
 
 
-def _members(module: Module, prefix: str, plain: str) -> Iterator[tuple[str, str, Module]]:
+def plain_names(module: Module) -> Iterator[tuple[str, Module]]:
+    """Each module that is no wrapper, once, under its name in the plain model."""
+    innermost = {plain: member for _, plain, member in members(module)}
+    first = {id(member): plain for plain, member in reversed(innermost.items())}
+    return ((plain.removesuffix("."), member) for plain, member in innermost.items() if first[id(member)] == plain)
+
+
+def members(module: Module, prefix: str = "", plain: str = "") -> Iterator[tuple[str, str, Module]]:
     """Each module, with the prefix of its keys in the `state_dict` and that prefix without wrappers."""
     yield prefix, plain, module
     if not module._modules:
@@ -147,7 +154,7 @@ def _members(module: Module, prefix: str, plain: str) -> Iterator[tuple[str, str
     for attribute, child in module._modules.items():
         if child is not None:
             step = "" if attribute in _HIDDEN else f"{attribute}."
-            yield from _members(child, prefix + step, plain if attribute == inner else plain + step)
+            yield from members(child, prefix + step, plain if attribute == inner else plain + step)
 
 
 def _plain_key(key: str, renamed: dict[str, str]) -> str:

@@ -124,7 +124,8 @@ class Tensor(Array):
     def sources(self) -> Sequence[Window]:
         if self.obj.is_meta:
             raise Unsupported("is on the meta device, and has no values; materialize it first")
-        return [TensorWindow(self.obj)]
+        # XLA would compile a program for each slice, so its tensors move whole.
+        return [TensorWindow(self.obj.detach().cpu() if self.obj.is_xla else self.obj)]
 
     def widens(self, saved: ArrayInfo) -> bool:
         return (saved.origin, saved.dtype, self.dtype) == ("torchax", "int32", "int64")
@@ -141,6 +142,8 @@ class Tensor(Array):
         tensor = self.obj
         if tensor.is_meta:
             tensor = self._values = torch.empty_like(tensor, device=device or "cpu", requires_grad=False)
+        elif tensor.is_xla:
+            tensor = self._values = torch.empty(self.shape, dtype=tensor.dtype, device="cpu")
         elif repeats := self.repeats:
             box = tuple(range(1 if axis in repeats else size) for axis, size in enumerate(self.shape))
             return [TensorWindow(tensor.detach()[tuple(slice(len(axis)) for axis in box)], box)]
@@ -157,6 +160,10 @@ class Tensor(Array):
                 real = torch.Tensor._make_subclass(type(tensor), filled._values, tensor.requires_grad)
             real.__dict__.update(tensor.__dict__)
             torch.utils.swap_tensors(tensor, real)
+        elif tensor.is_xla:
+            assert isinstance(filled, Tensor)
+            with torch.no_grad():
+                tensor.copy_(filled._values)
         else:
             # The bytes went in behind autograd's back.
             torch.autograd.graph.increment_version(tensor)
@@ -172,15 +179,17 @@ class _New(Array):
 
     def open(self, saved: ArrayInfo, device: Any) -> Sequence[Window]:
         dtype, device = DTYPES[self.dtype], self._device or device or "cpu"
+        self._device = device
+        device = "cpu" if torch.device(device).type == "xla" else device
         with torch.inference_mode(False):
-            if self._strides_of is None:
+            if self._strides_of is None or self._strides_of.device.type == "xla":
                 self.obj = torch.empty(self.shape, dtype=dtype, device=device)
             else:
                 self.obj = torch.empty_like(self._strides_of, dtype=dtype, device=device, requires_grad=False)
         return [TensorWindow(self.obj)]
 
     def close(self, filled: Array) -> Any:
-        return self.obj
+        return self.obj.to(self._device)
 
 
 class _Copy(_New):
@@ -192,8 +201,8 @@ class _Copy(_New):
         original = self._strides_of
         assert original is not None
         if isinstance(original, torch.nn.Parameter):
-            return torch.nn.Parameter(self.obj, original.requires_grad)
-        return self.obj.requires_grad_(original.requires_grad)
+            return torch.nn.Parameter(super().close(filled), original.requires_grad)
+        return super().close(filled).requires_grad_(original.requires_grad)
 
 
 def new(dtype: str, shape: Shape, device: Any, strides_of: torch.Tensor | None = None) -> Array:
@@ -206,6 +215,7 @@ def new(dtype: str, shape: Shape, device: Any, strides_of: torch.Tensor | None =
 def blank(saved: ArrayInfo) -> Array:
     kind, accelerator = saved.origin.removeprefix("torch:"), torch.accelerator.current_accelerator()
     present = accelerator is not None and accelerator.type == kind and torch.accelerator.is_available()
+    present = present or (kind == "xla" and "torch_xla" in sys.modules)
     return new(saved.dtype, saved.shape, kind if present else "cpu")
 
 

@@ -1,0 +1,79 @@
+"""A training step of GPT-2 with every block recomputed: by midrun, by torch, and not at all."""
+
+import functools
+import statistics
+import time
+
+import torch
+import torch.utils.checkpoint
+import transformers
+
+import midrun
+from bench.report import table
+
+
+def gpt2(attention="eager"):
+    sizes = {"n_layer": 6, "n_embd": 384, "n_head": 6, "n_positions": 256, "vocab_size": 1024}
+    config = transformers.GPT2Config(
+        **sizes, use_cache=False, bos_token_id=0, eos_token_id=0, attn_implementation=attention
+    )
+    model, tokens = transformers.GPT2LMHeadModel(config).train(), torch.randint(1024, (4, 256))
+    return model, lambda: model(tokens, labels=tokens).loss.backward()
+
+
+def peak_bytes(step):
+    """Above what is held before it, from the allocator's own events."""
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        step()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak
+
+
+class ByTorch:
+    def __init__(self, blocks, **options):
+        self.blocks = blocks
+        for block in blocks:
+            block.forward = functools.partial(
+                torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=False, **options
+            )
+
+    def remove(self):
+        for block in self.blocks:
+            del block.forward
+
+
+def compare(step, ways, turns):
+    """For each way: its peak, and its seconds in each turn. They take turns, since the machine's speed drifts."""
+    peaks, seconds = {}, {name: [] for name in ways}
+    for turn in range(-2, turns):
+        for name in list(ways)[:: 1 if turn % 2 else -1]:
+            handle, start = ways[name](), time.perf_counter()
+            step()
+            seconds[name] += [time.perf_counter() - start] * (turn >= 0)
+            if turn == turns - 1:
+                peaks[name] = peak_bytes(step)
+            handle.remove()
+    return peaks, seconds
+
+
+def ratio(ours, theirs):
+    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+
+
+def measure(rounds):
+    model, step = gpt2()
+    ways = {
+        "midrun": lambda: midrun.torch.recompute_modules(model, "transformer.h.*"),
+        "torch.utils.checkpoint": lambda: ByTorch(model.transformer.h),
+        "none": lambda: ByTorch([]),
+    }
+    peaks, seconds = compare(step, ways, 8 * rounds)
+    rows = [[name, f"{peaks[name] / 2**20:.1f}", f"{statistics.median(seconds[name]):.3f}"] for name in ways]
+    ours, theirs, _ = ways
+    ratios = [(peaks[ours] / peaks[theirs], 1.02), (ratio(seconds[ours], seconds[theirs]), 1.03)]
+    rows.append(["midrun / torch", *(f"{value:.3f}" + " **missed**" * (value > most) for value, most in ratios)])
+    return table(["Recomputed by", "Peak, MiB", "Step, s"], rows)

@@ -1,0 +1,141 @@
+"""The values of the tensors and NumPy arrays that a region can reach, as they were when it began.
+
+Version counters miss BatchNorm's statistics and whatever goes through `.data`, and a copy of everything would cost what
+recompute saves. So small buffers are copied each time, and other arrays once, to learn whether the region changes them.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.weak import WeakIdKeyDictionary
+
+_SMALL = 64 << 10
+_TRIAL_BYTES = 256 << 20  # for each call
+_is_changed_by_regions = WeakIdKeyDictionary()
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For midrun's own operations, which no mode or graph of the user's should see."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+        yield
+
+
+def local(tensor: Any) -> Any:
+    """The plain tensor within a DTensor."""
+    return getattr(tensor, "_local_tensor", tensor) if type(tensor) is not torch.Tensor else tensor
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    ordinary = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and tensor.layout is torch.strided
+    return ordinary and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+
+
+class Arrays:
+    def __init__(self, arrays: list[Any], inputs: list[torch.Tensor]) -> None:
+        """`inputs` are new at each call, so nothing can be learned of them."""
+        self._copies: list[tuple[Any, Any]] = []
+        self._on_trial: list[tuple[Any, Any]] = []
+        given, budget = set(map(id, inputs)), _TRIAL_BYTES
+        with quietly():
+            self._versions = {id(each): (each, each._version) for each in arrays if _has_version(each)}
+            for array in arrays:
+                changes = _is_changed_by_regions.get(array)
+                frozen = not getattr(array, "requires_grad", False)
+                if (changes is False and not frozen) or not _can_write(array):
+                    continue
+                # XLA's copies cost nothing, and comparing them would run its graph.
+                lazy = getattr(array, "is_xla", False)
+                if changes or (frozen and (array.nbytes <= _SMALL or lazy)):
+                    self._copies.append((array, _copy(array)))
+                elif changes is None and not lazy and id(array) not in given and array.nbytes <= budget:
+                    budget -= array.nbytes
+                    self._on_trial.append((array, _copy(array)))
+        self._given = given
+
+    def end_forward(self) -> None:
+        with quietly():
+            for array, copy in self._on_trial:
+                if _is_changed_by_regions.setdefault(array, not _same(array, copy) or self._has_moved(array)):
+                    self._copies.append((array, copy))
+            self._on_trial = []
+            self._copies = [pair for pair in self._copies if id(pair[0]) not in self._given or self._has_moved(pair[0])]
+
+    def lost(self) -> Any:
+        """A tensor that has changed and has no copy, if there is one."""
+        copied = {id(array) for array, _ in self._copies + self._on_trial}
+        with quietly():
+            return next(
+                (
+                    tensor
+                    for key, (tensor, _) in self._versions.items()
+                    if key not in copied and self._has_moved(tensor)
+                ),
+                None,
+            )
+
+    def replace(self, tensor: torch.Tensor, view: torch.Tensor) -> None:
+        """Watch a detached view in its place."""
+        if id(tensor) in self._versions:
+            self._versions[id(view)] = view, self._versions.pop(id(tensor))[1]
+
+    @contextmanager
+    def as_they_were(self) -> Iterator[None]:
+        """In place, so that views follow. With their versions, so that autograd's own checks go as in the plain run."""
+        then = [
+            (array, copy, self._versions.get(id(array), (0, None))[1]) for array, copy in self._copies + self._on_trial
+        ]
+        with quietly():
+            now = [(array, _copy(array), None if version is None else array._version) for array, _, version in then]
+        _write(then)
+        try:
+            yield
+        finally:
+            _write(now)
+
+    def _has_moved(self, array: Any) -> bool:
+        return id(array) in self._versions and bool(array._version != self._versions[id(array)][1])
+
+
+def _has_version(array: Any) -> bool:
+    return isinstance(array, torch.Tensor) and not array.is_inference()
+
+
+def _can_write(array: Any) -> bool:
+    if isinstance(array, np.ndarray):
+        return bool(array.flags.writeable) and not array.dtype.hasobject and not isinstance(array, np.memmap)
+    if array.grad_fn is not None or array.is_inference() or not is_plain(array):
+        return False
+    if array.is_xla:
+        return True
+    expanded = any(stride == 0 and size > 1 for stride, size in zip(array.stride(), array.shape, strict=True))
+    return not expanded and (array.untyped_storage().nbytes() > 0 or not array.numel())
+
+
+def _copy(array: Any) -> Any:
+    return array.copy() if isinstance(array, np.ndarray) else array.clone()
+
+
+def _same(array: Any, copy: Any) -> bool:
+    if isinstance(array, np.ndarray):
+        return bool(array.tobytes() == copy.tobytes())
+    # Memory that is freed by now was gathered for this forward alone.
+    return not _can_write(array) or torch.equal(array, copy)
+
+
+def _write(values: list[tuple[Any, Any, int | None]]) -> None:
+    with quietly():
+        for array, copy, _ in values:
+            if isinstance(array, np.ndarray):
+                array[...] = copy
+            elif (array.shape, array.dtype, array.device) != (copy.shape, copy.dtype, copy.device):
+                array.data = copy.clone()  # as observers resize theirs
+            elif _can_write(array):
+                array.copy_(copy)
+        versioned = [(array, version) for array, _, version in values if version is not None]
+        if versioned:
+            torch._C._autograd._unsafe_set_version_counter(*zip(*versioned, strict=True))

@@ -1,0 +1,33 @@
+"""How a region is run, and whether it is being run again."""
+
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+Contexts = Callable[[], tuple[AbstractContextManager[Any], AbstractContextManager[Any]]]
+
+
+def no_contexts() -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
+    return nullcontext(), nullcontext()
+
+
+@dataclass(frozen=True)
+class Options:
+    check: bool | None = None
+    early_stop: bool = True
+    contexts: Contexts = no_contexts
+    engine: dict[str, Any] = field(default_factory=dict)  # Transformer Engine's keywords
+
+    def __post_init__(self) -> None:
+        if self.check is not None and not isinstance(self.check, bool):
+            raise TypeError(f"check is True (always), False (never) or None (the first calls); got {self.check!r}.")
+
+
+class _Thread(threading.local):
+    recomputing = False
+    depth = 0  # of regions
+
+
+thread = _Thread()

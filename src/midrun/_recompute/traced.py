@@ -1,0 +1,89 @@
+"""A region within a transformation of JAX's, as of Keras or torchax.
+
+`jax.checkpoint` traces it once, so nothing is changed twice. But whatever it changes must leave it as a result.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+
+from midrun._recompute.reach import Reach
+
+R = TypeVar("R")
+
+Exit = tuple[Any, Callable[[Any], Any]]  # an array that was made within, and what puts the one outside in its place
+
+
+def run(fn: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
+    roots = (fn, *args, *kwargs.values())
+    reach = Reach(*roots)
+    if any(not getattr(module, "built", True) for module in reach.modules):
+        return fn(*args, **kwargs)  # this call makes weights
+    scope = _keras_scope()
+    known = [getattr(holder, name) for holder, name in _holders(reach)] + jax.tree.leaves((args, kwargs))
+    known += [*scope.state_mapping.values(), *scope.losses] if scope else []
+    leaves: list[Any] = []
+    exits: list[Exit] = []
+    structure: Any = None
+
+    def region() -> list[Any]:
+        nonlocal structure
+        output = fn(*args, **kwargs)
+        leaves[:], structure = jax.tree.flatten(output)
+        after = Reach(*roots, output, *leaves)
+        found: list[Exit] = [
+            (getattr(holder, name), partial(setattr, holder, name)) for holder, name in _holders(after)
+        ]
+        found += [(leaf, partial(leaves.__setitem__, number)) for number, leaf in enumerate(leaves)]
+        found += _of_keras(scope, after.modules, leaves)
+        outer = set(map(id, known))
+        exits[:] = [
+            (array, put) for array, put in found if isinstance(array, jax.core.Tracer) and id(array) not in outer
+        ]
+        return [array for array, _ in exits]
+
+    for result, (_, put) in zip(jax.checkpoint(region)(), exits, strict=True):
+        put(result)
+    return structure.unflatten(leaves)  # type: ignore[no-any-return]
+
+
+def _holders(reach: Reach) -> list[tuple[Any, str]]:
+    torchax = sys.modules.get("torchax")
+    return reach.holders + ([(torchax.default_env().param, "prng")] if torchax else [])
+
+
+def _keras_scope() -> Any:
+    """Where Keras keeps the variables' values during a step."""
+    module = sys.modules.get("keras.src.backend.common.stateless_scope")
+    return module and module.get_stateless_scope()
+
+
+def _of_keras(scope: Any, layers: list[Any], leaves: list[Any]) -> list[Exit]:
+    """Updates of variables, added losses, and the masks of the outputs."""
+    if (masks := sys.modules.get("keras.src.backend.common.masking")) is None:
+        return []
+    exits: list[Exit] = []
+    if scope:
+        exits += [(value, partial(scope.state_mapping.__setitem__, key)) for key, value in scope.state_mapping.items()]
+    for losses in ([scope.losses] if scope else []) + [getattr(layer, "_losses", []) for layer in layers]:
+        for number, loss in enumerate(losses):
+            exits.append((loss, partial(losses.__setitem__, number)))
+            # A layer knows its own by their ids.
+            owners = [layer._loss_ids for layer in layers if id(loss) in getattr(layer, "_loss_ids", ())]
+            exits += [(loss, partial(_renumber, ids, id(loss), losses, number)) for ids in owners]
+    for number, leaf in enumerate(leaves):
+        if isinstance(leaf, jax.Array):
+            exits.append((masks.get_keras_mask(leaf), partial(_set_mask, masks, leaves, number)))
+    return exits
+
+
+def _renumber(ids: set[int], old: int, losses: list[Any], number: int, _: Any) -> None:
+    ids.discard(old)
+    ids.add(id(losses[number]))
+
+
+def _set_mask(masks: Any, leaves: list[Any], number: int, mask: Any) -> None:
+    masks.set_keras_mask(leaves[number], mask)

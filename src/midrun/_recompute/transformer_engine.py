@@ -1,0 +1,101 @@
+"""Regions with Transformer Engine's modules. Only its own `checkpoint` can bring back their FP8 scales."""
+
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+from midrun._errors import RecomputeMismatch
+from midrun._recompute.check import Check, describe, module_of
+from midrun._recompute.options import Options, thread
+from midrun._recompute.reach import is_engine
+from midrun._recompute.world import World
+
+_HOME = "transformer_engine.pytorch"
+_OUT_OF_ORDER = (
+    "A module of Transformer Engine's ran in two regions with different FP8 scales, and it can recompute those only in "
+    "the order of their forwards. Call backward after each forward, or run both under one FP8 autocast."
+)
+_waiting = WeakIdKeyDictionary()  # by module, the worlds of its regions that are yet to be recomputed
+
+
+def is_needed(fn: Callable[..., Any], modules: list[Any]) -> bool:
+    if _HOME not in sys.modules:
+        return False
+    # Any other callable may reach one in ways that cannot be seen.
+    return module_of(fn) is None or any(map(is_engine, modules))
+
+
+def run(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    options: Options,
+    world: World,
+    check: Check | None,
+) -> Any:
+    if thread.depth:
+        raise RecomputeMismatch(
+            f"{describe(fn)} goes to Transformer Engine's checkpoint, which cannot run within another region. "
+            "Recompute only one of the two; or, if it has no part of Transformer Engine's, pass a module."
+        )
+    # It splits the first input only in its reentrant form.
+    reentrant = bool(options.engine.get("distribute_saved_activations"))
+    if reentrant and not (args and isinstance(args[0], torch.Tensor) and args[0].requires_grad):
+        raise ValueError("distribute_saved_activations=True needs a first argument that is a tensor and requires grad.")
+    calls, backwards = 0, set[int]()
+    # It hands a module's scales back first in, first out, and backward may come the other way round.
+    waiting = [_waiting.setdefault(module, weakref.WeakSet()) for module in world.modules if is_engine(module)]
+    if any(waiting) and check is None and options.check is None:
+        check = Check(fn, world.modules)
+    if check and any(waiting):
+        check.causes = _OUT_OF_ORDER
+    for worlds in waiting:
+        worlds.add(world)
+
+    def enter(given: tuple[Any, ...]) -> Any:
+        thread.depth += 1
+        try:
+            return fn(*(given if reentrant else args), **kwargs)
+        finally:
+            thread.depth -= 1
+
+    def again(given: tuple[Any, ...]) -> Any:
+        output = enter(given)
+        if check:
+            check.compare(output)
+        return output
+
+    # A plain function, which it never hands on to torch, and with none of the user's keywords, which it might take.
+    def region(*given: Any) -> Any:
+        nonlocal calls
+        calls += 1
+        if calls > 1:
+            for worlds in waiting:
+                worlds.discard(world)
+            return world.replay(lambda: again(given))
+        output = enter(given)
+        world.end_forward()
+        if check:
+            check.returned(output)
+        return output
+
+    def once(gradient: torch.Tensor) -> None:
+        backwards.add(torch._C._current_graph_task_id())
+        if len(backwards) > 1:
+            raise RecomputeMismatch(
+                f"{describe(fn)} went to Transformer Engine's checkpoint, which can recompute it for one backward "
+                "only. Add up the losses and call backward once, or do not recompute it."
+            )
+
+    positional = args if reentrant else ()
+    keywords = {"use_reentrant": reentrant, "context_fn": options.contexts} | options.engine
+    output = sys.modules[_HOME].checkpoint(region, *positional, **keywords)
+    for leaf in tree_leaves(output):
+        if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
+            leaf.register_hook(once)
+    return output
