@@ -79,7 +79,7 @@ def test_the_barrier_keeps_the_recompute_apart(monkeypatch):
             y = way(block, y)
         y.sum().backward()
         torch_xla.sync(wait=True)
-        [program] = [file for file in set(Path(os.environ["HLO"]).glob("*after_optimizations.txt")) - before]
+        [program] = set(Path(os.environ["HLO"]).glob("*after_optimizations.txt")) - before
         return program.read_text().count(" dot(")
 
     def unchecked(block, x):
