@@ -5,9 +5,9 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from bench import jobs, keras_fit, memory, report, scale
+from bench import cli, jobs, keras_fit, memory, report, scale
 
-CASES = ["gpt2", "many", "memory", "fsdp2", "jax2", "s3", "scale", "loader", "keras", "recompute"]
+CASES = ["gpt2", "many", "memory", "fsdp2", "jax2", "s3", "scale", "loader", "keras", "recompute", "cli"]
 
 
 def main():
@@ -44,6 +44,8 @@ def main():
                 text = keras_fit.measure(folder, args.rounds)
             elif case == "recompute":
                 text = recompute.measure(args.rounds)
+            elif case == "cli":
+                text = cli.measure(folder)
             elif case == "s3":
                 text = report.duel(timing.measure_bucket(folder, args.rounds))
             else:

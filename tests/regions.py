@@ -103,6 +103,31 @@ def other_weights(model):
         yield
 
 
+@contextmanager
+def frozen_in_forward(model):
+    model.a.requires_grad_(False)
+    yield
+    model.a.requires_grad_(True)
+
+
+def after_a_warm_up(self, x):
+    self.calls += 1
+    return through_data(self, x) if self.calls > 6 else x
+
+
+def hooks_a_weight(self, x):
+    self.a.weight.register_hook(lambda gradient: gradient / 2)
+    return x
+
+
+class Slotted:
+    __slots__ = ("count",)
+
+    def __call__(self, block, x):
+        self.count = getattr(self, "count", 0) + 1
+        return x / self.count
+
+
 def plainly(model):
     return nullcontext()
 
@@ -136,6 +161,14 @@ FAULTS = {
     "sdpa_kernel": (lambda: Block(attention), lambda _: sdpa_kernel(SDPBackend.MATH)),
     "autocast": (Block, lambda _: torch.autocast("cpu", torch.bfloat16)),
     "eval() before backward": (lambda: Block(nn.Sequential(nn.BatchNorm1d(8), nn.Dropout())), eval_before_backward),
+    "frozen in forward": (Block, frozen_in_forward),
+    "a large buffer, after a warm-up": (lambda: Block(after_a_warm_up, large=torch.ones(1 << 15), calls=0), plainly),
+    "a gradient hook": (lambda: Block(hooks_a_weight), plainly),
+    "slots": (lambda: Block(Slotted()), plainly),
+    "a Sobol engine": (
+        lambda: Block(lambda self, x: x * self.draw(), draw=torch.quasirandom.SobolEngine(8).draw),
+        plainly,
+    ),
     "a hook": (Block, steering),
     "functional_call": (Block, other_weights),
 }

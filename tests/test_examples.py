@@ -18,3 +18,12 @@ def test_killed_and_resumed_ends_with_the_same_bits(script):
     # An epoch has 50 steps, so the third start is in mid-epoch.
     assert int(re.findall(r"starting after step (\d+)", result.stdout)[2]) % 50 != 0
     assert "midrun:" not in result.stderr
+
+
+def test_published_weights_in_flax(monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    result = subprocess.run(
+        [sys.executable, ROOT / "examples/distilgpt2_to_nnx.py"], capture_output=True, text=True, timeout=600
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert float(re.search(r"at most (\S+)\.$", result.stdout)[1]) <= 1e-4

@@ -6,6 +6,7 @@ import gc
 import threading
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.utils.checkpoint
@@ -246,12 +247,13 @@ def test_activations_are_dropped_and_no_step_keeps_the_one_before(backward):
     def keeps(self, x):
         inner.append(weakref.ref(x.untyped_storage()))
         self.norm = x.square().sum()
+        self.stats["norm"] = self.norm
         self.logs = [x.exp().sum()] if backward else []
         return x
 
     gc.disable()
     try:
-        model, inner, inputs = Block(keeps), [], []
+        model, inner, inputs = Block(keeps, stats={}), [], []
         for _ in range(5):
             x = torch.randn(6, 8, requires_grad=True) * 2
             inputs.append(weakref.ref(x.untyped_storage()))
@@ -392,3 +394,39 @@ def test_on_cuda(fault):
     expected = torch.rand(2, device="cuda")
     set_device_states(*states)
     assert_same(torch.rand(2, device="cuda"), expected)
+
+
+def test_a_generator_that_the_region_does_not_use_is_left_alone():
+    def region(x):
+        if midrun.is_recomputing():
+            drawn.append(np.random.rand())  # as by a loader's thread
+        return x.sin()
+
+    drawn = []
+    recompute(region, torch.ones(2, requires_grad=True)).sum().backward()
+    assert drawn[0] != np.random.rand()
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_a_read_only_buffer_and_a_hook_on_the_input(tmp_path):
+    def region(self, x):
+        return x * self.table
+
+    def hooked(model, x):
+        x.register_hook(lambda gradient: gradient / 2)
+        return model(x)
+
+    np.save(tmp_path / "table.npy", np.ones(8, "float32"))
+    make = functools.partial(Block, region, table=torch.from_numpy(np.load(tmp_path / "table.npy", mmap_mode="r")))
+    assert_same(train(make, plainly, functools.partial(recompute, hooked)), train(make, plainly, hooked))
+
+
+def test_the_wrapper_passes_attributes_on():
+    block = Block(lambda self, x: x / self.temperature, temperature=1.0)
+    midrun.recomputed(block).temperature = 5.0
+    assert block.temperature == 5.0
+
+
+def test_torch_func_is_refused():
+    with pytest.raises(RecomputeMismatch, match="torch.func"):
+        torch.func.grad(lambda x: recompute(torch.sin, x))(torch.ones(()))

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import threading
 
 import engine
 import pytest
@@ -26,7 +27,13 @@ def calls(monkeypatch):
 
 
 class Mine(engine.Linear):
-    pass
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x)
 
 
 def mixed(kind=engine.Linear):
@@ -57,16 +64,14 @@ def test_without_the_routing_the_scales_would_be_wrong(calls):
         assert_same(train(engine.Linear, plainly, theirs), train(engine.Linear, plainly, call))
 
 
-class Tracker:
-    """It gives a generator's numbers, from where midrun cannot see."""
-
-    __slots__ = ("generator",)
+class Tracker(threading.local):
+    """Like the real one, it shows its live generators. midrun cannot see into it."""
 
     def get_states(self):
-        return {"tensor-parallel": self.generator.get_state()}
+        return {"tensor-parallel": self.generator}
 
     def set_states(self, states):
-        self.generator.set_state(states["tensor-parallel"])
+        self.generator = states["tensor-parallel"]
 
 
 @pytest.mark.parametrize("kind", [engine.Linear, nn.Identity])
@@ -94,12 +99,14 @@ def test_what_it_cannot_do(calls):
         loss.backward()
 
 
-def test_scales_that_would_come_back_out_of_order(calls):
-    model = mixed()
+@pytest.mark.parametrize("dropped", [False, True])
+def test_scales_that_would_come_back_out_of_order(calls, dropped):
+    model = engine.Linear()
     for _ in range(3):
         recompute(model, torch.randn(6, 8)).sum().backward()
     with pytest.raises(midrun.RecomputeMismatch, match="order of their forwards"):
-        recompute(model, recompute(model, torch.randn(6, 8) * 9)).sum().backward()
+        first = recompute(model, torch.randn(6, 8) * 9)
+        recompute(model, first.detach() if dropped else first).sum().backward()
 
 
 def test_extra_state_of_any_length(calls, path):

@@ -4,6 +4,7 @@ import importlib as _importlib
 from typing import Any as _Any
 
 from midrun._api.checkpoint import Checkpoint
+from midrun._api.convert import convert
 from midrun._api.functions import load, open, resumable, save
 from midrun._errors import (
     CheckpointError,
@@ -28,6 +29,7 @@ __all__ = [
     "RecomputeMismatch",
     "StateMismatch",
     "UnsupportedState",
+    "convert",
     "is_recomputing",
     "load",
     "open",

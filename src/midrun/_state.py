@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from midrun import _frameworks
@@ -19,6 +19,7 @@ from midrun._tree.flatten import flatten
 from midrun._tree.match import Matcher
 from midrun._tree.nodes import Build
 from midrun._tree.report import Report
+from midrun._tree.surgery import Surgery
 
 
 @dataclass
@@ -29,6 +30,7 @@ class Matching:
     allow_unused: str | Iterable[str] = ()
     cast: bool = False
     device: Any = None
+    surgery: Surgery = field(default_factory=Surgery)
 
     def __post_init__(self) -> None:
         self.allow_missing = names.patterns(self.allow_missing, "allow_missing")
@@ -118,6 +120,8 @@ def restore(reader: Reader, into: Any, matching: Matching, place: Place | None, 
         target = _frameworks.walker().walk(into, "restored")
         _warn_of_copies(into)
         with explained(f"read {reader.folder}", "Nothing was changed."):
+            outcome = matching.surgery.apply(reader, has_target=True)
+            report.allow(outcome.may_miss, outcome.may_skip)
             if place is not None and place.size != reader.processes:
                 notes.extend(regroup.regroup(reader, target, report, *place, every_entry=every_entry))
             build = Matcher(reader, report, fills, _frameworks.blank).root(target, reader.tree, every_entry=every_entry)
@@ -125,7 +129,10 @@ def restore(reader: Reader, into: Any, matching: Matching, place: Place | None, 
             fills.check_values()
             report.check(nodes.leaves(target))
             # A fallback overwrites all that a damaged step wrote, except the leaves that it is allowed to lack.
-            fills.prepare(matching.device, verify_first=every_entry and bool(matching.allow_missing))
+            fills.prepare(
+                matching.device,
+                verify_first=every_entry and bool(matching.allow_missing or not matching.surgery.is_empty),
+            )
         return build
 
     def read() -> None:

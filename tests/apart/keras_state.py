@@ -476,6 +476,10 @@ def test_recompute_under_jit_keeps_less_and_passes_masks_on():
     embedding(tokens)
     mask = jax.jit(lambda tokens: get_keras_mask(midrun.recompute(embedding, tokens)))(tokens)
     assert mask.tolist() == [[True, False]]
+    start = keras.Input((2,), dtype="int32")
+    inner = midrun.recomputed(keras.Sequential([layers.Dense(2)]))
+    model = keras.Model(start, layers.GlobalAveragePooling1D()(inner(embedding(start))))
+    np.testing.assert_allclose(model.predict(tokens, verbose=0), model(tokens), atol=1e-6)
 
 
 def test_recompute_of_symbolic_inputs_is_refused():

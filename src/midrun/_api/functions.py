@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from midrun import _state
 from midrun._api.checkpoint import Checkpoint
-from midrun._api.paths import check_free, find
+from midrun._api.paths import check_free, find, is_ours
 from midrun._cluster import job
 from midrun._cluster.channel import Channel
 from midrun._cluster.meeting import convene
@@ -17,6 +17,7 @@ from midrun._errors import UnsupportedState, Vanished, explained
 from midrun._format import values
 from midrun._run.policy import whole_number
 from midrun._storage import TIMEOUT, PathLike, folder_at
+from midrun._tree.surgery import Derive, Rename, Select, Surgery
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader
@@ -43,7 +44,7 @@ def save(
         metadata: plain values to keep beside the state; `open(path).metadata` gives them back.
         collective: every process of the job makes this call, and writes its share. Otherwise no other is involved.
     """
-    folder = folder_at(path)
+    folder = folder_at(path, writes=True)
     if metadata is not None and not isinstance(metadata, Mapping):
         raise TypeError(f"metadata is a dict of plain values; got a {type(metadata).__name__}.")
     try:
@@ -70,18 +71,24 @@ def load(
     into: Any = None,
     *,
     step: int | None = None,
+    select: Select = None,
+    rename: Rename = None,
+    derive: Derive = None,
     allow_missing: str | Iterable[str] = (),
     allow_unused: str | Iterable[str] = (),
     cast: bool = False,
     device: Any = None,
     process: int | None = None,
 ) -> Any:
-    """Return the state saved at `path`: a checkpoint, or a run's newest step.
+    """Return the state saved at `path`: a checkpoint of any format, or a run's newest step.
 
     Args:
         into: the state to restore. Live objects are filled in place and immutable leaves replaced, so use the
             result. Top-level entries that it lacks are not read. Without it, arrays load as NumPy.
         step: which step of a run.
+        select: patterns for the saved leaves to read. Other leaves of the target stay as they are.
+        rename: patterns of saved names, each mapped to the target's; or a function of a name. None drops a leaf.
+        derive: new names, each mapped to a function and the patterns of the saved arrays that it takes.
         allow_missing: patterns for leaves that only the target has; they stay as they are.
         allow_unused: patterns for leaves that only the checkpoint has.
         cast: convert arrays to the target's dtype.
@@ -89,8 +96,8 @@ def load(
         process: whose value to take, of leaves that differed between the saving processes. By default
             this process's own, or outside a job process 0's.
     """
-    matching = _state.Matching(allow_missing, allow_unused, cast, device)
-    if into is None and matching != _state.Matching():
+    matching = _state.Matching(allow_missing, allow_unused, cast, device, Surgery(select, rename, derive))
+    if into is None and (matching.allow_missing or matching.allow_unused or cast or device is not None):
         raise ValueError("allow_missing, allow_unused, cast and device apply to a target. Pass into= too.")
     chosen = None if process is None else whole_number(process, "process", 0)
     ours = job.current()
@@ -98,6 +105,7 @@ def load(
     def restore(reader: Reader) -> Any:
         place = _state.Place(ours.rank, ours.size) if chosen is None and ours.size > 1 and reader.per_process else None
         if into is None:
+            matching.surgery.apply(reader, has_target=False)
             return _state.read_tree(reader, reader.tree, place=place)
         return _state.restore(reader, into, matching, place)
 
@@ -107,7 +115,7 @@ def load(
 def reading(path: PathLike, step: int | None, work: Callable[[Reader], T], process: int | None = None) -> T:
     def attempt() -> T:
         with _state.collector_paused():
-            return work(_reader(path, step, job.current(), process))
+            return work(open_reader(path, step, job.current(), process))
 
     # Beside a writer, the newest step may be pruned under us.
     for _ in range(_RETRIES):
@@ -118,7 +126,7 @@ def reading(path: PathLike, step: int | None, work: Callable[[Reader], T], proce
 
 def open(path: PathLike, *, step: int | None = None) -> Checkpoint:
     """Look inside a checkpoint, or a run's newest step or `step`, reading only what is asked for."""
-    return Checkpoint(_reader(path, step))
+    return Checkpoint(open_reader(path, step))
 
 
 def resumable(loader: "DataLoader[T]") -> "ResumableLoader[T]":
@@ -128,8 +136,14 @@ def resumable(loader: "DataLoader[T]") -> "ResumableLoader[T]":
     return loader if isinstance(loader, ResumableLoader) else ResumableLoader(loader)
 
 
-def _reader(path: PathLike, step: int | None, ours: job.Job = job.ALONE, process: int | None = None) -> Reader:
+def open_reader(path: PathLike, step: int | None, ours: job.Job = job.ALONE, process: int | None = None) -> Reader:
     folder = folder_at(path)
     step = None if step is None else whole_number(step, "step", 0)
     with explained(f"read {folder}"):
+        listed = folder.list()
+        if not is_ours(folder, listed):
+            from midrun._interop.recognize import foreign
+
+            if (reader := foreign(folder, listed, step)) is not None:
+                return reader
         return Reader(find(folder, step), ours.rank, ours.size, process)

@@ -10,6 +10,13 @@ from midrun._run.steps import Run, has_steps
 from midrun._storage import Folder
 
 
+def is_ours(folder: Folder, names: list[str]) -> bool:
+    name = os.path.basename(folder.path)
+    if name == MANIFEST or commit.is_ours(name):
+        return True
+    return has_steps(names) or (commit.status(names) != "none" and not _foreign_manifest(folder, names))
+
+
 def find(folder: Folder, step: int | None) -> Folder:
     """The checkpoint that a path and a step name."""
     names = folder.list()
@@ -26,19 +33,15 @@ def find(folder: Folder, step: int | None) -> Folder:
             raise CheckpointNotFound(f"{folder} is {holds}. For step {step}, pass the folder of a run.")
         return folder
     if folder.is_file():
-        name = os.path.basename(folder.path)
-        advice = (
-            "Pass the folder that holds it"
-            if name == MANIFEST or commit.is_ours(name)
-            else "Load it with the tool that wrote it"
+        raise CheckpointError(
+            f"{folder} is a file, and a midrun checkpoint is a folder. Pass the folder that holds it."
         )
-        raise CheckpointError(f"{folder} is a file, and a midrun checkpoint is a folder. {advice}.")
     if status == "unfinished":
         raise CheckpointNotFound(f"The save to {folder} is still running, or was killed. Wait for it, or save again.")
     if not folder.exists():
         raise CheckpointNotFound(f"{folder} does not exist. Check the path.")
     holds = f"It holds {', '.join(sorted(names)[:5])}{', ...' if len(names) > 5 else ''}" if names else "It is empty"
-    raise CheckpointNotFound(f"{folder} is neither a midrun checkpoint nor a run. {holds}. Check the path.")
+    raise CheckpointNotFound(f"{folder} is neither a checkpoint nor a run. {holds}. Check the path.")
 
 
 def check_free(folder: Folder, overwrite: bool) -> None:

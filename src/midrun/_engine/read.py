@@ -1,7 +1,8 @@
 """Reading arrays into windows of any shape: only the blocks that they need, each one verified."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from operator import attrgetter
@@ -12,17 +13,18 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from midrun import _threads
-from midrun._engine.reader import Reader
+from midrun._engine.reader import Indirect, Reader
 from midrun._engine.window import HostWindow, Window, part
-from midrun._format import boxes, checksums, dtypes
+from midrun._format import boxes, checksums, dtypes, tree
 from midrun._format.boxes import Box
 from midrun._format.checksums import DIGITS
-from midrun._format.manifest import Pack
+from midrun._format.manifest import Index, Pack
 from midrun._storage import memory
 from midrun._storage.files import OPEN_FILES
 from midrun._storage.folder import Source
 
 _THREADS = 16
+_PART = 2 << 20  # elements
 
 
 class _Scatter:
@@ -76,10 +78,14 @@ class ReadPlan:
         self._reader = reader
         self._packs: dict[str, tuple[Pack, list[_Span]]] = {}
         self._wanted: list[tuple[str, int, int, int, int, str, Any]] = []
+        self._indirect: list[Callable[[], None]] = []
         self._scratch = memory.Scratch()
 
     def add(self, name: str, array: int, windows: Sequence[Window], dtype: str) -> None:
         """Plan to read an array into windows whose elements are `dtype`."""
+        if array in self._reader.indirect:
+            self._indirect.append(partial(_transfer, self._reader.indirect[array], windows, dtype))
+            return
         info, layout = self._reader.info(array), self._reader.layout(array)
         if len(windows) == 1 and not layout.cuts and dtype == info.dtype:
             window = windows[0]
@@ -101,6 +107,19 @@ class ReadPlan:
             size = math.prod(boxes.extent(scatter.cell)) * itemsize
             self._wanted.append((name, array, cell, layout.writers[cell], size, info.dtype, target))
 
+    def add_pack(self, pack: Pack, index: Index, names: Mapping[int, str]) -> None:
+        """Plan to verify it, header and all."""
+        spans = [_Span(0, pack.header_size, pack.header_checksum, "the header", None, pack.header_size)]
+        for array, start, stop, joined in zip(
+            pack.arrays, pack.offsets, [*pack.offsets[1:], pack.size], pack.checksums, strict=False
+        ):
+            info = self._reader.info(array) if array >= 0 else index.arrays[~array]
+            if stop > start:
+                spans.append(
+                    _Span(start, stop - start, joined, names.get(array, ""), None, dtypes.itemsize(info.dtype))
+                )
+        self._packs[pack.file] = pack, spans
+
     def check_files(self) -> None:
         """Find missing and short packs before anything is read."""
         self._locate()
@@ -109,6 +128,8 @@ class ReadPlan:
 
     def run(self) -> None:
         self._locate()
+        for transfer in self._indirect:
+            transfer()
         files = list(self._packs)
         for first in range(0, len(files), OPEN_FILES):
             with ExitStack() as stack:
@@ -216,6 +237,47 @@ class ReadPlan:
                 f"{block.name or 'the array'} fails its checksum in {file}, "
                 f"bytes {block.offset} to {block.offset + block.size}"
             )
+
+
+def _transfer(array: Indirect, windows: Sequence[Window], dtype: str) -> None:
+    everything = boxes.whole(array.info.shape)
+    held = [(window, everything if window.box is None else window.box) for window in windows]
+    # For several shards, once.
+    whole = array.get(everything) if array.coarse and len(held) > 1 and all(everything) else None
+    for window, box in held:
+        count, inner = math.prod(boxes.extent(box)), boxes.whole(boxes.extent(box))
+        step = count if array.coarse else _PART
+        for start in range(0, count, step or 1):
+            for some in boxes.cover(inner, start, min(count, start + step)):
+                wanted = tuple(axis[at.start : at.stop] for axis, at in zip(box, some, strict=True))
+                values = array.get(wanted) if whole is None else whole[boxes.strided(wanted)]
+                window.put(boxes.index(some), convert(values, dtypes.to_numpy(dtype)))
+
+
+def parts(reader: Reader, name: str, array: int) -> Iterator[NDArray[Any]]:
+    """Its elements in row-major order, in flat parts whose lengths depend on the shape alone."""
+    everything = boxes.whole(reader.info(array).shape)
+    count = math.prod(boxes.extent(everything))
+    whole = reader.indirect[array].get(everything) if count and reader.is_coarse(array) else None
+    for start in range(0, count, _PART):
+        for box in boxes.cover(everything, start, min(count, start + _PART)):
+            yield np.ravel(read_array(reader, name, array, box) if whole is None else whole[boxes.strided(box)])
+
+
+def verify(reader: Reader, advance: Callable[[int], None]) -> None:
+    """Every byte that any process wrote."""
+    common = {leaf: name for name, leaf in tree.leaves(reader.tree) if type(leaf) is int}
+    for process in range(reader.processes):
+        index = reader.index(process)
+        own = {
+            leaf: name for at, node in index.local.items() for name, leaf in tree.leaves(node, at) if type(leaf) is int
+        }
+        for pack in index.packs:
+            _check_file(reader, pack, "arrays")
+            plan = ReadPlan(reader)
+            plan.add_pack(pack, index, ChainMap(own, common))
+            plan.run()
+            advance(pack.size)
 
 
 def check_files(reader: Reader) -> None:

@@ -1,27 +1,48 @@
 """A committed checkpoint: its tree, and where each piece lies. Indexes are opened as they are needed."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
+
+from numpy.typing import NDArray
 
 from midrun import _threads
 from midrun._engine import commit
 from midrun._errors import CheckpointError, Damaged, Vanished
 from midrun._format import boxes, manifest, names, values
 from midrun._format.boxes import Box, Cuts
-from midrun._format.manifest import MANIFEST, ArrayInfo, Index, Layout, Pack
+from midrun._format.manifest import MANIFEST, ArrayInfo, Index, Layout, Manifest, Pack
 from midrun._format.tree import Branch, PerProcess, Saved
 from midrun._storage import Folder
+
+_INDIRECT = 1 << 40  # the number of the first
+
+
+@dataclass(frozen=True)
+class Indirect:
+    """An array that is not in the packs: another tool's, or one that is computed. `get` is given no empty box."""
+
+    info: ArrayInfo
+    get: Callable[[Box], NDArray[Any]]
+    coarse: bool = False  # a part may cost as much as the whole
 
 
 class Reader:
     """Per-process nodes show the value of `process`; else of `rank`, if `size` processes saved; else process 0's."""
 
+    format = "midrun"
+
     def __init__(self, folder: Folder, rank: int = 0, size: int = 1, process: int | None = None) -> None:
-        self.folder, self.process_was_chosen = folder, process is not None
+        self.folder = folder
         try:
-            self.manifest = manifest.decode_manifest(self._read(MANIFEST), str(folder))
+            decoded = manifest.decode_manifest(self._read(MANIFEST), str(folder))
         except ValueError as error:
             raise self.damaged(f"{MANIFEST} cannot be read: {error}") from None
+        self._begin(folder, decoded, rank, size, process)
+
+    def _begin(self, folder: Folder, decoded: Manifest, rank: int, size: int, process: int | None) -> None:
+        self.folder, self.manifest, self.process_was_chosen = folder, decoded, process is not None
+        self.indirect: dict[int, Indirect] = {}
         count = self.processes = len(self.manifest.indexes)
         if process is None:
             process = rank if count == size else 0
@@ -50,7 +71,16 @@ class Reader:
         except ValueError as error:
             raise self.damaged(f"{MANIFEST} holds a {error}") from None
 
+    def add(self, array: Indirect) -> int:
+        self.indirect[number := _INDIRECT + len(self.indirect)] = array
+        return number
+
+    def is_coarse(self, array: int) -> bool:
+        return array in self.indirect and self.indirect[array].coarse
+
     def info(self, array: int) -> ArrayInfo:
+        if array in self.indirect:
+            return self.indirect[array].info
         try:
             return self.manifest.arrays[array] if array >= 0 else self.index(self.process).arrays[~array]
         except IndexError:

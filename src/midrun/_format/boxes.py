@@ -4,6 +4,7 @@ import itertools
 import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 Shape = tuple[int, ...]
 Box = tuple[range, ...]
@@ -22,6 +23,11 @@ def extent(box: Box) -> Shape:
 
 def index(box: Box) -> Index:
     return tuple(slice(axis.start, axis.stop) for axis in box)
+
+
+def strided(box: Box) -> tuple[Any, ...]:
+    """An index that keeps the box's steps, and gives an array even with no axes."""
+    return (*(slice(axis.start, axis.stop, axis.step) for axis in box), ...)
 
 
 def grid(boxes: Sequence[Box]) -> Cuts:

@@ -32,8 +32,10 @@ def get_generators() -> dict[str, Any]:
 
 
 def set_generators(states: dict[str, Any]) -> None:
-    random.setstate(_unpack(states["python"]))
-    np.random.set_state(states["numpy"])
+    if "python" in states:
+        random.setstate(_unpack(states["python"]))
+    if "numpy" in states:
+        np.random.set_state(states["numpy"])
 
 
 def seed_generators(seeds: dict[str, int]) -> None:

@@ -129,7 +129,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
     def _mark(self, *, done: bool) -> None:
         if self._marker is not None and job.current().rank == 0:
             parent, _, name = self._marker.replace(os.sep, "/").rpartition("/")
-            folder = folder_at(parent or ("/" if self._marker.startswith("/") else "."))
+            folder = folder_at(parent or ("/" if self._marker.startswith("/") else "."), writes=True)
             with explained(f"write {self._marker}", "The checkpoints are intact."):
                 folder.create()
                 folder.delete(name)

@@ -1,7 +1,8 @@
 """The values of the tensors and NumPy arrays that a region can reach, as they were when it began.
 
 Version counters miss BatchNorm's statistics and whatever goes through `.data`, and a copy of everything would cost what
-recompute saves. So small buffers are copied each time, and other arrays once, to learn whether the region changes them.
+recompute saves. So small buffers are copied, and other arrays are on trial: their copy is kept only if the region has
+changed them. Float buffers are on trial at each call, and the rest in a region's first calls.
 """
 
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 _SMALL = 64 << 10
 _TRIAL_BYTES = 256 << 20  # for each call
-_is_changed_by_regions = WeakIdKeyDictionary()
+_changed_by_regions = WeakIdKeyDictionary()
 
 
 @contextmanager
@@ -36,34 +37,36 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 class Arrays:
-    def __init__(self, arrays: list[Any], inputs: list[torch.Tensor]) -> None:
-        """`inputs` are new at each call, so nothing can be learned of them."""
+    def __init__(self, arrays: list[Any], inputs: list[torch.Tensor], *, is_new: bool, careful: bool) -> None:
+        """`inputs` are others at each call, so nothing can be learned of them."""
         self._copies: list[tuple[Any, Any]] = []
         self._on_trial: list[tuple[Any, Any]] = []
-        given, budget = set(map(id, inputs)), _TRIAL_BYTES
+        self._given, budget = set(map(id, inputs)), _TRIAL_BYTES
         with quietly():
             self._versions = {id(each): (each, each._version) for each in arrays if _has_version(each)}
-            for array in arrays:
-                changes = _is_changed_by_regions.get(array)
-                frozen = not getattr(array, "requires_grad", False)
-                if (changes is False and not frozen) or not _can_write(array):
+            self._trainable = [(each, each.requires_grad) for each, _ in self._versions.values() if each.is_leaf]
+            for array in sorted(arrays, key=lambda each: isinstance(each, torch.nn.Parameter)):
+                frozen, changes = not getattr(array, "requires_grad", False), array in _changed_by_regions
+                if not (frozen or changes or is_new) or not _can_write(array):
                     continue
                 # XLA's copies cost nothing, and comparing them would run its graph.
                 lazy = getattr(array, "is_xla", False)
                 if changes or (frozen and (array.nbytes <= _SMALL or lazy)):
                     self._copies.append((array, _copy(array)))
-                elif changes is None and not lazy and id(array) not in given and array.nbytes <= budget:
+                    continue
+                is_due = (is_new or (careful and _is_float_buffer(array))) and id(array) not in self._given
+                if is_due and not lazy and array.nbytes <= budget:
                     budget -= array.nbytes
                     self._on_trial.append((array, _copy(array)))
-        self._given = given
 
     def end_forward(self) -> None:
         with quietly():
-            for array, copy in self._on_trial:
-                if _is_changed_by_regions.setdefault(array, not _same(array, copy) or self._has_moved(array)):
-                    self._copies.append((array, copy))
+            changed = [pair for pair in self._on_trial if self._has_moved(pair[0]) or not _same(*pair)]
+            _changed_by_regions.update((array, True) for array, _ in changed)
+            self._copies = changed + [
+                pair for pair in self._copies if id(pair[0]) not in self._given or self._has_moved(pair[0])
+            ]
             self._on_trial = []
-            self._copies = [pair for pair in self._copies if id(pair[0]) not in self._given or self._has_moved(pair[0])]
 
     def lost(self) -> Any:
         """A tensor that has changed and has no copy, if there is one."""
@@ -91,14 +94,28 @@ class Arrays:
         ]
         with quietly():
             now = [(array, _copy(array), None if version is None else array._version) for array, _, version in then]
+        toggled = [(tensor, flag) for tensor, flag in self._trainable if tensor.requires_grad != flag]
+        hooks = [(tensor, set(tensor._backward_hooks or ())) for tensor, _ in self._versions.values()]
         _write(then)
         try:
+            for tensor, flag in toggled:
+                tensor.requires_grad_(flag)
             yield
         finally:
+            for tensor, flag in toggled:
+                tensor.requires_grad_(not flag)
+            # Those that the region registers are there from its forward.
+            for tensor, known in hooks:
+                for key in set(tensor._backward_hooks or ()) - known:
+                    del tensor._backward_hooks[key]
             _write(now)
 
     def _has_moved(self, array: Any) -> bool:
         return id(array) in self._versions and bool(array._version != self._versions[id(array)][1])
+
+
+def _is_float_buffer(array: Any) -> bool:
+    return type(array) is torch.Tensor and array.is_floating_point()
 
 
 def _has_version(array: Any) -> bool:
@@ -124,17 +141,23 @@ def _same(array: Any, copy: Any) -> bool:
     if isinstance(array, np.ndarray):
         return bool(array.tobytes() == copy.tobytes())
     # Memory that is freed by now was gathered for this forward alone.
-    return not _can_write(array) or torch.equal(array, copy)
+    return not _can_write(array) or torch.equal(*(_bits(each) for each in (array, copy)))
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    carrier = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(tensor.itemsize)
+    return tensor.view(carrier) if carrier and tensor.is_floating_point() and not tensor.is_neg() else tensor
 
 
 def _write(values: list[tuple[Any, Any, int | None]]) -> None:
     with quietly():
         for array, copy, _ in values:
             if isinstance(array, np.ndarray):
-                array[...] = copy
+                np.copyto(array, copy)
             elif (array.shape, array.dtype, array.device) != (copy.shape, copy.dtype, copy.device):
                 array.data = copy.clone()  # as observers resize theirs
-            elif _can_write(array):
+            # Memory that is mapped from a file may be read-only.
+            elif _can_write(array) and not (array.is_cpu and _same(array, copy)):
                 array.copy_(copy)
         versioned = [(array, version) for array, _, version in values if version is not None]
         if versioned:

@@ -2,9 +2,10 @@
 
 import functools
 import itertools
+import math
 import sys
 import types
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from midrun._recompute.arrays import is_plain, local, quietly
 
 _FIRST_CALLS = 2
 _SAMPLES = 512
-_passed = WeakIdKeyDictionary()  # by region, the number of calls that were found to agree
+_passed = WeakIdKeyDictionary()  # by region
 _lazy: dict[int, list[tuple["Check", list["_Sample"], list[torch.Tensor]]]] = {}  # by backward
 
 CAUSES = (
@@ -34,18 +35,27 @@ class _Sample(NamedTuple):
     module: Any
 
 
+class History:
+    """How many calls of a region have been recomputed without a fault, in training or in evaluation."""
+
+    def __init__(self, fn: Callable[..., Any], modules: list[Any]) -> None:
+        self._counts: Counter[bool] = _passed.setdefault(_identity(fn), Counter())
+        self._mode = all(getattr(module, "training", True) for module in modules)
+        self.is_new = self._counts[self._mode] < _FIRST_CALLS
+
+    def add(self) -> None:
+        self._counts[self._mode] += 1
+
+
 class Check:
     """Of one call."""
 
-    def __init__(self, fn: Callable[..., Any], modules: list[Any]) -> None:
-        self._fn, self._modules, self.causes = fn, modules, CAUSES
+    def __init__(self, fn: Callable[..., Any], modules: list[Any], history: History) -> None:
+        self._fn, self._modules, self._history = fn, modules, history
+        self.causes, self.exact = CAUSES, False
         self._saved: list[_Sample] = []
         self._outputs: list[_Sample] = []
         self._again: list[_Sample] = []
-
-    @staticmethod
-    def is_due(fn: Callable[..., Any], check: bool | None) -> bool:
-        return _passed.get(_identity(fn), 0) < _FIRST_CALLS if check is None else check
 
     def saved(self, tensor: torch.Tensor, *, again: bool) -> None:
         (self._again if again else self._saved).append(_sample(tensor, tensor.requires_grad, current_module()))
@@ -72,12 +82,14 @@ class Check:
 
     def _judge(self, samples: list[_Sample], fetched: Iterator[Any]) -> None:
         then, now = (list(itertools.islice(fetched, len(samples))) for _ in range(2))
-        gaps = [_gap(a, b, sample.tolerance) for a, b, sample in zip(then, now, samples, strict=True)]
+        gaps = [
+            _gap(a, b, 0 if self.exact else sample.tolerance) for a, b, sample in zip(then, now, samples, strict=True)
+        ]
         if worst := max((gap for gap, sample in zip(gaps, samples, strict=True) if sample.decides), default=0):
             first = next(number for number, gap in enumerate(gaps) if gap)
             place = self._place(samples[first - 1].module if first else None, samples[first].module)
             raise mismatch(self._fn, f"gave other values, by {worst:.2g} of their size, first in {place}", self.causes)
-        _passed[_identity(self._fn)] = _passed.get(_identity(self._fn), 0) + 1
+        self._history.add()
 
     def _place(self, last_good: Any, first_bad: Any) -> str:
         """A module's fault shows in what the next one saves, so name those in between too."""
@@ -155,8 +167,9 @@ def _sample(tensor: Any, decides: bool, module: Any) -> _Sample:
             return _Sample(torch.empty(0, device="cpu"), 0, False, module)
         tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
         # A prime stride, so as not to keep to one column.
-        places = np.arange(min(_SAMPLES, tensor.numel())) * 2_147_483_647 % tensor.numel()
-        index = torch.from_numpy(np.stack(np.unravel_index(places, tensor.shape or (1,)))).to(tensor.device)
+        places = torch.arange(min(_SAMPLES, tensor.numel()), device=tensor.device) * 2_147_483_647
+        shape = tensor.shape or (1,)
+        index = [places // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
         wide = torch.float64 if tensor.dtype == torch.float64 else torch.float32
         some = torch.atleast_1d(tensor)[tuple(index)]
         norm = torch.linalg.vector_norm(tensor).to(wide) if inexact else tensor.count_nonzero().to(wide)

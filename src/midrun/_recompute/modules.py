@@ -22,6 +22,13 @@ class Recomputed(ActivationWrapper):
         super().__init__(module)  # type: ignore[no-untyped-call]
         self._options, self.training = options, module.training
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        inner = vars(self).get("_modules", {}).get("_checkpoint_wrapped_module")
+        if inner is not None and name[0] != "_" and not hasattr(type(self), name) and name != "training":
+            setattr(inner, name, value)
+        else:
+            super().__setattr__(name, value)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return run(self._checkpoint_wrapped_module, args, kwargs, self._options)
 

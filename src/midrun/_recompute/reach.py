@@ -35,11 +35,30 @@ Visit = Callable[["Reach", Any, int, bool], None]
 _visits: dict[type, Visit] = {}
 
 
+class _Slot:
+    """One of an object's `__slots__`, made to look like a closure's cell."""
+
+    def __init__(self, obj: Any, member: Any) -> None:
+        self._obj, self._member = obj, member
+
+    cell_contents = property(
+        lambda self: self._member.__get__(self._obj),
+        lambda self, value: self._member.__set__(self._obj, value),
+        lambda self: self._member.__delete__(self._obj),
+    )
+
+
+@functools.cache
+def _slots(kind: type) -> list[Any]:
+    declared = (base for base in kind.__mro__ if "__slots__" in vars(base))
+    return [member for base in declared for member in vars(base).values() if type(member) is types.MemberDescriptorType]
+
+
 class Reach:
     def __init__(self, *roots: Any) -> None:
         self.modules: list[Any] = []
         self.containers: list[Any] = []  # among them the `__dict__` of each object
-        self.cells: list[types.CellType] = []
+        self.cells: list[Any] = []
         self.globals: list[tuple[dict[str, Any], str]] = []
         self.arrays: list[Any] = []  # tensors and NumPy arrays
         self.holders: list[tuple[Any, str]] = []  # of JAX arrays, with the attribute
@@ -73,8 +92,13 @@ class Reach:
 
     def _object(self, obj: Any, depth: int, own: bool) -> None:
         # One with a lock is in use by other threads, which would see it set back.
-        if not any(isinstance(value, _SHARED) for value in vars(obj).values()):
-            self._attributes(vars(obj), depth - 1, own)
+        attributes, slots = getattr(obj, "__dict__", None), [_Slot(obj, each) for each in _slots(obj.__class__)]
+        slotted = [getattr(slot, "cell_contents", None) for slot in slots]
+        if not any(isinstance(value, _SHARED) for value in (*(attributes or {}).values(), *slotted)):
+            if attributes is not None:
+                self._attributes(attributes, depth - 1, own)
+            self.cells += slots if own else []
+            self._push(slotted, depth - 1, own)
 
     def _attributes(self, attributes: dict[str, Any], depth: int, own: bool, skip: tuple[str, ...] = _LINKS) -> None:
         if own:
@@ -86,7 +110,9 @@ class Reach:
         self.modules.append(module)
         if is_engine(module):
             # Transformer Engine replays its own state.
-            self._push((*module.children(), *module.parameters(recurse=False)), _DEPTH, True)
+            hooks = module._forward_hooks, module._forward_pre_hooks
+            self._push((module._modules, module._buffers, *hooks, *module._parameters.values()), _DEPTH, True)
+            self._push(vars(module).values(), 0, False)  # for the generators of a subclass
         elif "_is_fsdp_managed_module" in vars(module):
             # FSDP2 swaps the parameters as it gathers and frees them.
             self._attributes(vars(module), _DEPTH, True, (*_LINKS, "_parameters"))
@@ -158,7 +184,7 @@ def _is_engine_type(kind: type) -> bool:
 
 
 def _is_foreign(module_name: str) -> bool:
-    return module_name.partition(".")[0] in _FOREIGN
+    return module_name.partition(".")[0] in _FOREIGN and module_name != "torch.quasirandom"
 
 
 def _visit_for(obj: Any) -> Visit:
@@ -184,9 +210,10 @@ def _visit_for(obj: Any) -> Visit:
             return visit
     if "__wrapped__" in getattr(obj, "__dict__", ()):
         return Reach._wrapper
-    plain = isinstance(getattr(obj, "__dict__", None), dict) and not isinstance(obj, threading.local | types.ModuleType)
-    is_data = is_a(obj, "torch.utils.data", "Dataset")
-    return Reach._object if plain and not is_data and not _is_foreign(type(obj).__module__) else Reach._nothing
+    plain = isinstance(getattr(obj, "__dict__", None), dict) or _slots(obj.__class__)
+    if isinstance(obj, threading.local | types.ModuleType) or is_a(obj, "torch.utils.data", "Dataset") or not plain:
+        return Reach._nothing
+    return Reach._nothing if _is_foreign(type(obj).__module__) else Reach._object
 
 
 @functools.lru_cache(4096)

@@ -14,7 +14,8 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from midrun._errors import RecomputeMismatch
 from midrun._recompute import api, transformer_engine, xla
-from midrun._recompute.check import Check, current_module, describe, mismatch
+from midrun._recompute.arrays import is_plain
+from midrun._recompute.check import Check, History, current_module, describe, mismatch
 from midrun._recompute.options import Options, thread
 from midrun._recompute.reach import Reach
 from midrun._recompute.world import World
@@ -27,7 +28,9 @@ _spent: "weakref.WeakSet[_Region]" = weakref.WeakSet()
 def run_outside_compile(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> Any:
     if not callable(fn) or api.is_traced() or api.is_symbolic(args, kwargs):
         return api.run_without_autograd(fn, args, kwargs)
-    if not torch.is_grad_enabled():
+    if torch._C._are_functorch_transforms_active() and torch.is_grad_enabled():
+        raise RecomputeMismatch(f"torch.func cannot recompute, so {describe(fn)} must be called plainly under it.")
+    if not torch.is_grad_enabled() or torch._C._is_tracing():
         with options.contexts()[0]:
             return fn(*args, **kwargs)
     if torch._C._current_graph_task_id() == -1:
@@ -42,8 +45,11 @@ def run_outside_compile(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: d
         # Autograd keeps and watches these, so that a region further out can drop them.
         kept = {id(each) for each in inputs if each.requires_grad}
         reach.arrays = [each for each in reach.arrays if id(each) not in kept]
-    world = World(reach, inputs, options.engine.get("get_rng_state_tracker"))
-    check = Check(fn, reach.modules) if Check.is_due(fn, options.check) else None
+    history = History(fn, reach.modules)
+    world = World(reach, inputs, options, is_new=history.is_new)
+    check = Check(fn, reach.modules, history) if (history.is_new if options.check is None else options.check) else None
+    if check is None:
+        history.add()
     del reach
     if through_engine:
         return transformer_engine.run(fn, args, kwargs, options, world, check)
@@ -220,7 +226,8 @@ class _Region:
             if check:
                 check.compare(output)
 
-        tensors = self._inputs()
+        # Detached, or a hook that the region puts on its input would be there twice.
+        tensors = list(map(_stand_in, self._inputs()))
         if check:
             check.begin_again()
         self._world.replay(work)
@@ -248,6 +255,12 @@ def _enter_region(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
 @_disable_dynamo
 def _outside_compile(pack: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
     return pack(tensor)
+
+
+def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
+    with torch.enable_grad():
+        leaf = tensor.detach().requires_grad_()
+        return leaf if tensor.is_leaf or not is_plain(leaf) else leaf.view_as(leaf)
 
 
 def _shape(tensor: torch.Tensor) -> Any:

@@ -26,7 +26,7 @@ def run(fn: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     known = [getattr(holder, name) for holder, name in _holders(reach)] + jax.tree.leaves((args, kwargs))
     known += [*scope.state_mapping.values(), *scope.losses] if scope else []
     leaves: list[Any] = []
-    exits: list[Exit] = []
+    exits: list[tuple[Any, Callable[[Any], Any], bool]] = []
     structure: Any = None
 
     def region() -> list[Any]:
@@ -40,13 +40,14 @@ def run(fn: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         found += [(leaf, partial(leaves.__setitem__, number)) for number, leaf in enumerate(leaves)]
         found += _of_keras(scope, after.modules, leaves)
         outer = set(map(id, known))
-        exits[:] = [
-            (array, put) for array, put in found if isinstance(array, jax.core.Tracer) and id(array) not in outer
-        ]
-        return [array for array, _ in exits]
+        exits[:] = [(array, put, isinstance(array, jax.core.Tracer) and id(array) not in outer) for array, put in found]
+        return [array for array, _, is_inner in exits if is_inner]
 
-    for result, (_, put) in zip(jax.checkpoint(region)(), exits, strict=True):
-        put(result)
+    results = iter(jax.checkpoint(region)())
+    # The others too: a mask from outside belongs on an output from within.
+    for array, put, is_inner in exits:
+        if array is not None:
+            put(next(results) if is_inner else array)
     return structure.unflatten(leaves)  # type: ignore[no-any-return]
 
 

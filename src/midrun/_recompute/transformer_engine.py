@@ -1,7 +1,6 @@
 """Regions with Transformer Engine's modules. Only its own `checkpoint` can bring back their FP8 scales."""
 
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from midrun._errors import RecomputeMismatch
-from midrun._recompute.check import Check, describe, module_of
+from midrun._recompute.check import Check, History, describe, module_of
 from midrun._recompute.options import Options, thread
 from midrun._recompute.reach import is_engine
 from midrun._recompute.world import World
@@ -18,9 +17,9 @@ from midrun._recompute.world import World
 _HOME = "transformer_engine.pytorch"
 _OUT_OF_ORDER = (
     "A module of Transformer Engine's ran in two regions with different FP8 scales, and it can recompute those only in "
-    "the order of their forwards. Call backward after each forward, or run both under one FP8 autocast."
+    "the order of their forwards. Call backward after each forward, or run it under no_grad."
 )
-_waiting = WeakIdKeyDictionary()  # by module, the worlds of its regions that are yet to be recomputed
+_waiting = WeakIdKeyDictionary()  # by module, how many of its regions are yet to be recomputed
 
 
 def is_needed(fn: Callable[..., Any], modules: list[Any]) -> bool:
@@ -49,13 +48,11 @@ def run(
         raise ValueError("distribute_saved_activations=True needs a first argument that is a tensor and requires grad.")
     calls, backwards = 0, set[int]()
     # It hands a module's scales back first in, first out, and backward may come the other way round.
-    waiting = [_waiting.setdefault(module, weakref.WeakSet()) for module in world.modules if is_engine(module)]
-    if any(waiting) and check is None and options.check is None:
-        check = Check(fn, world.modules)
-    if check and any(waiting):
-        check.causes = _OUT_OF_ORDER
-    for worlds in waiting:
-        worlds.add(world)
+    engines = list(filter(is_engine, world.modules))
+    if any(_waiting.get(module) for module in engines) and options.check is not False:
+        check = Check(fn, world.modules, History(fn, world.modules))
+        check.causes, check.exact = _OUT_OF_ORDER, True
+    _count(engines, 1)
 
     def enter(given: tuple[Any, ...]) -> Any:
         thread.depth += 1
@@ -75,10 +72,14 @@ def run(
         nonlocal calls
         calls += 1
         if calls > 1:
-            for worlds in waiting:
-                worlds.discard(world)
+            _count(engines, -1)
             return world.replay(lambda: again(given))
         output = enter(given)
+        flat = output if type(output) is tuple else (output,)
+        if reentrant and sum(map(torch.is_tensor, flat)) != sum(map(torch.is_tensor, tree_leaves(output))):
+            raise ValueError(
+                "With distribute_saved_activations=True, the function must return tensors, not nested ones."
+            )
         world.end_forward()
         if check:
             check.returned(output)
@@ -99,3 +100,8 @@ def run(
         if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
             leaf.register_hook(once)
     return output
+
+
+def _count(engines: list[Any], change: int) -> None:
+    for module in engines:
+        _waiting[module] = _waiting.get(module, 0) + change

@@ -2,9 +2,12 @@
 
 import contextvars
 import operator
+import pickle
+import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -12,31 +15,42 @@ import torch
 from midrun import _frameworks
 from midrun._errors import RecomputeMismatch
 from midrun._recompute.arrays import Arrays, quietly
-from midrun._recompute.options import thread
+from midrun._recompute.options import Options, thread
 from midrun._recompute.reach import Reach, is_engine
 from midrun._recompute.settings import Settings
 
 R = TypeVar("R")
 
 _ABSENT = object()
+_one_at_a_time = threading.RLock()  # backward has a thread for each device, and much of a world is global
 
 
 class World:
-    def __init__(self, reach: Reach, inputs: list[torch.Tensor], tracker: Callable[[], Any] | None) -> None:
+    def __init__(self, reach: Reach, inputs: list[torch.Tensor], options: Options, *, is_new: bool) -> None:
         self._settings, self._context = Settings(), contextvars.copy_context()
         reach.add(self._settings.objects())
         self.modules, self._containers, self._cells = reach.modules, reach.containers, reach.cells
         self._slots = reach.globals + [(vars(holder), name) for holder, name in reach.holders]
         self._slots += [(vars(module), "training") for module in self.modules if is_engine(module)]
-        self._generators: list[tuple[Any, Any]] = [(_frameworks.get_generators, _frameworks.set_generators)]
-        self._generators += [(controls.get, controls.set) for controls in reach.generators]
-        if tracker is not None:
-            self._generators.append((tracker().get_states, tracker().set_states))
-        self._arrays, self._then = Arrays(reach.arrays, inputs), self._read()
+        self._generators: list[tuple[Any, Any]] = [(controls.get, controls.set) for controls in reach.generators]
+        if (tracker := options.engine.get("get_rng_state_tracker")) is not None:
+            self._generators.append((partial(_tracker_states, tracker()), partial(_set_tracker_states, tracker())))
+        self._drawn_from: list[str] | None = None  # of the global generators
+        self._generators.append((self._global_states, _frameworks.set_generators))
+        self._arrays = Arrays(reach.arrays, inputs, is_new=is_new, careful=options.check is not False)
+        self._then = self._read()
         self._unlink(self._then[0])
 
     def end_forward(self) -> None:
         self._arrays.end_forward()
+        # The others are left alone, since a loader's thread or another device's may be drawing from them.
+        then, now = self._then[3][-1], _frameworks.get_generators()
+        self._drawn_from = [name for name in then if pickle.dumps(then[name]) != pickle.dumps(now.get(name))]
+        self._then[3][-1] = {name: then[name] for name in self._drawn_from}
+
+    def _global_states(self) -> dict[str, Any]:
+        states = _frameworks.get_generators()
+        return states if self._drawn_from is None else {name: states[name] for name in self._drawn_from}
 
     def replay(self, work: Callable[[], R]) -> R:
         """Run `work` in this world, and leave the present one as it is."""
@@ -45,7 +59,13 @@ class World:
                 f"{self._name(tensor)} was changed in place after its region began, so the region cannot be computed "
                 "again. Change a copy of it, or change it after backward."
             )
-        with self._as_it_was(), self._arrays.as_they_were(), self._settings.as_they_were(), torch.enable_grad():
+        with (
+            _one_at_a_time,
+            self._as_it_was(),
+            self._arrays.as_they_were(),
+            self._settings.as_they_were(),
+            torch.enable_grad(),
+        ):
             return self._context.copy().run(work)
 
     @contextmanager
@@ -75,7 +95,7 @@ class World:
             if value is not _ABSENT:
                 cell.cell_contents = value
             else:
-                with suppress(ValueError):
+                with suppress(AttributeError, ValueError):
                     del cell.cell_contents
         for (holder, name), value in zip(self._slots, slots, strict=True):
             if value is not _ABSENT:
@@ -87,14 +107,15 @@ class World:
 
     def _unlink(self, contents: list[Any]) -> None:
         """An activation that a module has kept would keep its graph, that graph its world, and so on back."""
-        ours = {id(vars(module)) for module in self.modules}
-        for container, items in zip(self._containers, contents, strict=True):
-            if id(container) in ours:
-                for name, value in items.items():
-                    if type(value) is torch.Tensor and value.grad_fn is not None:
+        views: dict[int, torch.Tensor] = {}
+        for items in filter(None, contents):
+            for key, value in items.items() if type(items) is dict else enumerate(items):
+                if type(value) is torch.Tensor and value.grad_fn is not None:
+                    if id(value) not in views:
                         with quietly():
-                            items[name] = value.detach().requires_grad_()
-                        self._arrays.replace(value, items[name])
+                            views[id(value)] = value.detach().requires_grad_()
+                        self._arrays.replace(value, views[id(value)])
+                    items[key] = views[id(value)]
 
     def _name(self, tensor: torch.Tensor) -> str:
         for module in self.modules:
@@ -104,10 +125,22 @@ class World:
         return f"A tensor of shape {list(tensor.shape)}"
 
 
+def _tracker_states(tracker: Any) -> dict[str, Any]:
+    """Its states are tensors, or live generators."""
+    states = tracker.get_states().items()
+    return {name: (each, each.get_state() if isinstance(each, torch.Generator) else None) for name, each in states}
+
+
+def _set_tracker_states(tracker: Any, states: dict[str, Any]) -> None:
+    tracker.set_states(
+        {name: each if state is None else each.set_state(state) for name, (each, state) in states.items()}
+    )
+
+
 def _contents(cell: Any) -> Any:
     try:
         return cell.cell_contents
-    except ValueError:
+    except (AttributeError, ValueError):
         return _ABSENT
 
 

@@ -11,16 +11,19 @@ from midrun import _frameworks, _state
 from midrun._cluster import job
 from midrun._cluster.channel import Channel
 from midrun._cluster.meeting import convene
+from midrun._engine.reader import Reader
 from midrun._engine.snapshot import Staging
 from midrun._errors import CheckpointError, Preempted, explained, warn
 from midrun._run import resume
 from midrun._run.background import Background
 from midrun._run.policy import Retention, Schedule, as_metrics, seconds, whole_number
+from midrun._run.probe import Probe
 from midrun._run.steps import Run
 from midrun._run.trigger import Agreement, Trigger
 from midrun._run.writer import Writer
 from midrun._signals import Listener
 from midrun._storage import TIMEOUT, PathLike, folder_at
+from midrun._tree.surgery import Derive, Rename, Select, Surgery
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -76,12 +79,13 @@ class Checkpointer:
     ) -> None:
         self._timeout = seconds(timeout, "timeout is a number of seconds")
         # Retries end first, so that the other processes hear the storage's error.
-        self._run = Run(folder_at(directory, self._timeout / 2))
+        self._run = Run(folder_at(directory, self._timeout / 2, writes=True))
         self._schedule, self._retention = Schedule(every), Retention(keep, keep_every, keep_best)
         self._writer, self._staging, self._background = Writer(self._run, self._retention), Staging(), Background()
         self._calls, self._in_call, self._closed = threading.RLock(), False, False
         self._listener = Listener() if preemption else None
         self._trigger, self._resumes = Trigger(self._schedule.seconds, self._listener), 0
+        self._probe: Probe | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -95,6 +99,9 @@ class Checkpointer:
         state: T,
         *,
         step: int | None = None,
+        select: Select = None,
+        rename: Rename = None,
+        derive: Derive = None,
         allow_missing: str | Iterable[str] = (),
         allow_unused: str | Iterable[str] = (),
         cast: bool = False,
@@ -110,7 +117,7 @@ class Checkpointer:
             self._listener.arm()
         with convene(self._channel, f"read {self._run.folder}") as meeting:
             self.wait()
-            matching = _state.Matching(allow_missing, allow_unused, cast, device)
+            matching = _state.Matching(allow_missing, allow_unused, cast, device, Surgery(select, rename, derive))
             wanted = None if step is None else whole_number(step, "step", 0)
             steps, step = meeting.ask(lambda: wanted, self._survey, (int | None, tuple[list[int], int | None]))
             if step is not None:
@@ -120,6 +127,11 @@ class Checkpointer:
             else:
                 # Better now than at the first save, which may be hours away.
                 meeting.together(lambda: _state.rehearse(state))
+        if Probe.is_wanted():
+            self._probe = Probe()
+            self._run.folder.create()  # so that the script's own reads of the run go there
+            # It saves each step, and needs only the newest.
+            self._writer.retention = Retention(1, None, None)
         self._writer.resumed(step, steps)
         self._schedule.last = step
         # What was agreed belongs to the old count of steps.
@@ -142,6 +154,8 @@ class Checkpointer:
             )
         if self._writer.first_step is None:
             self._first_call(step)
+        if self._probe is not None:
+            return self._save_for_check(self._probe, step, state, metrics)
         triggered = self._trigger.check(step)
         if not (self._schedule.is_due(step) | self._retention.wants(step, metrics) or force or triggered):
             self._background.raise_failure()
@@ -186,6 +200,16 @@ class Checkpointer:
         self._background.raise_failure()
         with explained(f"read {self._run.folder}"):
             return self._run.steps()
+
+    def _save_for_check(self, probe: Probe, step: int, state: Any, metrics: Mapping[str, Any] | None) -> bool:
+        started = self._start(step, state, metrics, force=True)
+        self.wait()
+        with convene(self._channel, f"read {self._run.folder}") as meeting:
+            reader = Reader(self._run.at(step), meeting.rank, meeting.size)
+            is_last = meeting.together(lambda: probe.note(reader, step, state))
+        if is_last:
+            probe.die()
+        return started
 
     def _check_open(self) -> None:
         if self._closed:

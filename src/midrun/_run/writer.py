@@ -23,7 +23,7 @@ _LOCK = ".lock"
 
 class Writer:
     def __init__(self, run: Run, retention: Retention) -> None:
-        self._run, self._retention = run, retention
+        self._run, self.retention = run, retention
         self._claimed = self._swept = False
         self._hold: Hold | None = None
         self.release: Callable[[], object] = lambda: None
@@ -103,7 +103,7 @@ class Writer:
         self._hold, self.release = hold, weakref.finalize(self, hold.release)
         if self._seen is not None or not steps:
             return self._current
-        if self.first_step != steps[-1] + 1 and self._retention.active:
+        if self.first_step != steps[-1] + 1 and self.retention.active:
             self._spared = set(steps)
             warn(
                 f"{folder} has steps up to {steps[-1]}, and resume was not called, so retention leaves them "
@@ -165,9 +165,9 @@ class Writer:
     def _clear(self) -> None:
         self._sweep()
         self._run.finish_rollbacks()
-        if self._retention.active:
+        if self.retention.active:
             steps = [step for step in self._run.steps() if step not in self._spared]
-            for old in self._retention.doomed(steps, self._metrics_of):
+            for old in self.retention.doomed(steps, self._metrics_of):
                 commit.remove(self._run.at(old))
                 self._metrics.pop(old, None)
 

@@ -4,6 +4,7 @@ import os
 import re
 
 from midrun._errors import CheckpointError
+from midrun._storage import scratch
 from midrun._storage.folder import Folder
 from midrun._storage.local import LocalFolder
 
@@ -11,15 +12,19 @@ PathLike = str | os.PathLike[str]
 
 TIMEOUT = 600
 
-__all__ = ["TIMEOUT", "Folder", "PathLike", "folder_at"]
+__all__ = ["TIMEOUT", "Folder", "LocalFolder", "PathLike", "folder_at"]
 
 
-def folder_at(path: PathLike, patience: float = TIMEOUT) -> Folder:
+def folder_at(path: PathLike, patience: float = TIMEOUT, *, writes: bool = False) -> Folder:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"The path comes first, as a str or a Path; got {type(path).__name__}.")
     text = os.fsdecode(path)
     if not text:
         raise ValueError("The path is empty. Name a folder, or pass '.' for the current one.")
+    # Absolute, so that a later chdir cannot move a run.
+    full = text if "://" in text else os.path.abspath(os.path.expanduser(text))
+    if mirrored := scratch.mirror(full, writes=writes):
+        return LocalFolder(mirrored)
     if text.startswith(("s3://", "gs://", "az://")):
         try:
             import botocore  # noqa: F401
@@ -34,5 +39,4 @@ def folder_at(path: PathLike, patience: float = TIMEOUT) -> Folder:
         raise CheckpointError(f"{text} is a URL that midrun cannot reach. Pass a path, or s3://, gs:// or az://.")
     if re.match(r"(s3|gs|az):[/\\]", text):
         raise ValueError(f"{text} looks like a URL that lost a slash, as it does in a Path. Pass URLs as strings.")
-    # Absolute, so that a later chdir cannot move a run.
-    return LocalFolder(os.path.abspath(os.path.expanduser(text)))
+    return LocalFolder(full)

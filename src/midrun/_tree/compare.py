@@ -40,7 +40,7 @@ def _same_leaf(name: str, a: Saved, a_source: Source, b: Saved, b_source: Reader
     info, other = a_source.info(a), b_source.info(b)
     if (info.dtype, info.shape) != (other.dtype, other.shape):
         return False
-    if a_source is b_source and b_source.cuts(a) != b_source.cuts(b):
+    if a_source is b_source and (b_source.indirect.keys() & {a, b} or b_source.cuts(a) != b_source.cuts(b)):
         return read.read_array(b_source, name, a).tobytes() == read.read_array(b_source, name, b).tobytes()
     return all(b_source.checksum(b, box) == checksum for box, checksum in a_source.checksums(a).items())
 
@@ -48,6 +48,8 @@ def _same_leaf(name: str, a: Saved, a_source: Source, b: Saved, b_source: Reader
 def _holds(source: Source, array: int, plain: Saved) -> bool:
     info = source.info(array)
     number = as_array(values.decode(plain.value), info.dtype) if type(plain) is Value and not info.shape else None
+    if number is not None and isinstance(source, Reader) and array in source.indirect:
+        return source.indirect[array].get(()).tobytes() == number.tobytes()
     return number is not None and source.checksums(array) == {None: checksums.digest(number.tobytes())}
 
 

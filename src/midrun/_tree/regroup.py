@@ -52,7 +52,10 @@ def announce(reader: Reader, size: int, notes: list[str]) -> None:
 
 def seed(reader: Reader, saved: Saved, name: str, rank: int, size: int) -> int:
     """A 63-bit seed that follows from a saved generator, and is another in each process."""
-    leaves = [reader.checksum(leaf, None) if type(leaf) is int else leaf for _, leaf in tree.leaves(saved)]
+    leaves = [
+        reader.checksum(leaf, None) if type(leaf) is int and leaf not in reader.indirect else leaf
+        for _, leaf in tree.leaves(saved)
+    ]
     return xxhash.xxh3_64_intdigest(repr((leaves, name, rank, size)).encode()) >> 1
 
 

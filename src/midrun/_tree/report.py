@@ -1,7 +1,7 @@
 """Everything that does not fit, gathered into one error."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from midrun._errors import CheckpointError, StateMismatch, table
@@ -21,6 +21,11 @@ class Report:
         self._rows: list[tuple[str, str]] = []
         self._hints: list[tuple[str, str]] = []
         self._advice: dict[str, None] = {}
+
+    def allow(self, missing: Callable[[str], bool], unused: Callable[[str], bool]) -> None:
+        may_miss, may_skip = self.may_miss, self.may_skip
+        self.may_miss = lambda name: may_miss(name) or missing(name)
+        self.may_skip = lambda name: may_skip(name) or unused(name)
 
     @property
     def clean(self) -> bool:

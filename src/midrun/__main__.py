@@ -1,0 +1,3 @@
+from midrun._cli.main import main
+
+main()

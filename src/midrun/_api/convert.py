@@ -1,0 +1,196 @@
+"""`convert`: any checkpoint to another format, with no more than one array in memory."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from msgspec import structs
+
+from midrun._api.functions import open_reader
+from midrun._api.paths import check_free
+from midrun._cluster import job
+from midrun._cluster.channel import Channel
+from midrun._cluster.meeting import convene
+from midrun._engine import read
+from midrun._engine.commit import Draft
+from midrun._engine.reader import Indirect, Reader
+from midrun._engine.snapshot import CHUNK, Snapshot
+from midrun._engine.window import Window
+from midrun._engine.write import Label, write
+from midrun._errors import CheckpointExists, explained, warn
+from midrun._format import dtypes, names
+from midrun._format.boxes import Shape
+from midrun._format.tree import Branch, Saved
+from midrun._interop import export
+from midrun._interop.files import split
+from midrun._storage import TIMEOUT, Folder, LocalFolder, PathLike, files, folder_at, memory
+from midrun._storage.folder import Upload
+from midrun._tree.surgery import Derive, Rename, Select, Surgery
+
+Format = Literal["midrun", "huggingface", "safetensors", "torch"]
+
+_BY_SUFFIX: dict[str, Format] = {".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".bin": "torch"}
+_HUGGING_FACE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+def convert(
+    source: PathLike,
+    destination: PathLike,
+    *,
+    to: Format | None = None,
+    step: int | None = None,
+    select: Select = None,
+    rename: Rename = None,
+    derive: Derive = None,
+    dtype: str | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Write any checkpoint that `load` reads in another format.
+
+    Args:
+        to: "midrun", "huggingface" (a folder), "safetensors" or "torch". By default a file's suffix decides, and
+            anything else is midrun's.
+        dtype: the name of a float type, to which every float array is rounded.
+        overwrite: replace what is there, once the new one is complete.
+
+    The other keywords are those of `load`.
+    """
+    reader = prepare(source, step, Surgery(select, rename, derive), dtype)
+    write_as(reader, destination, to, overwrite, lambda size: None)
+
+
+def prepare(source: PathLike, step: int | None, surgery: Surgery, dtype: str | None) -> Reader:
+    if dtype is not None and (dtype not in dtypes.NAMES or dtypes.category(dtype) != "float"):
+        raise ValueError(f"dtype is the name of a float type, such as 'bfloat16'; got {dtype!r}.")
+    reader = open_reader(source, step)
+    with explained(f"read {reader.folder}"):
+        surgery.apply(reader, has_target=False)
+    if apart := [name for name in reader.per_process if not name.startswith(names.OWN)]:
+        warn(f"{len(apart)} leaves, such as {apart[0]}, differ between processes; these are process 0's.")
+    if not surgery.is_empty:
+        reader.own = None
+    if dtype is not None:
+        reader.tree = _mapped(reader.tree, "", partial(_rounded, reader, dtype), {})
+    return reader
+
+
+def write_as(
+    reader: Reader, destination: PathLike, to: Format | None, overwrite: bool, advance: Callable[[int], None]
+) -> None:
+    def data(name: str, array: int) -> Iterator[memoryview]:
+        for part in read.parts(reader, name, array):
+            advance(part.nbytes)
+            yield part.view(np.uint8).data
+
+    target = folder_at(destination, writes=True)
+    to = to or _BY_SUFFIX.get(os.path.splitext(target.path)[1], "midrun")
+    if to not in Format.__args__:  # type: ignore[attr-defined]
+        raise ValueError(f"to is 'midrun', 'huggingface', 'safetensors' or 'torch'; got {to!r}.")
+    if to == "midrun":
+        _write_midrun(reader, data, target, overwrite)
+        return
+    with explained(f"convert {reader.folder} to {target}", "Whatever was there before is intact."):
+        if target.is_file() if to == "huggingface" else target.list():
+            raise CheckpointExists(f"{target} is a {'file' if target.is_file() else 'folder'}. Choose another path.")
+        folder, name = (target, "") if to == "huggingface" else split(target)
+        old = [each for each in folder.list() if (each == name if name else _HUGGING_FACE.fullmatch(each))]
+        if old and not overwrite:
+            raise CheckpointExists(f"{folder} already has {old[0]}. Choose another path, or ask to overwrite it.")
+        with _staged(folder, old) as staging:
+            if to == "huggingface":
+                export.write_hugging_face(reader, data, staging)
+                for each in {"config.json", "generation_config.json"} & {*reader.folder.list()} - {*folder.list()}:
+                    (staging / each).write_bytes(reader.folder.read(each))
+            else:
+                (export.write_torch if to == "torch" else export.write_safetensors)(reader, data, staging / name)
+
+
+def _mapped(node: Saved, name: str, change: Callable[[str, int], int], done: dict[int, int]) -> Saved:
+    if type(node) is Branch:
+        items = {key: _mapped(child, names.join(name, key), change, done) for key, child in node.items.items()}
+        return structs.replace(node, items=items)
+    if type(node) is int and node not in done:
+        done[node] = change(name, node)
+    return done[node] if type(node) is int else node
+
+
+def _rounded(reader: Reader, dtype: str, name: str, array: int) -> int:
+    info = reader.info(array)
+    if dtypes.category(info.dtype) != "float":
+        return array
+
+    def get(box: Any) -> Any:
+        return read.convert(read.read_array(reader, name, array, box), dtypes.to_numpy(dtype))
+
+    return reader.add(Indirect(structs.replace(info, dtype=dtype), get, reader.is_coarse(array)))
+
+
+class _Streamed(Window):
+    """For a writer that asks for its bytes in order."""
+
+    def __init__(self, parts: Iterator[memoryview], size: int) -> None:
+        self.box, self.raw, self._parts, self._left, self._part = None, None, parts, size, memoryview(b"")
+
+    def export(self, dtype: str, shape: Shape, start: int, out: memoryview) -> None:
+        while out:
+            self._part = self._part or next(self._parts)
+            size = min(len(out), len(self._part))
+            memory.copy(out[:size], self._part[:size])
+            out, self._part, self._left = out[size:], self._part[size:], self._left - size
+        if not self._left:
+            self._parts, self._part = iter(()), memoryview(b"")
+
+
+def _write_midrun(reader: Reader, data: export.Bytes, folder: Folder, overwrite: bool) -> None:
+    snapshot, done = Snapshot(), dict[int, int]()
+
+    def add(name: str, array: int) -> int:
+        window = _Streamed(data(name, array), export.size_of(reader, array))
+        return snapshot.add(name, structs.replace(reader.info(array), layout=0), [window])
+
+    snapshot.tree = _mapped(reader.tree, "", add, done)
+    snapshot.own = None if reader.own is None else _mapped(reader.own, names.OWN, add, done)
+    snapshot.seal()
+    label = Label(None, reader.manifest.metadata, reader.manifest.metrics)
+    with convene(Channel(job.ALONE, TIMEOUT), f"save {folder}", "Whatever was there before is intact.") as meeting:
+        meeting.lead(lambda: check_free(folder, overwrite))
+        write(meeting, Draft(folder, replace=overwrite), snapshot, label)
+
+
+@contextmanager
+def _staged(folder: Folder, old: list[str]) -> Iterator[Path]:
+    """Files are written in a folder of their own, and take their places only when all are complete."""
+    local = isinstance(folder, LocalFolder)
+    made = folder.create()
+    try:
+        with tempfile.TemporaryDirectory(prefix=".midrun-", dir=folder.path if local else None) as staging:
+            yield Path(staging)
+            # An index last, since it stands for the others.
+            new = sorted(Path(staging).iterdir(), key=lambda file: file.suffix == ".json")
+            for file in new:
+                with file.open("r+b") as handle:
+                    if local:
+                        files.sync(handle.fileno())
+                    else:
+                        folder.write_all(
+                            [Upload(file.name, file.stat().st_size, partial(_chunks, handle), steady=False)]
+                        )
+            for file in new if local else ():
+                os.replace(file, os.path.join(folder.path, file.name))
+    except BaseException:
+        if made:
+            folder.remove()
+        raise
+    folder.delete(*set(old).difference(file.name for file in new))
+    folder.sync()
+
+
+def _chunks(handle: Any, scratch: memory.Scratch) -> Iterator[tuple[int, int, memoryview]]:
+    while size := handle.readinto((buffer := scratch.get(CHUNK))[:CHUNK]):
+        yield handle.tell() - size, size, buffer

@@ -1,0 +1,155 @@
+"""`check`: whether a script resumes exactly. `_run/probe.py` is its other half."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from shutil import rmtree
+
+from midrun._errors import CheckpointError
+from midrun._format import names
+from midrun._run import probe
+from midrun._storage.scratch import VARIABLE
+
+EXACT, INCONCLUSIVE = "exact", "inconclusive"
+UNSTEADY, MISSING = "not deterministic", "state is missing"
+
+_GLOBAL = f"{names.OWN}/random/"
+_Steps = dict[int, dict[str, str]]  # by step and leaf, the digests of all processes
+
+
+@dataclass
+class Verdict:
+    verdict: str
+    message: str
+    steps: list[int]
+    first_difference: int | None = None
+    leaves: list[str] = field(default_factory=list)
+    hints: list[str] = field(default_factory=list)
+
+
+class Check:
+    def __init__(
+        self, command: list[str], scratch: Path, ignored: Callable[[str], bool], tell: Callable[[str], None]
+    ) -> None:
+        self._command, self._scratch, self._ignored, self._tell = command, scratch, ignored, tell
+
+    def run(self, limit: int) -> Verdict:
+        straight = self._attempt("straight", [limit])
+        steps = list(straight)
+        left_out = {name for note in probe.notes(self._scratch / "straight") for name in note.left_out}
+        verdict = self._judge(straight, steps)
+        verdict.hints += [f"The script has a {name} that is not in its state." for name in sorted(left_out)]
+        return verdict
+
+    def _judge(self, straight: _Steps, steps: list[int]) -> Verdict:
+        if len(steps) < 3:
+            why = f"the script saved {len(steps)} steps with a Checkpointer that it had resumed, and it takes 3"
+            return Verdict(INCONCLUSIVE, f"inconclusive: {why}.", steps)
+        kills = [len(steps) // 3, 2 * len(steps) // 3]
+        changed = self._differing(straight[steps[kills[0] - 1]], straight[steps[-1]])
+        if not any(straight[steps[-1]].get(name, "").startswith("[") for name in changed):
+            span = f"from step {steps[kills[0] - 1]} to {steps[-1]}"
+            why = f"no saved array changed {span}. Does the state hold the live objects?"
+            return Verdict(INCONCLUSIVE, f"inconclusive: {why}", steps)
+        broken = self._attempt("broken", [*kills, len(steps)])
+        after = " and ".join(str(steps[kill - 1]) for kill in kills)
+        if (step := self._first_difference(straight, broken)) is None:
+            return Verdict(EXACT, f"exact over steps {steps[0]} to {steps[-1]}, with kills after {after}.", steps)
+        again = broken if step <= steps[kills[0] - 1] else self._attempt("again", [len(steps)])
+        if (early := self._first_difference(straight, again)) is not None:
+            leaves = self._differing(straight.get(early, {}), again.get(early, {}))
+            message = f"this script is not deterministic even without a restart: two runs differ at step {early}."
+            return Verdict(UNSTEADY, message, steps, early, leaves, _unseeded(straight, again))
+        if step not in straight or step not in broken:
+            hint = (
+                "Count on from the step that resume returns, and end the loop by that count or by the data's position."
+            )
+            return Verdict(
+                MISSING,
+                f"state is missing: with kills after {after}, only one run has step {step}.",
+                steps,
+                step,
+                [],
+                [hint],
+            )
+        leaves = self._differing(straight[step], broken[step])
+        hint = "Whatever the loop reads and changes belongs in the state: a data position, a generator, a counter."
+        if any(name.rpartition("/")[2] in ("lr", "learning_rate") for name in leaves):
+            hint = "The learning rate differs: put the scheduler in the state."
+        return Verdict(
+            MISSING, f"state is missing: with kills after {after}, step {step} differs.", steps, step, leaves, [hint]
+        )
+
+    def _attempt(self, name: str, limits: list[int]) -> _Steps:
+        """Start the script once for each limit, which counts the steps of all the starts."""
+        root = self._scratch / name
+        root.mkdir()
+        for start, limit in enumerate(limits):
+            self._tell(f"{'Resuming' if start else 'Running'} the script, up to {limit} steps")
+            (root / probe.KILLED).unlink(missing_ok=True)
+            status = _launch(self._command, {VARIABLE: str(root), probe.LIMIT: str(limit)}, root / "output")
+            if status and not (root / probe.KILLED).exists():
+                tail = "\n".join((root / "output").read_text(errors="replace").splitlines()[-25:])
+                raise CheckpointError(
+                    f"The script ended with status {status}{' after a resume' * bool(start)}:\n{tail}"
+                )
+        rmtree(root / "files", ignore_errors=True)
+        steps: _Steps = {}
+        for note in probe.notes(root):
+            for leaf, digest in note.digests.items():
+                step = steps.setdefault(note.step, {})
+                step[leaf] = step.get(leaf, "") + digest
+        return steps
+
+    def _first_difference(self, a: _Steps, b: _Steps) -> int | None:
+        return next((n for n in sorted(a | b) if self._differing(a.get(n, {}), b.get(n, {}))), None)
+
+    def _differing(self, a: dict[str, str], b: dict[str, str]) -> list[str]:
+        """A global generator may be unseeded and unused; one that is used shows in the rest."""
+        unequal = (name for name in a | b if a.get(name) != b.get(name) and not name.startswith(_GLOBAL))
+        # Plain values first: they tend to be the cause, and arrays the effect.
+        return sorted(
+            (name for name in unequal if not self._ignored(name)), key=lambda name: a.get(name, "")[:1] == "["
+        )
+
+
+def _unseeded(a: _Steps, b: _Steps) -> list[str]:
+    def unlike(other: dict[str, str]) -> set[str]:
+        return {
+            name.split("/")[2]
+            for name, each in a[min(a)].items()
+            if name.startswith(_GLOBAL) and other.get(name) != each
+        }
+
+    used, apart = unlike(a[max(a)]), unlike(b.get(min(a), {}))
+    hints = [f"The global generator of {name} is not seeded." for name in sorted(used & apart)]
+    return hints or ["Look for an unseeded generator, a clock, threads, or a kernel that is not deterministic."]
+
+
+def _launch(command: list[str], environment: dict[str, str], log: Path) -> int:
+    with log.open("wb") as output:
+        try:
+            process = subprocess.Popen(
+                command,
+                env=os.environ | environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise ValueError(
+                f"{command[0]} cannot be run: {error.strerror}. Write: midrun check -- python train.py"
+            ) from None
+    try:
+        return process.wait()
+    finally:
+        process.terminate()  # after Ctrl-C; a launcher then ends its workers
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(10)
+        with suppress(AttributeError, OSError):
+            os.killpg(process.pid, signal.SIGKILL)  # the workers of its loaders

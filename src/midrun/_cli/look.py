@@ -1,0 +1,124 @@
+"""`show`, `verify` and `diff`: what they find, as plain values. Arrays are read a part at a time."""
+
+import math
+import zipfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from midrun._engine import read
+from midrun._engine.reader import Reader
+from midrun._errors import explained
+from midrun._format import dtypes, names, tree
+from midrun._format.tree import Branch, Saved, Value
+from midrun._interop.export import size_of
+from midrun._interop.foreign import Foreign, parsing
+
+Advance = Callable[[int], None]
+
+
+def leaves(reader: Reader, *, own: bool) -> dict[str, Saved]:
+    found = dict(tree.leaves(reader.tree))
+    return found | dict(tree.leaves(reader.own, names.OWN)) if own and reader.own is not None else found
+
+
+def total(reader: Reader, listed: dict[str, Saved]) -> int:
+    return sum(size_of(reader, array) for array in {leaf for leaf in listed.values() if type(leaf) is int})
+
+
+def describe(reader: Reader, leaf: Saved) -> dict[str, Any]:
+    if type(leaf) is int:
+        info = reader.info(leaf)
+        return {"dtype": info.dtype, "shape": list(info.shape), "bytes": size_of(reader, leaf)}
+    return {
+        "value": reader.decode(leaf.value)
+        if type(leaf) is Value
+        else leaf.container({})
+        if type(leaf) is Branch
+        else None
+    }
+
+
+def statistics(reader: Reader, name: str, array: int, advance: Advance) -> dict[str, Any]:
+    """The range is that of the finite values; of complex ones, of their size."""
+    low, high, nan, infinite = math.inf, -math.inf, 0, 0
+    for part in _parts(reader, name, array, advance) if dtypes.category(reader.info(array).dtype) else ():
+        part = np.abs(part) if part.dtype.kind == "c" else part if part.dtype.kind in "iub" else part.astype(np.float64)
+        finite = part[np.isfinite(part)]
+        nan, infinite = nan + int(np.isnan(part).sum()), infinite + int(np.isinf(part).sum())
+        if finite.size:
+            low, high = min(low, finite.min().item()), max(high, finite.max().item())
+    return {"min": low if low <= high else None, "max": high if low <= high else None, "nan": nan, "inf": infinite}
+
+
+def verify(reader: Reader, advance: Advance) -> bool:
+    """Raises for damage. Returns whether there were checksums to go by."""
+    with explained(f"read {reader.folder}"):
+        if not isinstance(reader, Foreign):
+            read.verify(reader, advance)
+            return True
+        for file in reader.archives:
+            with parsing(reader.folder), zipfile.ZipFile(file.stream()) as archive:
+                for entry in archive.infolist():
+                    with archive.open(entry) as member:
+                        while data := member.read(1 << 22):
+                            advance(len(data))
+        arrays = {leaf: name for name, leaf in leaves(reader, own=False).items() if type(leaf) is int}
+        for array, name in () if reader.archives else arrays.items():
+            for _ in _parts(reader, name, array, advance):
+                pass
+        return bool(reader.archives)
+
+
+def differences(a: Reader, b: Reader, advance: Advance) -> Iterator[dict[str, Any]]:
+    left, right = leaves(a, own=False), leaves(b, own=False)
+    for name in left | right:
+        if name not in left or name not in right:
+            yield {"name": name, "kind": "only in the first" if name in left else "only in the second"}
+            continue
+        x, y = left[name], right[name]
+        one, other = describe(a, x), describe(b, y)
+        found = {"name": name, "first": one, "second": other}
+        if type(x) is not int or type(y) is not int:
+            # By repr, since 1 == 1.0 and nan != nan.
+            if repr(one) != repr(other):
+                yield found | {"kind": "value"}
+        elif one["shape"] != other["shape"]:
+            yield found | {"kind": "shape"}
+        else:
+            gap = _gap(_parts(a, name, x, advance), _parts(b, name, y, lambda _: None), one["dtype"], other["dtype"])
+            if gap["elements"] or one["dtype"] != other["dtype"]:
+                yield found | {"kind": "elements" if one["dtype"] == other["dtype"] else "dtype"} | gap
+
+
+def _gap(left: Iterator[NDArray[Any]], right: Iterator[NDArray[Any]], one: str, other: str) -> dict[str, Any]:
+    """How many elements differ, by how much at most, and the norm of the difference over that of the first."""
+    numeric = dtypes.category(one) and dtypes.category(other)
+    count, largest, squares, scale = 0, 0.0, 0.0, 0.0
+    for x, y in zip(left, right, strict=True) if numeric or one == other else ():
+        unequal = None
+        if one == other:
+            # By bits, so that NaN equals itself.
+            carrier = f"u{x.itemsize}" if x.itemsize in (1, 2, 4, 8) else f"V{x.itemsize}"
+            unequal = x.view(carrier) != y.view(carrier)
+        with np.errstate(all="ignore"):
+            if numeric:
+                wide = np.complex128 if "c" in (x.dtype.kind, y.dtype.kind) else np.float64
+                x = x.astype(wide)
+                scale += float(np.vdot(x, x).real)
+                if unequal is None or unequal.any():
+                    y = y.astype(wide)
+                    unequal = (x != y) & ((x == x) | (y == y)) if unequal is None else unequal
+                    gap = np.abs(x[unequal] - y[unequal])
+                    largest, squares = float(np.max(gap, initial=largest)), squares + float(gap @ gap)
+        count += 0 if unequal is None else int(unequal.sum())
+    return {"elements": count, "largest": largest, "relative": math.sqrt(squares / scale) if scale else None}
+
+
+def _parts(reader: Reader, name: str, array: int, advance: Advance) -> Iterator[NDArray[Any]]:
+    with explained(f"read {reader.folder}"):
+        for part in read.parts(reader, name, array):
+            advance(part.nbytes)
+            yield part

@@ -1,0 +1,286 @@
+"""The commands. The status is 0 for yes, 1 for no (damaged, different, not exact), 2 for an error."""
+
+import dataclasses
+import os
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from midrun._api import convert as converting
+from midrun._api.functions import open_reader
+from midrun._cli import look, output, runs
+from midrun._cli.check import EXACT, Check
+from midrun._cli.output import progress, say, short, size
+from midrun._engine.reader import Reader
+from midrun._errors import CheckpointError, CorruptCheckpoint, Vanished
+from midrun._format import dtypes, names
+from midrun._run.policy import Retention
+from midrun._run.steps import has_steps
+from midrun._storage import folder_at
+from midrun._tree.surgery import Surgery
+
+app = typer.Typer(
+    help="Look into, compare, convert and prune checkpoints, in folders and buckets.",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+Source = Annotated[str, typer.Argument(help="A checkpoint of any format, or a run.")]
+RunPath = Annotated[str, typer.Argument(help="The folder or URL of a run.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Step = Annotated[int | None, typer.Option(help="Which step of a run; by default the newest.")]
+Select = Annotated[list[str] | None, typer.Option(help="Only the leaves that match this pattern. May be repeated.")]
+Rename = Annotated[
+    list[str] | None, typer.Option(metavar="OLD=NEW", help="Patterns, as in 'model/a.*=b.*'. May be repeated.")
+]
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: say(str(message), error=True)
+    try:
+        try:
+            app(prog_name="midrun")
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (CheckpointError, OSError, TypeError, ValueError) as error:
+        message = "\n".join([str(error), *getattr(error, "__notes__", ())]).replace("overwrite=True", "--overwrite")
+        say(f"midrun: {message}", error=True)
+        if "--json" in sys.argv:
+            output.as_json({"error": message})
+        sys.exit(1 if isinstance(error, CorruptCheckpoint) else 2)
+
+
+@app.command()
+def ls(run: RunPath, json: Json = False) -> None:
+    """List a run's steps, with their sizes, times and metrics."""
+    entries = runs.listing(folder_at(run))
+    output.as_json(entries) if json else _steps(entries)
+
+
+@app.command()
+def show(
+    path: Source,
+    step: Step = None,
+    select: Select = None,
+    stats: Annotated[
+        bool, typer.Option("--stats", help="Read the arrays, for their range and any NaN or infinity.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Show a checkpoint's leaves, with their shapes, dtypes and sizes."""
+    reader = _open(path, step, select, None)
+    listed = look.leaves(reader, own=False)
+    leaves, total = {name: look.describe(reader, leaf) for name, leaf in listed.items()}, look.total(reader, listed)
+    with progress("Reading", total * stats) as advance:
+        for name, leaf in listed.items() if stats else ():
+            leaves[name] |= look.statistics(reader, name, leaf, advance) if type(leaf) is int else {}
+    manifest = reader.manifest
+    head = {"path": str(reader.folder), "format": reader.format, "step": manifest.step, "bytes": total}
+    labels = {"metadata": reader.decode(manifest.metadata) or {}, "metrics": reader.decode(manifest.metrics) or {}}
+    if json:
+        output.as_json(head | labels | {"leaves": leaves})
+        return
+    say(f"{reader.folder}: {reader.format}, {len(leaves)} leaves, {size(total)}")
+    for label, entries in labels.items():
+        output.rows([], [[f"{label}:", key, short(value)] for key, value in entries.items()])
+    output.rows(
+        [],
+        [
+            [name, _spelled(leaf), size(leaf["bytes"]) if "bytes" in leaf else "", _range(leaf)]
+            for name, leaf in leaves.items()
+        ],
+    )
+
+
+@app.command()
+def verify(
+    path: Source, step: Annotated[int | None, typer.Option(help="Only this step of a run.")] = None, json: Json = False
+) -> None:
+    """Read every byte of a checkpoint, or of each step of a run, and check it."""
+    folder = folder_at(path)
+    entries = runs.listing(folder) if step is None and has_steps(folder.list()) else []
+    results: list[dict[str, Any]] = []
+    for place in [entry["path"] for entry in entries if entry["status"] != "abandoned"] or [path]:
+        try:
+            reader = open_reader(place, step)
+            with progress("Verifying", look.total(reader, look.leaves(reader, own=True))) as advance:
+                results.append({"path": str(reader.folder), "ok": True, "checksums": look.verify(reader, advance)})
+        except CorruptCheckpoint as error:
+            results.append({"path": place, "ok": False, "problem": str(error)})
+        except Vanished:  # pruned by the run's writer
+            continue
+        if not json:
+            last = results[-1]
+            say(
+                last.get("problem")
+                or f"{last['path']}: {'ok' if last['checksums'] else 'can be read; midrun has no checksums for it'}"
+            )
+    if json:
+        output.as_json(results)
+    raise typer.Exit(not all(result["ok"] for result in results))
+
+
+@app.command()
+def diff(
+    first: Source,
+    second: Source,
+    select: Select = None,
+    rename: Annotated[
+        list[str] | None, typer.Option(metavar="OLD=NEW", help="Rename leaves of the first. May be repeated.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Name the leaves in which two checkpoints differ, and by how much. --select goes by the names after --rename."""
+    a, b = _open(first, None, None, rename), _open(second, None, None, None)
+    for reader in (a, b):
+        Surgery(select or None).apply(reader, has_target=False)
+    with progress("Comparing", look.total(a, look.leaves(a, own=False))) as advance:
+        found = list(look.differences(a, b, advance))
+    count = len(look.leaves(a, own=False) | look.leaves(b, own=False))
+    if json:
+        output.as_json({"leaves": count, "differences": found})
+    else:
+        output.rows([], [[each["name"], _difference(each)] for each in found])
+        say(f"{len(found)} of {count} leaves differ." if found else f"All {count} leaves are the same.")
+    raise typer.Exit(bool(found))
+
+
+@app.command()
+def convert(
+    source: Source,
+    destination: Annotated[
+        str, typer.Argument(help="A folder, or a file that ends in .safetensors, .pt, .pth or .bin.")
+    ],
+    to: Annotated[converting.Format | None, typer.Option(help="By default by the suffix, or else midrun.")] = None,
+    step: Step = None,
+    select: Select = None,
+    rename: Rename = None,
+    dtype: Annotated[str | None, typer.Option(help="Round float arrays to this, such as bfloat16.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what is there.")] = False,
+    json: Json = False,
+) -> None:
+    """Write a checkpoint in another format."""
+    reader = converting.prepare(source, step, Surgery(select or None, _renames(rename)), dtype)
+    listed = look.leaves(reader, own=False)
+    with progress("Converting", total := look.total(reader, listed)) as advance:
+        converting.write_as(reader, destination, to, overwrite, advance)
+    if json:
+        output.as_json({"path": destination, "leaves": len(listed), "bytes": total})
+    else:
+        say(f"Wrote {len(listed)} leaves, {size(total)}, to {destination}.")
+
+
+@app.command()
+def prune(
+    run: RunPath,
+    keep: Annotated[int | None, typer.Option(help="Keep this many of the newest steps.")] = None,
+    keep_every: Annotated[int | None, typer.Option(help="Keep each multiple of this.")] = None,
+    keep_best: Annotated[
+        tuple[str, str, int] | None, typer.Option(metavar="METRIC min|max COUNT", help="Keep the best steps.")
+    ] = None,
+    abandoned: Annotated[
+        bool, typer.Option("--abandoned", help="Delete the steps that going back has set aside.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    json: Json = False,
+) -> None:
+    """Delete the steps that no rule keeps. The newest stays, and is verified first."""
+    folder, retention = folder_at(run), Retention(keep, keep_every, keep_best)
+    if not retention.active and not abandoned:
+        raise ValueError("Say what to keep, with --keep, --keep-every or --keep-best; or pass --abandoned.")
+    entries, newest = runs.doomed(folder, retention, abandoned)
+    if entries and not dry_run:
+        with progress("Verifying the newest step", entries[-1]["bytes"] or 0) as advance:
+            runs.prune(folder, entries, newest, advance)
+    if json:
+        output.as_json({"dry_run": dry_run, "deleted": entries})
+    else:
+        _steps(entries)
+        freed = size(sum(each["bytes"] or 0 for each in entries))
+        say(f"{'Would delete' if dry_run else 'Deleted'} {len(entries)} steps, {freed}.")
+
+
+@app.command()
+def check(
+    command: Annotated[list[str], typer.Argument(help="After --, how to run the script: python train.py ...")],
+    steps: Annotated[int, typer.Option(min=3, help="Stop after this many calls of save.")] = 12,
+    ignore: Annotated[
+        list[str] | None, typer.Option(help="Leaves that may differ, such as a timer. May be repeated.")
+    ] = None,
+    scratch: Annotated[
+        Path | None, typer.Option(help="Where its checkpoints go; by default the temporary folder.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Run a script straight through, then killed and resumed twice, and compare what it saves."""
+    with tempfile.TemporaryDirectory(prefix="midrun-check-", dir=scratch, ignore_cleanup_errors=True) as folder:
+        checker = Check(
+            command, Path(folder).resolve(), names.matcher(ignore or ()), lambda line: say(line, error=True)
+        )
+        verdict = checker.run(steps)
+    if json:
+        output.as_json(dataclasses.asdict(verdict))
+    else:
+        more = [f"  and {len(verdict.leaves) - 12} more"] * (len(verdict.leaves) > 12)
+        say(
+            "\n".join(
+                [verdict.message, *(f"  {output.text(name)}" for name in verdict.leaves[:12]), *more, *verdict.hints]
+            )
+        )
+    raise typer.Exit(verdict.verdict != EXACT)
+
+
+def _open(path: str, step: int | None, select: list[str] | None, rename: list[str] | None) -> Reader:
+    reader = open_reader(path, step)
+    Surgery(select or None, _renames(rename)).apply(reader, has_target=False)
+    return reader
+
+
+def _renames(given: list[str] | None) -> dict[str, str | None]:
+    if odd := [each for each in given or () if "=" not in each]:
+        raise ValueError(f"--rename takes OLD=NEW, as in 'model/a.*=b.*'; got {odd[0]!r}.")
+    return {old: new for old, _, new in (each.partition("=") for each in given or ())}
+
+
+def _steps(entries: list[dict[str, Any]]) -> None:
+    body = [
+        [
+            "" if entry["step"] is None else entry["step"],
+            "" if entry["bytes"] is None else size(entry["bytes"]),
+            "" if entry["time"] is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry["time"])),
+            "  ".join(
+                [entry["status"]] * (entry["status"] != "ok") + [f"{k}={short(v)}" for k, v in entry["metrics"].items()]
+            ),
+        ]
+        for entry in entries
+    ]
+    output.rows(["step", "size", "saved", "metrics"] if body else [], body)
+
+
+def _spelled(leaf: dict[str, Any]) -> str:
+    return dtypes.describe(leaf["dtype"], leaf["shape"]) if "dtype" in leaf else short(leaf["value"])
+
+
+def _range(leaf: dict[str, Any]) -> str:
+    counts = [f"{leaf[key]} {word}" for key, word in (("nan", "NaN"), ("inf", "infinite")) if leaf.get(key)]
+    return ", ".join([f"{short(leaf.get('min'))} to {short(leaf.get('max'))}"] * (leaf.get("min") is not None) + counts)
+
+
+def _difference(found: dict[str, Any]) -> str:
+    if "first" not in found:
+        return str(found["kind"])
+    parts = [] if found["kind"] == "elements" else [f"{_spelled(found['first'])} and {_spelled(found['second'])}"]
+    if found.get("elements"):
+        relative = "" if found["relative"] is None else f", {found['relative']:.3g} of the norm"
+        parts.append(f"{found['elements']} elements differ, by up to {found['largest']:.3g}{relative}")
+    return "; ".join(parts)

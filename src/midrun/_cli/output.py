@@ -1,0 +1,63 @@
+"""Printing. A checkpoint may come from anybody, so it is shown as text, never as markup or terminal codes."""
+
+import json
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+
+def text(value: object, keep: str = "") -> str:
+    return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in str(value))
+
+
+def say(message: str, *, error: bool = False) -> None:
+    print(text(message, "\n"), file=sys.stderr if error else sys.stdout)
+
+
+def rows(header: Sequence[str], body: Sequence[Sequence[object]]) -> None:
+    lines = [[text(cell) for cell in line] for line in (header, *body) if line]
+    widths = [min(70, max(map(len, column))) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def as_json(value: Any) -> None:
+    print(json.dumps(_jsonable(value), indent=2))
+
+
+def _jsonable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_jsonable, value))
+    plain = isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value))
+    return value if plain else repr(value)
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if count < 1024 or unit == "TiB":
+            break
+        count /= 1024
+    return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+
+
+def short(value: object) -> str:
+    spelled = f"{value:.6g}" if isinstance(value, float) else repr(value)
+    return spelled if len(spelled) <= 60 else f"{spelled[:57]}..."
+
+
+@contextmanager
+def progress(action: str, total: int) -> Iterator[Callable[[int], None]]:
+    """A bar of bytes, on a terminal only."""
+    if not sys.stderr.isatty():
+        yield lambda count: None
+        return
+    from rich import console, progress
+
+    columns = (action, progress.BarColumn(), progress.DownloadColumn(binary_units=True), progress.TimeRemainingColumn())
+    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(action, total=total)
+        yield lambda count: bar.advance(task, count)

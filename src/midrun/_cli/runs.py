@@ -1,0 +1,88 @@
+"""`ls` and `prune`."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from midrun._api.paths import find
+from midrun._engine import commit, read
+from midrun._engine.reader import Reader
+from midrun._errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint, explained
+from midrun._format import values
+from midrun._run.policy import Retention
+from midrun._run.steps import Run, has_steps
+from midrun._storage import Folder
+
+_ABANDONED = re.compile(r"abandoned-step-(\d+)-[0-9a-f]{8}")
+
+
+def listing(folder: Folder) -> list[dict[str, Any]]:
+    with explained(f"read {folder}"):
+        names = folder.list()
+        if not has_steps(names):
+            from midrun._interop import orbax
+
+            if steps := orbax.steps(folder, names):
+                return [_entry(step, each, "Orbax") for step, each in steps.items()]
+            if commit.status(names) == "none":
+                raise CheckpointNotFound(
+                    f"{folder} is no run of steps. For one checkpoint of another tool, use `show`."
+                )
+            return [_entry(None, find(folder, None), "ok")]
+        run = Run(folder)
+        found = [_entry(step, run.at(step), "ok") for step in run.scan()]
+        return found + [
+            _entry(int(m[1]), folder.child(m[0]), "abandoned")
+            for m in map(_ABANDONED.fullmatch, sorted(names))
+            if m and folder.child(m[0]).list()
+        ]
+
+
+def _entry(step: int | None, folder: Folder, status: str) -> dict[str, Any]:
+    entry: dict[str, Any] = {
+        "step": step,
+        "path": str(folder),
+        "status": status,
+        "bytes": None,
+        "time": None,
+        "metrics": {},
+    }
+    if status == "Orbax":
+        return entry
+    with suppress(FileNotFoundError):  # as it is being pruned
+        entry["bytes"] = sum(
+            folder.size(name) for name in folder.list() if commit.is_ours(name) or name == "manifest.json"
+        )
+    with suppress(CorruptCheckpoint, ValueError):
+        if head := commit.summary(folder):
+            return entry | {"step": head.step, "time": head.time, "metrics": values.decode(head.metrics) or {}}
+    return entry | {"status": "damaged"}
+
+
+def doomed(folder: Folder, retention: Retention, abandoned: bool) -> tuple[list[dict[str, Any]], Folder | None]:
+    """What would go, and the newest step."""
+    if not has_steps(folder.list()):
+        raise CheckpointNotFound(
+            f"{folder} is no run of midrun's steps. Pass the folder that a Checkpointer was given."
+        )
+    entries = listing(folder)
+    live = {entry["step"]: entry for entry in entries if entry["status"] == "ok"}
+    if retention.metric and not any(retention.metric in entry["metrics"] for entry in live.values()):
+        raise ValueError(f"No step has the metric {retention.metric!r}; nothing was deleted. `midrun ls` shows them.")
+    old = retention.doomed(list(live), lambda step: live[step]["metrics"]) if retention.active else []
+    gone = [live[step] for step in old] + [entry for entry in entries if abandoned and entry["status"] == "abandoned"]
+    return gone, Run(folder).at(max(live)) if live else None
+
+
+def prune(folder: Folder, entries: list[dict[str, Any]], newest: Folder | None, advance: Any) -> None:
+    """It takes no lock, which in a bucket would stop the run's writer."""
+    with explained(f"prune {folder}"):
+        try:
+            if newest is None:
+                raise CorruptCheckpoint(f"{folder} has no good step.")
+            read.verify(Reader(newest), advance)
+        except CheckpointError as error:
+            error.add_note("Nothing was deleted, since an older step may be all that is left.")
+            raise
+        for entry in entries:
+            commit.remove(folder.child(re.split(r"[/\\]", entry["path"])[-1]))

@@ -1,0 +1,81 @@
+"""The side of `midrun check` that is within the script: save at each step, note what was saved, and die when told."""
+
+import gc
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from midrun import _frameworks
+from midrun._engine.reader import Reader
+from midrun._format import checksums, names, tree
+from midrun._storage.scratch import VARIABLE
+from midrun._tree import nodes
+
+LIMIT = "MIDRUN_CHECK_STEPS"
+KILLED = "killed"
+
+# What people forget, though it shows only many steps later.
+_SUSPECTS = [("torch.optim.lr_scheduler", "LRScheduler"), ("torch.amp", "GradScaler")]
+
+
+class Note(msgspec.Struct):
+    """Of one process at one step."""
+
+    step: int
+    process: int
+    digests: dict[str, str]  # by leaf; those of arrays start with "["
+    left_out: list[str]
+
+
+def notes(root: Path) -> list[Note]:
+    found = [msgspec.json.decode(file.read_bytes(), type=Note) for file in root.glob("note-*.json")]
+    return sorted(found, key=lambda note: (note.step, note.process))
+
+
+class Probe:
+    taken = False  # by the first Checkpointer that resumes
+
+    def __init__(self) -> None:
+        self._root, self._limit = Path(os.environ[VARIABLE]), int(os.environ[LIMIT])
+        Probe.taken = True
+
+    @staticmethod
+    def is_wanted() -> bool:
+        return VARIABLE in os.environ and not Probe.taken
+
+    def note(self, reader: Reader, step: int, state: Any) -> bool:
+        """Returns whether it is time to die."""
+        file = self._root / f"note-{step}-{reader.process}.json"
+        if not file.exists():
+            leaves = [*tree.leaves(reader.tree), *tree.leaves(reader.own or 0, names.OWN)]
+            digests = {name: _digest(reader, leaf) for name, leaf in leaves}
+            first = not any(self._root.glob(f"note-*-{reader.process}.json"))
+            file.write_bytes(
+                msgspec.json.encode(Note(step, reader.process, digests, _left_out(state) if first else []))
+            )
+        return len(list(self._root.glob(f"note-*-{reader.process}.json"))) >= self._limit
+
+    def die(self) -> None:
+        (self._root / KILLED).touch()
+        os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
+
+
+def _digest(reader: Reader, leaf: tree.Saved) -> str:
+    if type(leaf) is not int:
+        return checksums.digest(repr(leaf).encode())
+    info = reader.info(leaf)
+    return "[" + checksums.digest(repr((info.dtype, info.shape, reader.checksums(leaf))).encode())
+
+
+def _left_out(state: Any) -> list[str]:
+    kinds = tuple(getattr(sys.modules.get(module), name, ()) for module, name in _SUSPECTS)
+    root = _frameworks.walker().walk(state, "saved")
+    held = [root.obj, *(child.obj for _, group in nodes.groups(root) for child in group.children.values())]
+    # One that is saved covers those that it chains.
+    unsaved = [kind for kind in kinds if not any(isinstance(obj, kind) for obj in held)]
+    alive = (obj for obj in gc.get_objects() if issubclass(type(obj), tuple(unsaved)))
+    return sorted({type(obj).__name__ for obj in alive if getattr(obj, "_enabled", True)})
