@@ -55,6 +55,8 @@ def test_damage(tmp_path):
     before = contents(tmp_path)
     assert "Nothing was deleted" in cli("prune", tmp_path, "--keep", 1, status=1)
     assert contents(tmp_path) == before
+    (tmp_path / "step-00000001").rename(tmp_path / "step-00000009")
+    assert "holds another step" in cli("prune", tmp_path, "--keep", 1, status=2)
 
 
 def test_verify_uses_the_checksums_of_a_zip(path):
@@ -127,15 +129,16 @@ def test_it_needs_no_framework_and_shows_progress_on_a_terminal(path):
 
 
 SCRIPT = """
-import sys, numpy as np, midrun
+import os, sys, numpy as np, midrun
 flaw = sys.argv[1]
 if flaw != "unseeded global":
     np.random.seed(0)
 rng = np.random.default_rng(None if flaw == "unseeded" else 0)
-weights = midrun.load("pretrained")["w"]
+ckpt = midrun.Checkpointer(f"run{os.getpid()}" if flaw == "another folder" else "run", every=1000)
+weights = midrun.load("pretrained.npz")["w"]
 state = {"w": weights.copy() if flaw == "a copy" else weights} | ({} if flaw == "forgotten" else {"rng": rng})
-with midrun.Checkpointer("run", every=1000) as ckpt:
-    state, start = ckpt.resume(state)
+with ckpt:
+    state, start = ckpt.resume(state) if ckpt.steps() else (state, 0)
     for step in range(start + 1, 3 if flaw == "short" else 10**6):
         weights += rng.random() + np.random.rand()
         ckpt.save(step, state)
@@ -146,16 +149,17 @@ with midrun.Checkpointer("run", every=1000) as ckpt:
 @pytest.mark.parametrize(
     ("flaw", "verdict", "step", "words"),
     [
-        ("none", "exact", None, "exact over steps 1 to 6, with kills after 2 and 4"),
+        ("none", "exact", None, "exact over steps 1 to 6, with kills after 2 and 3"),
         ("short", "inconclusive", None, "saved 2 steps"),
         ("a copy", "inconclusive", None, "no saved array changed"),
         ("unseeded", "not deterministic", 1, "rng/state/state"),
         ("unseeded global", "not deterministic", 1, "generator of numpy is not seeded"),
+        ("another folder", "state is missing", 1, "starts over"),
         ("forgotten", "state is missing", 3, "['w']"),
     ],
 )
 def test_check(tmp_path, flaw, verdict, step, words):
-    midrun.save(tmp_path / "pretrained", {"w": np.zeros(3)})
+    np.savez(tmp_path / "pretrained.npz", w=np.zeros(3))
     make_run(tmp_path / "run", [7])
     before = contents(tmp_path)
     found = cli(

@@ -356,3 +356,46 @@ def test_large_arrays_in_parts(tmp_path):
     midrun.convert(tmp_path / "a.pt", tmp_path / "b")
     for name in ("a.pt", "b"):
         assert_same(midrun.load(tmp_path / name), {"plain": large.numpy(), "turned": large.permute(2, 0, 1).numpy()})
+
+
+def test_what_convert_refuses(tmp_path, path):
+    midrun.save(path, {"model": {"net": {"w": np.array([1e6, np.inf], "float32")}}})
+    for name, options, message in [
+        ("a.pt", {"dtype": "float16"}, "too large for float16"),
+        ("b", {"dtype": "float16"}, "too large for float16"),
+        ("a.npz", {}, "does not write .npz"),
+        (path.name, {"to": "huggingface"}, "holds a midrun checkpoint"),
+    ]:
+        with pytest.raises((ValueError, FileExistsError), match=message):
+            midrun.convert(path, tmp_path / name, **options)
+    assert os.listdir(tmp_path) == [path.name]
+    for options in ({}, {"rename": {"model": ""}}):
+        midrun.convert(path, tmp_path / "a.safetensors", overwrite=True, dtype="bfloat16", **options)
+        assert list(midrun.open(tmp_path / "a.safetensors")) == ["net.w"]
+
+
+def test_an_optimizer_for_torch_and_from_it(tmp_path, path):
+    def make():
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        return {"model": model, "opt": torch.optim.Adam([{"params": layer.parameters()} for layer in model[::-1]])}
+
+    state, fresh = make(), make()
+    state["model"](torch.ones(2)).sum().backward()
+    state["opt"].step()
+    midrun.save(path, state)
+    midrun.convert(path, tmp_path / "a.pt")
+    fresh["opt"].load_state_dict(torch.load(tmp_path / "a.pt")["opt"])
+    assert_same(fresh["opt"].state_dict(), state["opt"].state_dict())
+    with pytest.raises(midrun.StateMismatch, match="slots have no names"):
+        midrun.load(tmp_path / "a.pt", fresh)
+
+
+def test_optax_state_from_orbax(path):
+    import optax
+
+    state = optax.adamw(0.1).init({"w": jnp.ones(2)})
+    with ocp.CheckpointManager(path) as manager:
+        manager.save(1, args=ocp.args.StandardSave({"opt": state}))
+    assert_same(midrun.load(path, {"opt": jax.tree.map(lambda leaf: leaf + 1, state)})["opt"], state)
+    with pytest.raises(midrun.CheckpointError, match="run of Orbax's"):
+        midrun.Checkpointer(path).resume({"opt": state})

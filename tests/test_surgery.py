@@ -30,6 +30,9 @@ def test_select_reads_only_those_leaves(path):
         ({"a": "c/d"}, {"c": {"d": {"h.0.w": 1, "h.1.w": 2}}, "b": (W, 3)}),
         ({"a/h.*.w": "layers/#*", "b": None}, {"layers": {0: 1, 1: 2}}),
         ({"a/h.{n}.{part}": "{part}/{n}", "b": "t"}, {"w": {"0": 1, "1": 2}, "t": (W, 3)}),
+        ({"a/h.*.w": "*/value", "b": None}, {"0": {"value": 1}, "1": {"value": 2}}),
+        ({"**/0": "**", "a": None, "b/1": None}, {"b": W}),
+        ({"a/*.{rest}": "{rest}", "b": None}, {"0.w": 1, "1.w": 2}),
         ({"a": "", "b/1": None}, {"h.0.w": 1, "h.1.w": 2, "b": (W,)}),
         ({"a/h.0.w": "first", "**": None}, {"first": 1}),
         (lambda name: name.upper() if name < "b" else None, {"A": {"H.0.W": 1, "H.1.W": 2}}),
@@ -73,8 +76,6 @@ def test_derive(path, convert):
     def mapped(change, tree):
         return {key: mapped(change, value) if type(value) is dict else change(value) for key, value in tree.items()}
 
-    # A source is loaded too, if the target has a place for it.
-    expected["k"] = W + 1
     assert_same(midrun.load(path, mapped(lambda a: convert(a * 0), expected), derive=derive), mapped(convert, expected))
 
 
@@ -101,6 +102,8 @@ def test_derive_is_checked_before_anything_changes_and_holds_one_leaf_at_a_time(
         ({"rename": {"a": "bias"}}, midrun.StateMismatch, "both be named 'bias'"),
         ({"rename": {"a": "bias/x"}}, midrun.StateMismatch, "both a leaf and the parent"),
         ({"rename": {"a": "*"}}, ValueError, "does not fill"),
+        ({"rename": {"*": "x/*", "a": "b"}}, midrun.StateMismatch, "'a' matches nothing"),
+        ({"rename": {"a": ""}}, midrun.StateMismatch, "no name"),
         ({"rename": ["a"]}, TypeError, "rename is a function"),
         ({"rename": len}, TypeError, "Return a name"),
         ({"derive": {"c": (np.abs, "d")}}, midrun.StateMismatch, "'d' matches nothing"),
@@ -114,3 +117,17 @@ def test_derive_is_checked_before_anything_changes_and_holds_one_leaf_at_a_time(
 def test_mistakes(path, options, error, message):
     with pytest.raises(error, match=message):
         through(path, {"a": W, "bias": W}, **options)
+
+
+def test_surgery_excuses_nothing_that_was_not_asked_for(path):
+    midrun.save(path, {"state_dict": {"w": W[:, :4], "old": W}, "epoch": 1})
+    with pytest.raises(midrun.StateMismatch, match="new +not in the checkpoint"):
+        midrun.load(
+            path, {"w": W[:, :4] * 0, "old": W * 0, "new": W * 0}, select="state_dict", rename={"state_dict": ""}
+        )
+    assert midrun.load(path, {"w": W[:, :4] * 0, "old": 5}, select="*/w", rename={"state_dict": ""})["old"] == 5
+    with pytest.raises(midrun.StateMismatch, match="state_dict/w +not in the target"):
+        midrun.load(path, {"model": {"w": W}}, select="state_dict")
+    with pytest.raises(midrun.StateMismatch, match="state_dict/w +not in the target"):
+        derive = {"state_dict/w": (np.transpose, "state_dict/w")}
+        midrun.load(path, {"model": {"w": W[:, :4] * 0, "old": W * 0}}, rename={"state_dict": "model"}, derive=derive)

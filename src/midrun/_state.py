@@ -120,11 +120,13 @@ def restore(reader: Reader, into: Any, matching: Matching, place: Place | None, 
         target = _frameworks.walker().walk(into, "restored")
         _warn_of_copies(into)
         with explained(f"read {reader.folder}", "Nothing was changed."):
-            outcome = matching.surgery.apply(reader, has_target=True)
-            report.allow(outcome.may_miss, outcome.may_skip)
+            outcome = matching.surgery.apply(reader)
+            report.allow(outcome.may_miss)
             if place is not None and place.size != reader.processes:
                 notes.extend(regroup.regroup(reader, target, report, *place, every_entry=every_entry))
-            build = Matcher(reader, report, fills, _frameworks.blank).root(target, reader.tree, every_entry=every_entry)
+            build = Matcher(reader, report, fills, _frameworks.blank).root(
+                target, reader.tree, outcome.asked, every_entry=every_entry
+            )
             report.check(nodes.leaves(target))
             fills.check_values()
             report.check(nodes.leaves(target))

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 from msgspec import structs
 
 from midrun._api.functions import open_reader
-from midrun._api.paths import check_free
+from midrun._api.paths import check_free, is_ours
 from midrun._cluster import job
 from midrun._cluster.channel import Channel
 from midrun._cluster.meeting import convene
@@ -28,14 +28,14 @@ from midrun._format import dtypes, names
 from midrun._format.boxes import Shape
 from midrun._format.tree import Branch, Saved
 from midrun._interop import export
-from midrun._interop.files import split
-from midrun._storage import TIMEOUT, Folder, LocalFolder, PathLike, files, folder_at, memory
+from midrun._storage import TIMEOUT, Folder, LocalFolder, PathLike, files, folder_at, memory, split
 from midrun._storage.folder import Upload
 from midrun._tree.surgery import Derive, Rename, Select, Surgery
 
 Format = Literal["midrun", "huggingface", "safetensors", "torch"]
 
 _BY_SUFFIX: dict[str, Format] = {".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".bin": "torch"}
+_READ_ONLY = (".npz", ".npy", ".h5", ".keras", ".ckpt", ".gguf", ".onnx")
 _HUGGING_FACE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
@@ -56,42 +56,74 @@ def convert(
     Args:
         to: "midrun", "huggingface" (a folder), "safetensors" or "torch". By default a file's suffix decides, and
             anything else is midrun's.
-        dtype: the name of a float type, to which every float array is rounded.
+        dtype: the name of a float type, to which float arrays are rounded.
         overwrite: replace what is there, once the new one is complete.
 
     The other keywords are those of `load`.
     """
-    reader = prepare(source, step, Surgery(select, rename, derive), dtype)
-    write_as(reader, destination, to, overwrite, lambda size: None)
+    Conversion(source, step, Surgery(select, rename, derive), dtype).write(destination, to, overwrite)
 
 
-def prepare(source: PathLike, step: int | None, surgery: Surgery, dtype: str | None) -> Reader:
-    if dtype is not None and (dtype not in dtypes.NAMES or dtypes.category(dtype) != "float"):
-        raise ValueError(f"dtype is the name of a float type, such as 'bfloat16'; got {dtype!r}.")
-    reader = open_reader(source, step)
-    with explained(f"read {reader.folder}"):
-        surgery.apply(reader, has_target=False)
-    if apart := [name for name in reader.per_process if not name.startswith(names.OWN)]:
-        warn(f"{len(apart)} leaves, such as {apart[0]}, differ between processes; these are process 0's.")
-    if not surgery.is_empty:
-        reader.own = None
-    if dtype is not None:
-        reader.tree = _mapped(reader.tree, "", partial(_rounded, reader, dtype), {})
-    return reader
+class Conversion:
+    def __init__(self, source: PathLike, step: int | None, surgery: Surgery, dtype: str | None) -> None:
+        if dtype is not None and (dtype not in dtypes.NAMES or dtypes.category(dtype) != "float"):
+            raise ValueError(f"dtype is the name of a float type, such as 'bfloat16'; got {dtype!r}.")
+        reader = self.reader = open_reader(source, step)
+        self._surgery, self._sources = surgery, dict[int, int]()
+        self.advance: Callable[[int], None] = lambda size: None
+        surgery.apply(reader)
+        warn_of_processes(reader)
+        if not surgery.is_empty:
+            reader.own = None
+        if dtype is not None:
+            reader.tree = _mapped(reader.tree, "", partial(self._rounded, dtype), {})
 
+    def write(self, destination: PathLike, to: Format | None, overwrite: bool) -> None:
+        target, root = folder_at(destination, writes=True), self.reader.tree
+        suffix = os.path.splitext(target.path)[1]
+        if to is None and suffix in _READ_ONLY:
+            raise ValueError(f"midrun does not write {suffix} files. Choose .safetensors or .pt, or name the format.")
+        to = to or _BY_SUFFIX.get(suffix, "midrun")
+        if to not in get_args(Format):
+            raise ValueError(f"to is 'midrun', 'huggingface', 'safetensors' or 'torch'; got {to!r}.")
+        if to in ("huggingface", "safetensors") and not self._surgery.gives_names and type(root) is Branch:
+            entries = list(root.items.values())
+            self.reader.tree = entries[0] if [type(entry) for entry in entries] == [Branch] else root
+        _write(self.reader, self._data, target, to, overwrite)
 
-def write_as(
-    reader: Reader, destination: PathLike, to: Format | None, overwrite: bool, advance: Callable[[int], None]
-) -> None:
-    def data(name: str, array: int) -> Iterator[memoryview]:
-        for part in read.parts(reader, name, array):
-            advance(part.nbytes)
+    def _rounded(self, dtype: str, name: str, array: int) -> int:
+        info = self.reader.info(array)
+        if dtypes.category(info.dtype) != "float" or not info.shape:  # a lone number may be a count of steps
+            return array
+        rounded = self.reader.add(Indirect(structs.replace(info, dtype=dtype), partial(self._box, name, array, dtype)))
+        self._sources[rounded] = array
+        return rounded
+
+    def _box(self, name: str, array: int, dtype: str, box: Any) -> Any:
+        return _round(name, read.read_array(self.reader, name, array, box), dtype)
+
+    def _data(self, name: str, array: int) -> Iterator[memoryview]:
+        for part in read.parts(self.reader, name, self._sources.get(array, array)):
+            part = _round(name, part, self.reader.info(array).dtype)
+            self.advance(part.nbytes)
             yield part.view(np.uint8).data
 
-    target = folder_at(destination, writes=True)
-    to = to or _BY_SUFFIX.get(os.path.splitext(target.path)[1], "midrun")
-    if to not in Format.__args__:  # type: ignore[attr-defined]
-        raise ValueError(f"to is 'midrun', 'huggingface', 'safetensors' or 'torch'; got {to!r}.")
+
+def warn_of_processes(reader: Reader) -> None:
+    if apart := [name for name in reader.per_process if not name.startswith(names.OWN)]:
+        warn(
+            f"{len(apart)} leaves of {reader.folder}, such as {apart[0]}, differ between processes; taking process 0's."
+        )
+
+
+def _round(name: str, values: Any, dtype: str) -> Any:
+    rounded = read.convert(values, dtypes.to_numpy(dtype))
+    if rounded is not values and not np.isfinite(rounded).all() and (np.isfinite(values) > np.isfinite(rounded)).any():
+        raise ValueError(f"{name} has values that are too large for {dtype}; nothing was written. Choose a wider type.")
+    return rounded
+
+
+def _write(reader: Reader, data: export.Bytes, target: Folder, to: str, overwrite: bool) -> None:
     if to == "midrun":
         _write_midrun(reader, data, target, overwrite)
         return
@@ -99,13 +131,16 @@ def write_as(
         if target.is_file() if to == "huggingface" else target.list():
             raise CheckpointExists(f"{target} is a {'file' if target.is_file() else 'folder'}. Choose another path.")
         folder, name = (target, "") if to == "huggingface" else split(target)
+        if not name and is_ours(folder, folder.list()):
+            raise CheckpointExists(f"{folder} holds a midrun checkpoint or run. Choose another path.")
         old = [each for each in folder.list() if (each == name if name else _HUGGING_FACE.fullmatch(each))]
         if old and not overwrite:
             raise CheckpointExists(f"{folder} already has {old[0]}. Choose another path, or ask to overwrite it.")
         with _staged(folder, old) as staging:
             if to == "huggingface":
                 export.write_hugging_face(reader, data, staging)
-                for each in {"config.json", "generation_config.json"} & {*reader.folder.list()} - {*folder.list()}:
+                kept = set(() if overwrite else folder.list())
+                for each in {"config.json", "generation_config.json"} & ({*reader.folder.list()} - kept):
                     (staging / each).write_bytes(reader.folder.read(each))
             else:
                 (export.write_torch if to == "torch" else export.write_safetensors)(reader, data, staging / name)
@@ -118,17 +153,6 @@ def _mapped(node: Saved, name: str, change: Callable[[str, int], int], done: dic
     if type(node) is int and node not in done:
         done[node] = change(name, node)
     return done[node] if type(node) is int else node
-
-
-def _rounded(reader: Reader, dtype: str, name: str, array: int) -> int:
-    info = reader.info(array)
-    if dtypes.category(info.dtype) != "float":
-        return array
-
-    def get(box: Any) -> Any:
-        return read.convert(read.read_array(reader, name, array, box), dtypes.to_numpy(dtype))
-
-    return reader.add(Indirect(structs.replace(info, dtype=dtype), get, reader.is_coarse(array)))
 
 
 class _Streamed(Window):

@@ -105,7 +105,7 @@ def load(
     def restore(reader: Reader) -> Any:
         place = _state.Place(ours.rank, ours.size) if chosen is None and ours.size > 1 and reader.per_process else None
         if into is None:
-            matching.surgery.apply(reader, has_target=False)
+            matching.surgery.apply(reader)
             return _state.read_tree(reader, reader.tree, place=place)
         return _state.restore(reader, into, matching, place)
 

@@ -18,6 +18,7 @@ EXACT, INCONCLUSIVE = "exact", "inconclusive"
 UNSTEADY, MISSING = "not deterministic", "state is missing"
 
 _GLOBAL = f"{names.OWN}/random/"
+_ANY_STEP = "The kills may be at steps that `every` passes over, as a preemption's would be."
 _Steps = dict[int, dict[str, str]]  # by step and leaf, the digests of all processes
 
 
@@ -47,9 +48,10 @@ class Check:
 
     def _judge(self, straight: _Steps, steps: list[int]) -> Verdict:
         if len(steps) < 3:
-            why = f"the script saved {len(steps)} steps with a Checkpointer that it had resumed, and it takes 3"
+            why = f"the script saved {len(steps)} steps with a Checkpointer, and it takes 3"
             return Verdict(INCONCLUSIVE, f"inconclusive: {why}.", steps)
-        kills = [len(steps) // 3, 2 * len(steps) // 3]
+        # In a row, so that they cannot both fall at the end of an accumulation.
+        kills = [len(steps) // 3, len(steps) // 3 + 1]
         changed = self._differing(straight[steps[kills[0] - 1]], straight[steps[-1]])
         if not any(straight[steps[-1]].get(name, "").startswith("[") for name in changed):
             span = f"from step {steps[kills[0] - 1]} to {steps[-1]}"
@@ -57,6 +59,11 @@ class Check:
             return Verdict(INCONCLUSIVE, f"inconclusive: {why}", steps)
         broken = self._attempt("broken", [*kills, len(steps)])
         after = " and ".join(str(steps[kill - 1]) for kill in kills)
+        if (self._scratch / "broken" / probe.STARTED_OVER).exists():
+            hint = "Use the same folder at each start, call resume, and count on from the step that it returns."
+            return Verdict(
+                MISSING, "state is missing: after a kill, the script starts over.", steps, steps[0], [], [hint]
+            )
         if (step := self._first_difference(straight, broken)) is None:
             return Verdict(EXACT, f"exact over steps {steps[0]} to {steps[-1]}, with kills after {after}.", steps)
         again = broken if step <= steps[kills[0] - 1] else self._attempt("again", [len(steps)])
@@ -81,7 +88,12 @@ class Check:
         if any(name.rpartition("/")[2] in ("lr", "learning_rate") for name in leaves):
             hint = "The learning rate differs: put the scheduler in the state."
         return Verdict(
-            MISSING, f"state is missing: with kills after {after}, step {step} differs.", steps, step, leaves, [hint]
+            MISSING,
+            f"state is missing: with kills after {after}, step {step} differs.",
+            steps,
+            step,
+            leaves,
+            [hint, _ANY_STEP],
         )
 
     def _attempt(self, name: str, limits: list[int]) -> _Steps:
@@ -91,7 +103,11 @@ class Check:
         for start, limit in enumerate(limits):
             self._tell(f"{'Resuming' if start else 'Running'} the script, up to {limit} steps")
             (root / probe.KILLED).unlink(missing_ok=True)
-            status = _launch(self._command, {VARIABLE: str(root), probe.LIMIT: str(limit)}, root / "output")
+            last = max((note.step for note in probe.notes(root)), default="")
+            settings = {VARIABLE: str(root), probe.LIMIT: str(limit), probe.KILLED_AT: str(last)}
+            status = _launch(self._command, settings, root / "output")
+            if (root / probe.STARTED_OVER).exists():
+                break
             if status and not (root / probe.KILLED).exists():
                 tail = "\n".join((root / "output").read_text(errors="replace").splitlines()[-25:])
                 raise CheckpointError(

@@ -107,11 +107,13 @@ def _gap(left: Iterator[NDArray[Any]], right: Iterator[NDArray[Any]], one: str, 
             if numeric:
                 wide = np.complex128 if "c" in (x.dtype.kind, y.dtype.kind) else np.float64
                 x = x.astype(wide)
-                scale += float(np.vdot(x, x).real)
+                scale += float(np.vdot(finite := x[np.isfinite(x)], finite).real)
                 if unequal is None or unequal.any():
                     y = y.astype(wide)
                     unequal = (x != y) & ((x == x) | (y == y)) if unequal is None else unequal
                     gap = np.abs(x[unequal] - y[unequal])
+                    if dtypes.category(one) == dtypes.category(other) == "int":
+                        gap = np.maximum(gap, 1)  # beyond what a float tells apart
                     largest, squares = float(np.max(gap, initial=largest)), squares + float(gap @ gap)
         count += 0 if unequal is None else int(unequal.sum())
     return {"elements": count, "largest": largest, "relative": math.sqrt(squares / scale) if scale else None}

@@ -20,7 +20,6 @@ from midrun._engine.reader import Reader
 from midrun._errors import CheckpointError, CorruptCheckpoint, Vanished
 from midrun._format import dtypes, names
 from midrun._run.policy import Retention
-from midrun._run.steps import has_steps
 from midrun._storage import folder_at
 from midrun._tree.surgery import Surgery
 
@@ -108,7 +107,7 @@ def verify(
 ) -> None:
     """Read every byte of a checkpoint, or of each step of a run, and check it."""
     folder = folder_at(path)
-    entries = runs.listing(folder) if step is None and has_steps(folder.list()) else []
+    entries = runs.listing(folder) if step is None and runs.is_run(folder) else []
     results: list[dict[str, Any]] = []
     for place in [entry["path"] for entry in entries if entry["status"] != "abandoned"] or [path]:
         try:
@@ -143,7 +142,8 @@ def diff(
     """Name the leaves in which two checkpoints differ, and by how much. --select goes by the names after --rename."""
     a, b = _open(first, None, None, rename), _open(second, None, None, None)
     for reader in (a, b):
-        Surgery(select or None).apply(reader, has_target=False)
+        Surgery(select or None).apply(reader)
+        converting.warn_of_processes(reader)
     with progress("Comparing", look.total(a, look.leaves(a, own=False))) as advance:
         found = list(look.differences(a, b, advance))
     count = len(look.leaves(a, own=False) | look.leaves(b, own=False))
@@ -170,10 +170,10 @@ def convert(
     json: Json = False,
 ) -> None:
     """Write a checkpoint in another format."""
-    reader = converting.prepare(source, step, Surgery(select or None, _renames(rename)), dtype)
-    listed = look.leaves(reader, own=False)
-    with progress("Converting", total := look.total(reader, listed)) as advance:
-        converting.write_as(reader, destination, to, overwrite, advance)
+    conversion = converting.Conversion(source, step, Surgery(select or None, _renames(rename)), dtype)
+    listed = look.leaves(conversion.reader, own=False)
+    with progress("Converting", total := look.total(conversion.reader, listed)) as conversion.advance:
+        conversion.write(destination, to, overwrite)
     if json:
         output.as_json({"path": destination, "leaves": len(listed), "bytes": total})
     else:
@@ -242,7 +242,7 @@ def check(
 
 def _open(path: str, step: int | None, select: list[str] | None, rename: list[str] | None) -> Reader:
     reader = open_reader(path, step)
-    Surgery(select or None, _renames(rename)).apply(reader, has_target=False)
+    Surgery(select or None, _renames(rename)).apply(reader)
     return reader
 
 

@@ -9,6 +9,7 @@ from midrun._engine import commit, read
 from midrun._engine.reader import Reader
 from midrun._errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint, explained
 from midrun._format import values
+from midrun._interop import orbax
 from midrun._run.policy import Retention
 from midrun._run.steps import Run, has_steps
 from midrun._storage import Folder
@@ -20,13 +21,11 @@ def listing(folder: Folder) -> list[dict[str, Any]]:
     with explained(f"read {folder}"):
         names = folder.list()
         if not has_steps(names):
-            from midrun._interop import orbax
-
             if steps := orbax.steps(folder, names):
                 return [_entry(step, each, "Orbax") for step, each in steps.items()]
             if commit.status(names) == "none":
                 raise CheckpointNotFound(
-                    f"{folder} is no run of steps. For one checkpoint of another tool, use `show`."
+                    f"{folder} is no run of steps. Check the path, or use `show` for one checkpoint."
                 )
             return [_entry(None, find(folder, None), "ok")]
         run = Run(folder)
@@ -36,6 +35,10 @@ def listing(folder: Folder) -> list[dict[str, Any]]:
             for m in map(_ABANDONED.fullmatch, sorted(names))
             if m and folder.child(m[0]).list()
         ]
+
+
+def is_run(folder: Folder) -> bool:
+    return has_steps(names := folder.list()) or bool(orbax.steps(folder, names))
 
 
 def _entry(step: int | None, folder: Folder, status: str) -> dict[str, Any]:
@@ -55,7 +58,9 @@ def _entry(step: int | None, folder: Folder, status: str) -> dict[str, Any]:
         )
     with suppress(CorruptCheckpoint, ValueError):
         if head := commit.summary(folder):
-            return entry | {"step": head.step, "time": head.time, "metrics": values.decode(head.metrics) or {}}
+            entry["step"] = head.step if step is None else step
+            entry["status"] = status if head.step in (None, entry["step"]) else "misnamed"
+            return entry | {"time": head.time, "metrics": values.decode(head.metrics) or {}}
     return entry | {"status": "damaged"}
 
 
@@ -66,6 +71,11 @@ def doomed(folder: Folder, retention: Retention, abandoned: bool) -> tuple[list[
             f"{folder} is no run of midrun's steps. Pass the folder that a Checkpointer was given."
         )
     entries = listing(folder)
+    for entry in entries:
+        if entry["status"] == "misnamed":
+            raise CheckpointError(
+                f"{entry['path']} holds another step; nothing was deleted. Give it its own name back."
+            )
     live = {entry["step"]: entry for entry in entries if entry["status"] == "ok"}
     if retention.metric and not any(retention.metric in entry["metrics"] for entry in live.values()):
         raise ValueError(f"No step has the metric {retention.metric!r}; nothing was deleted. `midrun ls` shows them.")

@@ -1,10 +1,10 @@
 """Element types by their stored name."""
 
 import ast
+import importlib
 from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 DType = np.dtype[Any]
@@ -37,11 +37,16 @@ _OTHERS = {
 NAMES = frozenset(SAFETENSORS) | frozenset(_OTHERS)
 
 
+def extended() -> Any:
+    """Imported on first use, since that can take most of a second."""
+    return importlib.import_module("ml_dtypes")
+
+
 @cache
 def to_numpy(name: str) -> DType:
     """The NumPy type for a stored name; raw bytes where NumPy has none. Raises `ValueError`."""
     if name in NAMES:
-        scalar = getattr(ml_dtypes, name, None) or getattr(np, name, None)
+        scalar = getattr(np, name, None) or getattr(extended(), name, None)
         return np.dtype(scalar or f"V{_OTHERS[name]}")
     try:
         if name.startswith("numpy:"):

@@ -10,10 +10,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from msgspec import structs
+
 from midrun._engine.reader import Reader
 from midrun._errors import UnsupportedState, table
 from midrun._format import dtypes, names, pack, tree
-from midrun._format.tree import Branch, Saved
+from midrun._format.tree import Branch, Saved, Value
+from midrun._tree.regroup import find
 
 # The bytes of an array, by its name and number.
 Bytes = Callable[[str, int], Iterator[memoryview]]
@@ -52,12 +55,9 @@ def size_of(reader: Reader, array: int) -> int:
 
 
 def _flat(reader: Reader) -> dict[str, int]:
-    """With dots between the segments, and without those that all names begin with."""
-    root = reader.tree
-    while type(root) is Branch and len(root.items) == 1 and type(only := next(iter(root.items.values()))) is Branch:
-        root = only
+    """With dots between the segments."""
     flat, problems = dict[str, int](), []
-    for name, leaf in tree.leaves(root):
+    for name, leaf in tree.leaves(reader.tree):
         key = ".".join(names.string_key(segment.removeprefix("#")) for segment in name.split("/"))
         if type(leaf) is not int or reader.info(leaf).dtype not in dtypes.SAFETENSORS:
             problems.append(
@@ -91,16 +91,40 @@ def _safetensors(reader: Reader, arrays: dict[str, int], data: Bytes, file: Path
 
 
 def write_torch(reader: Reader, data: Bytes, file: Path) -> None:
-    arrays = {leaf: name for name, leaf in tree.leaves(reader.tree) if type(leaf) is int}
+    root = _by_position(reader, reader.tree)
+    arrays = {leaf: name for name, leaf in tree.leaves(root) if type(leaf) is int}
     odd = [(name, reader.info(array).dtype) for array, name in arrays.items()]
     _refuse([(name, f"has the dtype {dtype}") for name, dtype in odd if dtype not in _TORCH_DTYPES], "torch")
     with file.open("wb") as out, zipfile.ZipFile(out, "w") as archive:
-        archive.writestr("archive/data.pkl", pickle.PROTO + b"\2" + _pickled(reader, reader.tree) + pickle.STOP)
+        archive.writestr("archive/data.pkl", pickle.PROTO + b"\2" + _pickled(reader, root) + pickle.STOP)
         archive.writestr("archive/byteorder", "little")
         for array, name in arrays.items():
             with _aligned(archive, out, f"archive/data/{array}") as member:
                 member.writelines(data(name, array))
         archive.writestr("archive/version", "3\n")
+
+
+def _by_position(reader: Reader, node: Any) -> Any:
+    """With each optimizer as its `state_dict()`. `load_state_dict` would take midrun's layout, and drop its slots."""
+    if type(node) is not Branch:
+        return node
+    if node.kind != "record" or not {"param_groups", "state", "grads"} <= node.items.keys():
+        return structs.replace(node, items={key: _by_position(reader, child) for key, child in node.items.items()})
+    parts: Any = node.items
+    groups, slots, count = {}, {}, 0
+    for key, group in parts["param_groups"].items.items():
+        listed = dict(enumerate(reader.decode(group.items["params"].value), count))
+        slots |= {
+            n: found for n, name in listed.items() if (found := find(parts["state"], name.split("/"))) is not None
+        }
+        groups[key], count = (
+            structs.replace(group, items=group.items | {"params": Value([*listed])}),
+            count + len(listed),
+        )
+    state = Branch("dict", {f"#{n}": found for n, found in slots.items()}, {f"#{n}": n for n in slots})
+    return Branch(
+        "dict", getattr(parts.get("extra"), "items", {}) | {"state": state, "param_groups": Branch("list", groups)}
+    )
 
 
 def _aligned(archive: zipfile.ZipFile, out: IO[bytes], name: str) -> IO[bytes]:

@@ -15,7 +15,7 @@ from midrun._engine.reader import Indirect
 from midrun._format import boxes, dtypes
 from midrun._format.boxes import Box, Shape
 from midrun._format.manifest import ArrayInfo
-from midrun._storage import Folder, folder_at, memory
+from midrun._storage import Folder, memory, split
 
 _READ = 8 << 20
 _scratch = memory.Scratch()
@@ -99,11 +99,6 @@ class File:
         if all(shape):
             self.part(*span(boxes.whole(shape)))
         return Indirect(ArrayInfo(dtype, shape, origin), get)
-
-
-def split(path: Folder) -> tuple[Folder, str]:
-    parent, name = os.path.split(path.path.rstrip("/"))
-    return folder_at(parent), name
 
 
 class _Stream(io.RawIOBase):

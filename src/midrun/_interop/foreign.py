@@ -101,7 +101,7 @@ def indirect(
 ) -> Indirect:
     native = dtype.newbyteorder("=") if dtype.kind in "iufc" and not dtype.isnative else dtype
     if (name := dtypes.from_numpy(native)) is None:
-        raise Malformed("it has an array of Python objects, which only a pickle could bring back")
+        raise CheckpointError("The file has an array of Python objects, which needs a pickle. Save it without that.")
     return Indirect(ArrayInfo(name, shape, origin), lambda box: np.asarray(get(box), native), coarse)
 
 

@@ -91,12 +91,18 @@ def _tensor_v2(
     storage: Storage, offset: int, shape: Any, strides: Any, grad: bool = False, hooks: Any = None, flags: Any = None
 ) -> Tensor:
     if flags:
-        raise Malformed("it has a tensor that is conjugated or negated lazily")
+        raise CheckpointError("The file has a tensor that is conjugated lazily. Save it after resolve_conj().")
     return Tensor(storage, offset, shape, strides)
 
 
 def _tensor_v3(storage: Storage, offset: int, shape: Any, strides: Any, grad: bool, hooks: Any, dtype: str) -> Tensor:
     return Tensor(storage, offset, shape, strides, dtype.removeprefix("torch."))
+
+
+def _from_buffer(data: Any, kind: _NumpyType, shape: Any, order: str) -> _NumpyArray:
+    array = _NumpyArray()
+    array.state = 1, shape, kind, order == "F", data
+    return array
 
 
 def _first(*given: Any) -> Any:
@@ -132,6 +138,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "torch.Size": tuple,
     "torch.device": lambda *parts: ":".join(map(str, parts)),
     "numpy.dtype": _NumpyType,
+    **{f"numpy.{core}.numeric._frombuffer": _from_buffer for core in ("core", "_core")},
     **{f"numpy.{core}.multiarray._reconstruct": lambda *_: _NumpyArray() for core in ("core", "_core")},
     **{
         f"numpy.{core}.multiarray.scalar": lambda kind, data: np.frombuffer(data, kind.dtype())[0].item()

@@ -20,7 +20,7 @@ from midrun._keras.feed import KerasFeed, OwnFeed, Step
 from midrun._keras.loading import start_at
 from midrun._keras.sources import source_of
 from midrun._run.checkpointer import Checkpointer
-from midrun._storage import PathLike, folder_at
+from midrun._storage import PathLike, folder_at, split
 
 # By directory. Keras tells no callback when `fit` raises, so the next one there closes what was left open.
 _open: dict[str, Checkpointer] = {}
@@ -128,8 +128,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _mark(self, *, done: bool) -> None:
         if self._marker is not None and job.current().rank == 0:
-            parent, _, name = self._marker.replace(os.sep, "/").rpartition("/")
-            folder = folder_at(parent or ("/" if self._marker.startswith("/") else "."), writes=True)
+            folder, name = split(folder_at(self._marker, writes=True))
             with explained(f"write {self._marker}", "The checkpoints are intact."):
                 folder.create()
                 folder.delete(name)

@@ -23,7 +23,7 @@ from midrun._run.trigger import Agreement, Trigger
 from midrun._run.writer import Writer
 from midrun._signals import Listener
 from midrun._storage import TIMEOUT, PathLike, folder_at
-from midrun._tree.surgery import Derive, Rename, Select, Surgery
+from midrun._tree.surgery import Rename, Select, Surgery
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -86,6 +86,7 @@ class Checkpointer:
         self._listener = Listener() if preemption else None
         self._trigger, self._resumes = Trigger(self._schedule.seconds, self._listener), 0
         self._probe: Probe | None = None
+        self._resumed: int | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -101,7 +102,6 @@ class Checkpointer:
         step: int | None = None,
         select: Select = None,
         rename: Rename = None,
-        derive: Derive = None,
         allow_missing: str | Iterable[str] = (),
         allow_unused: str | Iterable[str] = (),
         cast: bool = False,
@@ -117,7 +117,7 @@ class Checkpointer:
             self._listener.arm()
         with convene(self._channel, f"read {self._run.folder}") as meeting:
             self.wait()
-            matching = _state.Matching(allow_missing, allow_unused, cast, device, Surgery(select, rename, derive))
+            matching = _state.Matching(allow_missing, allow_unused, cast, device, Surgery(select, rename))
             wanted = None if step is None else whole_number(step, "step", 0)
             steps, step = meeting.ask(lambda: wanted, self._survey, (int | None, tuple[list[int], int | None]))
             if step is not None:
@@ -127,11 +127,8 @@ class Checkpointer:
             else:
                 # Better now than at the first save, which may be hours away.
                 meeting.together(lambda: _state.rehearse(state))
-        if Probe.is_wanted():
-            self._probe = Probe()
-            self._run.folder.create()  # so that the script's own reads of the run go there
-            # It saves each step, and needs only the newest.
-            self._writer.retention = Retention(1, None, None)
+        self._resumed = step or 0
+        Probe.any_resumed = True
         self._writer.resumed(step, steps)
         self._schedule.last = step
         # What was agreed belongs to the old count of steps.
@@ -154,6 +151,9 @@ class Checkpointer:
             )
         if self._writer.first_step is None:
             self._first_call(step)
+        if Probe.is_wanted(self._resumed):
+            # It saves each step, and needs only the newest.
+            self._probe, self._writer.retention = Probe(self._resumed, step), Retention(1, None, None)
         if self._probe is not None:
             return self._save_for_check(self._probe, step, state, metrics)
         triggered = self._trigger.check(step)

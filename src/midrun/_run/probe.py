@@ -15,8 +15,8 @@ from midrun._format import checksums, names, tree
 from midrun._storage.scratch import VARIABLE
 from midrun._tree import nodes
 
-LIMIT = "MIDRUN_CHECK_STEPS"
-KILLED = "killed"
+LIMIT, KILLED_AT = "MIDRUN_CHECK_STEPS", "MIDRUN_CHECK_KILLED_AT"
+KILLED, STARTED_OVER = "killed", "started-over"
 
 # What people forget, though it shows only many steps later.
 _SUSPECTS = [("torch.optim.lr_scheduler", "LRScheduler"), ("torch.amp", "GradScaler")]
@@ -37,15 +37,22 @@ def notes(root: Path) -> list[Note]:
 
 
 class Probe:
-    taken = False  # by the first Checkpointer that resumes
+    """For the first Checkpointer that saves, unless another has resumed and this one has not."""
 
-    def __init__(self) -> None:
+    taken = any_resumed = False
+
+    def __init__(self, resumed: int | None, step: int) -> None:
         self._root, self._limit = Path(os.environ[VARIABLE]), int(os.environ[LIMIT])
         Probe.taken = True
+        # Otherwise a script that always starts over would agree with itself.
+        killed_at = int(os.environ[KILLED_AT]) if os.environ.get(KILLED_AT) else None
+        if killed_at is not None and (resumed != killed_at or step < killed_at):
+            (self._root / STARTED_OVER).touch()
+            self.die()
 
     @staticmethod
-    def is_wanted() -> bool:
-        return VARIABLE in os.environ and not Probe.taken
+    def is_wanted(resumed: int | None) -> bool:
+        return not Probe.taken and (resumed is not None or not Probe.any_resumed) and VARIABLE in os.environ
 
     def note(self, reader: Reader, step: int, state: Any) -> bool:
         """Returns whether it is time to die."""

@@ -63,6 +63,13 @@ class Run:
         if self.folder.is_file():
             raise CheckpointError(f"{self.folder} is a file. Give the Checkpointer a folder.")
         names = self.folder.list()
+        if not has_steps(names) and any(
+            self.folder.child(n).has("_CHECKPOINT_METADATA") for n in names if n.isdecimal()
+        ):
+            raise CheckpointError(
+                f"{self.folder} is a run of Orbax's. Give the Checkpointer a new folder, and start from this one with "
+                "midrun.load."
+            )
         if MANIFEST in names and commit.settled_tokens(names):
             raise CheckpointError(
                 f"{self.folder} is one checkpoint, not a run of steps. Give the Checkpointer the folder above it "

@@ -12,7 +12,7 @@ PathLike = str | os.PathLike[str]
 
 TIMEOUT = 600
 
-__all__ = ["TIMEOUT", "Folder", "LocalFolder", "PathLike", "folder_at"]
+__all__ = ["TIMEOUT", "Folder", "LocalFolder", "PathLike", "folder_at", "split"]
 
 
 def folder_at(path: PathLike, patience: float = TIMEOUT, *, writes: bool = False) -> Folder:
@@ -40,3 +40,9 @@ def folder_at(path: PathLike, patience: float = TIMEOUT, *, writes: bool = False
     if re.match(r"(s3|gs|az):[/\\]", text):
         raise ValueError(f"{text} looks like a URL that lost a slash, as it does in a Path. Pass URLs as strings.")
     return LocalFolder(full)
+
+
+def split(path: Folder) -> tuple[Folder, str]:
+    """The folder that holds a path, and its name there."""
+    parent, name = os.path.split(path.path.rstrip("/"))
+    return folder_at(parent), name

@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -187,7 +186,7 @@ def _survives(dtype: dtypes.DType, values: NDArray[Any]) -> bool:
 
 
 def _in_range(dtype: dtypes.DType, values: NDArray[Any]) -> bool:
-    limits = ml_dtypes.iinfo(dtype)
+    limits = dtypes.extended().iinfo(dtype)
     if values.dtype.kind not in "iu":
         values = values.astype(np.float64)
     return bool(limits.min - 1 < values.min().item() and values.max().item() < limits.max + 1)

@@ -1,7 +1,7 @@
 """Matching a target's nodes to a saved tree, by name. Nothing is read from the packs, or changed, here."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -43,9 +43,13 @@ class Matcher:
         self._filled: dict[int, Any] = {}
         self._made: dict[int, Build] = {}  # the arrays made so far for the current owner
 
-    def root(self, target: Node, saved: Saved, *, every_entry: bool) -> Build:
+    def root(self, target: Node, saved: Saved, wanted: Collection[str], *, every_entry: bool) -> Build:
         if not every_entry and isinstance(target, Group) and isinstance(target.obj, Mapping) and type(saved) is Branch:
-            asked = {segment: node for segment, node in saved.items.items() if segment in target.children}
+            asked = {
+                segment: node
+                for segment, node in saved.items.items()
+                if segment in target.children or segment in wanted
+            }
             self.report.also_saved = (
                 [name for name, _ in tree.leaves(saved)] if len(asked) < len(target.children) else []
             )
@@ -215,6 +219,8 @@ class Matcher:
         branch = tree.as_branch(saved)
         if mode in _OPEN and target.kind != "record":
             return self._open_group(target, branch, name, mode) if branch else self.as_saved(saved, name)
+        if saved == Value(None) and target.kind == "record" and not target.children:
+            return partial(_constant, target.obj)  # as Orbax saves Optax's empty states
         if branch is None:
             return self._differs(name, saved, f"a {type(target.obj).__name__}")
         if target.children.keys() != branch.items.keys() and _is_log(target, branch) and self._is_data(saved):

@@ -22,10 +22,9 @@ class Report:
         self._hints: list[tuple[str, str]] = []
         self._advice: dict[str, None] = {}
 
-    def allow(self, missing: Callable[[str], bool], unused: Callable[[str], bool]) -> None:
-        may_miss, may_skip = self.may_miss, self.may_skip
+    def allow(self, missing: Callable[[str], bool]) -> None:
+        may_miss = self.may_miss
         self.may_miss = lambda name: may_miss(name) or missing(name)
-        self.may_skip = lambda name: may_skip(name) or unused(name)
 
     @property
     def clean(self) -> bool:

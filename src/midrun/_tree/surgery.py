@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,7 @@ Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 Derive = Mapping[str, Sequence[Any]] | None
 
 _HOLE = re.compile(r"(\*\*/|\*\*|\*|\{\w+\})")
-_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*"}
+_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*?"}
 
 
 class _Pattern:
@@ -40,7 +40,11 @@ class _Pattern:
     def match(self, name: str) -> tuple[dict[str, str], str] | None:
         """What the holes stand for, and the rest of a name that lies below the pattern."""
         found = self._regex.fullmatch(name)
-        return found and (dict(zip(self.holes, found.groups(), strict=False)), (found.groups()[-1] or "").lstrip("/"))
+        if found is None:
+            return None
+        *texts, rest = found.groups()
+        bound = dict(zip(self.holes, texts, strict=True))
+        return (bound, (rest or "").lstrip("/")) if [bound[hole] for hole in self.holes] == texts else None
 
     def fill(self, bound: dict[str, str]) -> str:
         holes = iter(self.holes)
@@ -53,10 +57,8 @@ class _Pattern:
 
 @dataclass
 class Outcome:
-    """The leaves that need no counterpart."""
-
-    may_miss: Callable[[str], bool] = lambda name: False
-    may_skip: Callable[[str], bool] = lambda name: False
+    may_miss: Callable[[str], bool] = lambda name: False  # a leaf of the target that was not asked for
+    asked: Collection[str] = ()  # top-level entries that the target must have
 
 
 class Surgery:
@@ -67,9 +69,10 @@ class Surgery:
         self._function = rename if callable(rename) else None
         self._renames = [] if rename is None or callable(rename) else list(_renames(rename))
         self._derivations = list(_derivations(derive or {}))
-        self.is_empty = not (self._select or self._function or self._renames or self._derivations)
+        self.gives_names = bool(self._function or self._renames or self._derivations)
+        self.is_empty = not (self._select or self.gives_names)
 
-    def apply(self, reader: Reader, *, has_target: bool) -> Outcome:
+    def apply(self, reader: Reader) -> Outcome:
         if self.is_empty:
             return Outcome()
         everything = dict(tree.leaves(reader.tree))
@@ -77,24 +80,28 @@ class Surgery:
             _require(reader, "select", pattern, everything, any(map(names.matcher([pattern]), everything)))
         selected = names.matcher(self._select or ["**"])
         saved = {name: leaf for name, leaf in everything.items() if selected(name)}
+        left = list(saved)
         for source, _ in self._renames:
-            _require(reader, "rename", source.text, saved, any(map(source.match, saved)))
+            _require(reader, "rename", source.text, left, any(map(source.match, left)))
+            left = [name for name in left if not source.match(name)]
         derived, used = self._derive(reader, saved)
-        moves = {name: self._renamed(name) for name in saved}
+        moves = {name: self._renamed(name) for name in saved if name not in used}
         _follow_parameters(reader, saved, moves, self._renamed)
         leaves: dict[str, tuple[str | None, Saved]] = {}
         for old, new in moves.items():
-            # What a derivation has used stays only for a target that has a place for it.
-            if new is None or (old in used and (not has_target or new in derived or new in leaves)):
-                continue
-            if new in derived or (new in leaves and leaves[new][0] not in used):
+            if new in derived or new in leaves:
                 other = "a derived leaf" if new in derived else leaves[new][0]
                 raise StateMismatch(f"{old} and {other} would both be named {new!r}; nothing was changed. Drop one.")
-            leaves[new] = old, saved[old]
-        spare = {new for new, (old, _) in leaves.items() if old in used}
+            if new is not None:
+                leaves[new] = old, saved[old]
         reader.tree = _rebuild(reader.tree, leaves | {name: (None, leaf) for name, leaf in derived.items()})
         reader.per_process = [new for name in reader.per_process for new in self._per_process(name, saved)]
-        return Outcome(lambda name: not selected(name), spare.__contains__)
+        asked = {name.partition("/")[0] for name in (*derived, *(leaves if self._select else ()))}
+        if not self.gives_names:
+            return Outcome(lambda name: not selected(name), asked)
+        # The patterns say nothing of the target's names, so only what they have passed over is excused.
+        passed_over = {name if self._function else self._renamed(name) for name in everything.keys() - saved.keys()}
+        return Outcome(passed_over.__contains__, asked)
 
     def _per_process(self, name: str, saved: dict[str, Saved]) -> list[str]:
         if name.startswith(names.OWN):
@@ -109,7 +116,7 @@ class Surgery:
             return new
         for source, target in self._renames:
             if found := source.match(name):
-                return None if target is None else "/".join(filter(None, (target.fill(found[0]), found[1])))
+                return None if target is None else "/".join(filter(None, (target.fill(found[0]).rstrip("/"), found[1])))
         return name
 
     def _derive(self, reader: Reader, saved: dict[str, Saved]) -> tuple[dict[str, Saved], set[str]]:
@@ -218,12 +225,12 @@ def _follow_parameters(
     for name, leaf in saved.items():
         found = re.fullmatch(r"(.*?)param_groups/\d+/params", name)
         listing = reader.decode(leaf.value) if found and type(leaf) is Value else None
-        if not found or type(listing) is not dict or not (moved := moves[name]):
+        if not found or type(listing) is not dict or not (moved := moves.get(name)):
             continue
         home = moved.removesuffix(name.removeprefix(found[1]))
         new = {old: (old in saved and renamed(old)) or old for old in listing}
         saved[name] = Value(values.encode({new[old]: text for old, text in listing.items()}))
-        for slot in saved:
+        for slot in moves:
             if slot.startswith((f"{found[1]}state/", f"{found[1]}grads/")):
                 part, _, rest = slot.removeprefix(found[1]).partition("/")
                 if parameter := next((each for each in _prefixes(rest) if new.get(each, each) != each), None):
@@ -257,7 +264,9 @@ def _rebuild(original: Saved, leaves: dict[str, tuple[str | None, Saved]]) -> Sa
         parent, _, segment = name.rpartition("/")
         follows = old and (old.rpartition("/")[2] == segment or old.rpartition("/")[0] == parent)
         branch = branch_at(parent, old.rpartition("/")[0] if old and follows else None)
-        if not segment or segment in branch.items:
+        if not segment:
+            raise StateMismatch(f"{old or 'A leaf'} would have no name; nothing was changed. Give it one, or drop it.")
+        if segment in branch.items:
             raise StateMismatch(f"{name!r} would be both a leaf and the parent of others; nothing was changed.")
         branch.items[segment] = node
         if segment[0] == "#":

@@ -104,7 +104,8 @@ class _OptimizerNode(Group):
 
     def restore(self, matcher: Matcher, saved: Branch, name: str, mode: Mode) -> Build:
         saved_groups = _find(saved, "param_groups")
-        if type(saved_groups) is Value:
+        listing = _find(saved, "param_groups/0/params")
+        if type(saved_groups) is Value or (type(listing) is Value and type(listing.value) is list):
             advice = "Load it into that optimizer's state_dict(); in future, put the optimizer itself in the state."
             matcher.report.add(name, "saved from optimizer.state_dict(), whose slots have no names", advice)
             return lambda: None
