@@ -72,7 +72,16 @@ def simulate(path, processes, arrays):
             process = len(indexes)
             share = division.Share(snapshots.pop(0), plan.apart, msgpack.decode(answers[process], type=division.Part))
             indexes.append(
-                write.write_share(folder, draft.token, process, share.packs, Index([], share.local, share.arrays))
+                write.write_index(
+                    folder,
+                    draft.token,
+                    process,
+                    Index(
+                        write.write_packs(folder, draft.token, process, [(plan, None) for plan in share.packs]),
+                        share.local,
+                        share.arrays,
+                    ),
+                )
             )
             if process == 0:
                 roots = share.roots

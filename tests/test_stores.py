@@ -21,15 +21,15 @@ def pack_of(place):
 
 
 def during_the_next_write(monkeypatch, action):
-    real = write.write_share
+    real = write.write_index
 
-    def write_share(*args):
-        monkeypatch.setattr(write, "write_share", real)
+    def write_index(*args):
+        monkeypatch.setattr(write, "write_index", real)
         checksum = real(*args)
         action()
         return checksum
 
-    monkeypatch.setattr(write, "write_share", write_share)
+    monkeypatch.setattr(write, "write_index", write_index)
 
 
 @pytest.mark.parametrize("pack_bytes", [1000, 1 << 28])

@@ -44,6 +44,23 @@ def build(kind, seed=0, device="cpu"):
     return state_of(model, seed + replica)
 
 
+def cheap_saves(folder):
+    state = build("fsdp") | {"frozen": torch.arange(1 << 19), "own": torch.full((1 << 19,), RANK)}
+    for limit in (None, 0):
+        options = {"share_unchanged": True, "overlap": True, "staging_limit": limit}
+        with midrun.Checkpointer(f"{folder}-{limit}", **options) as ckpt:
+            for step in range(1, 5):
+                train_step(state)
+                expected = whole(state)
+                ckpt.save(step, state)
+            train_step(state)
+        large = [pack for pack in packs(f"{folder}-{limit}/step-00000004") if pack.stat().st_size > 1 << 20]
+        assert len(large) >= SIZE and all(pack.stat().st_nlink == 3 for pack in large)
+        fresh = build("fsdp", 1) | {"frozen": state["frozen"] * 0, "own": state["own"] * 0}
+        midrun.Checkpointer(f"{folder}-{limit}").resume(fresh)
+        assert_same([whole(fresh), fresh["frozen"], fresh["own"]], [expected, state["frozen"], state["own"]])
+
+
 def recompute_changes_nothing(folder):
     from regions import Block
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from midrun._engine.snapshot import Snapshot
+from midrun._engine.snapshot import Snapshot, hash_packs
 from midrun._errors import UnsupportedState
 from midrun._format import boxes, checksums, dtypes, names, tree
 from midrun._format.boxes import Cuts, Shape
@@ -96,7 +96,7 @@ def report(snapshot: Snapshot, first: Outline) -> Report:
 
     for name, node in mine.roots.items():
         compare(node, first.roots[name], name)
-    snapshot.hash([pack for pack in snapshot.packs if not pack.sole])
+    hash_packs([pack for pack in snapshot.packs if not pack.sole])
     for pack in snapshot.packs:
         for piece, joined in zip(pack.pieces, pack.checksums or itertools.repeat(None), strict=False):
             box = piece.box or boxes.whole(piece.shape)

@@ -273,11 +273,15 @@ def verify(reader: Reader, advance: Callable[[int], None]) -> None:
             leaf: name for at, node in index.local.items() for name, leaf in tree.leaves(node, at) if type(leaf) is int
         }
         for pack in index.packs:
-            _check_file(reader, pack, "arrays")
-            plan = ReadPlan(reader)
-            plan.add_pack(pack, index, ChainMap(own, common))
-            plan.run()
+            verify_pack(reader, pack, index, ChainMap(own, common))
             advance(pack.size)
+
+
+def verify_pack(reader: Reader, pack: Pack, index: Index, names: Mapping[int, str]) -> None:
+    _check_file(reader, pack, "arrays")
+    plan = ReadPlan(reader)
+    plan.add_pack(pack, index, names)
+    plan.run()
 
 
 def check_files(reader: Reader) -> None:

@@ -1,27 +1,25 @@
-"""A state laid out as packs, and the kept memory that holds a copy of it for a background save."""
+"""A state laid out as packs."""
 
 import itertools
 import math
-import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from midrun import _threads
-from midrun._engine.window import Pinner, RawWindow, Window
+from midrun._engine.window import RawWindow, Window
 from midrun._format import boxes, checksums, dtypes, names
 from midrun._format.boxes import Box, Cuts, Shape
 from midrun._format.manifest import ArrayInfo
+from midrun._format.pack import header, piece_name
 from midrun._format.tree import Saved, Value
 from midrun._storage import memory
 
 PACK_BYTES = 256 << 20
 PACK_PIECES = 20_000  # keeps a header within what safetensors readers accept
 CHUNK = 2 << 20  # of a write: still in cache from being hashed
-_COPY = 8 << 20
 
 # Of an array that is spread over processes, this one has parts that others have too, or that none should have.
 Holding = Literal["own", "replica", "sole"]
@@ -55,6 +53,18 @@ class PackPlan:
     def hasher(self) -> checksums.PieceHasher:
         return checksums.PieceHasher((piece.size, dtypes.itemsize(piece.dtype)) for piece in self.pieces)
 
+    def header(self) -> bytes:
+        return header((piece_name(each.name, each.box), each.dtype, each.shape, each.size) for each in self.pieces)
+
+    @property
+    def is_live(self) -> bool:
+        return self.image is None and not all(type(window) is RawWindow for window in self.windows)
+
+    def window(self, number: int) -> Window:
+        """Of a piece, for another pack."""
+        start = self.offsets[number]
+        return self.windows[number] if self.image is None else RawWindow(self.image[start:][: self.pieces[number].size])
+
     def chunks(self, scratch: memory.Scratch, lead: int = 0) -> Iterator[tuple[int, int, memoryview]]:
         """The offset and size of each chunk, and page-aligned memory that starts with its bytes.
 
@@ -84,7 +94,7 @@ class PackPlan:
             number, position, skip = number + 1, stop, 0
 
 
-class _Packer:
+class Packer:
     def __init__(self, packs: list[PackPlan], *, sole: bool = False) -> None:
         self._packs, self._sole = packs, sole
         self._members: list[tuple[Piece, Window]] = []
@@ -115,8 +125,10 @@ class Snapshot:
         self.vacant: list[int] = []  # of those, the ones that this process has no part of
         self.packs: list[PackPlan] = []
         self.tasks: list[Callable[[], object]] = []  # of objects that save themselves elsewhere
+        self.optimizers: list[Any] = []  # torch's
+        self.give_back: Callable[[], None] = lambda: None  # called once no live array is needed any more
         # Apart, so that packs which are sure to be written whole need no comparing and no second copy.
-        self._packer, self._sole_packer = _Packer(self.packs), _Packer(self.packs, sole=True)
+        self._packer, self._sole_packer = Packer(self.packs), Packer(self.packs, sole=True)
         self._checksums: dict[int, dict[Box | None, str]] | None = None
 
     def add(self, name: str, info: ArrayInfo, windows: Sequence[Window], holding: Holding = "own") -> int:
@@ -155,21 +167,10 @@ class Snapshot:
     def cuts(self, array: int) -> Cuts:
         return self.grids.get(array, ())
 
-    def hash(self, packs: list[PackPlan]) -> None:
-        scratch = memory.Scratch()
-
-        def one(pack: PackPlan) -> None:
-            hasher = pack.hasher()
-            for _, size, view in pack.chunks(scratch):
-                hasher.feed(view[:size])
-            pack.checksums = hasher.result()
-
-        _threads.each(one, [pack for pack in packs if pack.checksums is None], min(_threads.cores(), 8))
-
     def checksums(self, array: int) -> dict[Box | None, str]:
         """The checksums that this process's pieces of the array would be stored with."""
         if self._checksums is None:
-            self.hash(self.packs)
+            hash_packs(self.packs)
             self._checksums = {}
             for pack in self.packs:
                 for piece, joined in zip(pack.pieces, pack.checksums or (), strict=True):
@@ -179,58 +180,27 @@ class Snapshot:
     def repacked(self, forms: list[list[Piece]]) -> list[PackPlan]:
         """Packs in which each piece, in order, is replaced by its forms: mostly one, or none. Uses up the snapshot."""
         packs: list[PackPlan] = []
-        packer, rest = _Packer(packs), iter(forms)
+        packer, rest = Packer(packs), iter(forms)
         for pack in self.packs:
             wanted = list(itertools.islice(rest, len(pack.pieces)))
             if all(len(pieces) == 1 for pieces in wanted):
                 pack.pieces = [piece for [piece] in wanted]
                 packs.append(pack)
                 continue
-            for number, (pieces, start) in enumerate(zip(wanted, pack.offsets, strict=True)):
+            for number, pieces in enumerate(wanted):
                 for piece in pieces:
-                    staged = None if pack.image is None else RawWindow(pack.image[start : start + piece.size])
-                    packer.add(piece, staged or pack.windows[number])
+                    packer.add(piece, pack.window(number))
         packer.seal()
         return packs
 
 
-class Staging:
-    """Memory that is kept between saves, since copying into fresh pages is several times slower."""
+def hash_packs(packs: list[PackPlan]) -> None:
+    scratch = memory.Scratch()
 
-    def __init__(self) -> None:
-        self._memory: memoryview | None = None
-        self._unpin: weakref.finalize[..., Staging] | None = None
+    def one(plan: PackPlan) -> None:
+        hasher = plan.hasher()
+        for _, size, view in plan.chunks(scratch):
+            hasher.feed(view[:size])
+        plan.checksums = hasher.result()
 
-    def hold(self, snapshot: Snapshot) -> None:
-        """Copy the snapshot's bytes here, and let go of the live arrays."""
-        total = sum(memory.round_up(pack.size) for pack in snapshot.packs)
-        if self._memory is None or len(self._memory) < total:
-            self.release()
-            # Spare room, free until touched, so that a state that grows a little keeps its warm pages.
-            self._memory = memory.allocate(total + min(total // 16, 32 << 20))
-        elsewhere = [window for pack in snapshot.packs for window in pack.windows if window.raw is None]
-        pinner = next(filter(None, (window.pinner() for window in elsewhere)), None)
-        if pinner is not None and self._unpin is None:
-            pinner.pin(memory.address(self._memory), len(self._memory))
-            self._unpin = weakref.finalize(self, _unpin, pinner, self._memory)
-            self._unpin.atexit = False
-        jobs, position = [], 0
-        for pack in snapshot.packs:
-            image = pack.image = self._memory[position : position + memory.round_up(pack.size)]
-            position += len(image)
-            for start in range(0, pack.size, _COPY):
-                jobs.append(partial(pack.export, start, image[start : min(start + _COPY, pack.size)]))
-        # Small arrays are copied under the GIL, where more threads would only fight for it.
-        large = total // memory.SMALL >= sum(len(pack.pieces) for pack in snapshot.packs)
-        _threads.run(jobs, min(len(jobs), _threads.cores(), 8) if large else 1)
-        for pack in snapshot.packs:
-            pack.windows = []
-
-    def release(self) -> None:
-        if self._unpin is not None:
-            self._unpin()
-        self._memory = self._unpin = None
-
-
-def _unpin(pinner: Pinner, view: memoryview) -> None:
-    pinner.unpin(memory.address(view))
+    _threads.each(one, [plan for plan in packs if plan.checksums is None], min(_threads.cores(), 8))

@@ -1,19 +1,21 @@
 """Writing a checkpoint: each process its packs and index, and then process 0 the manifest, which commits them."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from msgspec import Struct, structs
 
+from midrun import _threads
 from midrun._cluster.channel import poll
 from midrun._cluster.meeting import Meeting
 from midrun._engine import division
 from midrun._engine.commit import Draft, is_pending
 from midrun._engine.division import Outline, Part, Plan, Report, Share
+from midrun._engine.sharing import Link, Sharing
 from midrun._engine.snapshot import PackPlan, Snapshot
 from midrun._errors import CheckpointError
-from midrun._format import boxes, checksums, manifest, names, pack
+from midrun._format import boxes, checksums, manifest, names
 from midrun._format.manifest import ArrayInfo, Index, Layout, Manifest, Pack
 from midrun._format.tree import Saved
 from midrun._storage import Folder, memory
@@ -38,6 +40,8 @@ def write(
     *,
     before: Callable[[], None] = lambda: None,
     before_commit: Callable[[], None] = lambda: None,
+    sharing: Sharing | None = None,
+    previous: Folder | None = None,
 ) -> None:
     """Only process 0's draft and label count, and only it makes the two calls."""
     folder = draft.folder
@@ -69,6 +73,13 @@ def write(
         arrays, layouts = plan.arrays, list(plan.layouts)
         return plan.apart, plan.parts
 
+    def store() -> str:
+        arranged = sharing.arrange(packs, previous, meeting.rank) if sharing else [(plan, None) for plan in packs]
+        records = write_packs(folder, token, meeting.rank, arranged, snapshot.give_back)
+        if sharing:
+            sharing.wrote(records)
+        return write_index(folder, token, meeting.rank, structs.replace(own, packs=records))
+
     def commit(indexes: list[str]) -> None:
         before_commit()
         draft.commit(encode(token, label, roots, arrays, layouts, indexes))
@@ -83,17 +94,41 @@ def write(
             assert part is not None
             share = Share(snapshot, apart, part)
             packs, roots, own = share.packs, share.roots, Index([], share.local, share.arrays)
-        meeting.ask(lambda: write_share(folder, token, meeting.rank, packs, own), commit, (str, None))
+        meeting.ask(store, commit, (str, None))
     except BaseException:
         draft.discard(others_may_write=not meeting.all_heard)
         raise
 
 
-def write_share(folder: Folder, token: str, process: int, plans: list[PackPlan], index: Index) -> str:
-    """Write one process's packs, add them to its index, and write that. Returns the index's checksum."""
-    uploads = [_upload(manifest.pack_file(token, process, number), plan) for number, plan in enumerate(plans)]
-    folder.write_all([upload for upload, _ in uploads])
-    data = manifest.encode_index(structs.replace(index, packs=[record for _, record in uploads]))
+def write_packs(
+    folder: Folder,
+    token: str,
+    process: int,
+    arranged: Sequence[tuple[PackPlan, Link | None]],
+    give_back: Callable[[], None] = lambda: None,
+) -> list[Pack]:
+    """Those that are read from live arrays go first, since training waits for them."""
+    uploads = [_upload(manifest.pack_file(token, process, n), plan) for n, (plan, _) in enumerate(arranged)]
+
+    def is_shared(number: int) -> bool:
+        (_, link), (upload, _) = arranged[number], uploads[number]
+        return link is not None and link(folder, upload.name)
+
+    shared = _threads.each(is_shared, range(len(arranged)), folder.requests)
+    left = [
+        (plan.is_live, upload)
+        for (plan, _), (upload, _), done in zip(arranged, uploads, shared, strict=True)
+        if not done
+    ]
+    folder.write_all([upload for live, upload in left if live])
+    give_back()
+    folder.write_all([upload for live, upload in left if not live])
+    return [record for _, record in uploads]
+
+
+def write_index(folder: Folder, token: str, process: int, index: Index) -> str:
+    """Returns its checksum."""
+    data = manifest.encode_index(index)
     folder.write(manifest.index_file(token, process), data)
     if process:
         folder.sync()
@@ -133,7 +168,7 @@ def _undivided(snapshot: Snapshot) -> tuple[list[ArrayInfo], list[Layout]]:
 
 def _upload(name: str, plan: PackPlan) -> tuple[Upload, Pack]:
     """The record gets its checksums when the last chunk has been drawn."""
-    header = pack.header((pack.piece_name(p.name, p.box), p.dtype, p.shape, p.size) for p in plan.pieces)
+    header = plan.header()
     record = Pack(
         file=name,
         size=len(header) + plan.size,
@@ -142,7 +177,7 @@ def _upload(name: str, plan: PackPlan) -> tuple[Upload, Pack]:
         arrays=[piece.array for piece in plan.pieces],
         cells=[piece.cell for piece in plan.pieces],
         offsets=[len(header) + offset for offset in plan.offsets],
-        checksums=[],
+        checksums=plan.checksums or [],
     )
 
     def chunks(scratch: memory.Scratch) -> Iterator[tuple[int, int, memoryview]]:

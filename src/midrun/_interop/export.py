@@ -111,7 +111,7 @@ def _by_position(reader: Reader, node: Any) -> Any:
     if node.kind != "record" or not {"param_groups", "state", "grads"} <= node.items.keys():
         return structs.replace(node, items={key: _by_position(reader, child) for key, child in node.items.items()})
     parts: Any = node.items
-    groups, slots, count = {}, {}, 0
+    groups, slots, count = dict[str, Saved](), dict[int, Saved](), 0
     for key, group in parts["param_groups"].items.items():
         listed = dict(enumerate(reader.decode(group.items["params"].value), count))
         slots |= {

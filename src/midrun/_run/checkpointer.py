@@ -12,11 +12,12 @@ from midrun._cluster import job
 from midrun._cluster.channel import Channel
 from midrun._cluster.meeting import convene
 from midrun._engine.reader import Reader
-from midrun._engine.snapshot import Staging
+from midrun._engine.sharing import Sharing
 from midrun._errors import CheckpointError, Preempted, explained, warn
 from midrun._run import resume
 from midrun._run.background import Background
-from midrun._run.policy import Retention, Schedule, as_metrics, seconds, whole_number
+from midrun._run.handover import Handover
+from midrun._run.policy import Retention, Schedule, as_bytes, as_metrics, seconds, whole_number
 from midrun._run.probe import Probe
 from midrun._run.steps import Run
 from midrun._run.trigger import Agreement, Trigger
@@ -60,6 +61,10 @@ class Checkpointer:
         keep_best: (metric, "min" or "max", count); keep that many of the steps with the best metric.
         timeout: how long to wait for another process, or to retry a bucket; seconds or a duration.
         preemption: after SIGTERM or SIGUSR1 to any process, save a step just ahead and raise `Preempted`.
+        share_unchanged: write arrays that do not change once, and share their files between steps.
+        overlap: copy torch's parameters and optimizer state during the next forward and backward.
+        staging_limit: the most memory for the copy of the state, in bytes or as "8GiB"; a save waits for the rest
+            to be written. By default it follows the memory that is free.
 
     With none of the three `keep` rules every step is kept; with any, the newest and those that a rule names.
     """
@@ -76,12 +81,16 @@ class Checkpointer:
         keep_best: tuple[str, str, int] | None = None,
         timeout: float | str = TIMEOUT,
         preemption: bool = False,
+        share_unchanged: bool = False,
+        overlap: bool = False,
+        staging_limit: int | str | None = None,
     ) -> None:
         self._timeout = seconds(timeout, "timeout is a number of seconds")
         # Retries end first, so that the other processes hear the storage's error.
         self._run = Run(folder_at(directory, self._timeout / 2, writes=True))
         self._schedule, self._retention = Schedule(every), Retention(keep, keep_every, keep_best)
-        self._writer, self._staging, self._background = Writer(self._run, self._retention), Staging(), Background()
+        self._writer, self._background = Writer(self._run, self._retention, Sharing(share_unchanged)), Background()
+        self._handover = Handover(overlap, None if staging_limit is None else as_bytes(staging_limit, "staging_limit"))
         self._calls, self._in_call, self._closed = threading.RLock(), False, False
         self._listener = Listener() if preemption else None
         self._trigger, self._resumes = Trigger(self._schedule.seconds, self._listener), 0
@@ -179,6 +188,8 @@ class Checkpointer:
     def wait(self) -> None:
         """Block until every save is durable, and raise if one failed."""
         self._background.wait()
+        while notices := self._writer.sharing.notices:
+            warn(notices.pop(0))
 
     @_alone
     def close(self) -> None:
@@ -189,7 +200,7 @@ class Checkpointer:
             # After Ctrl-C in the wait, the save is still using both.
             if self._background.is_idle():
                 self._closed = True
-                self._staging.release()
+                self._handover.release()
                 self._writer.release()
                 self._trigger.close()
                 if self._listener is not None:
@@ -261,13 +272,7 @@ class Checkpointer:
                 return False
             for task in snapshot.tasks:
                 task()
-            self._staging.hold(snapshot)
-            self._background.start(
-                partial(_within, stack.pop_all(), partial(self._writer.write, meeting, step, snapshot, numbers))
+            self._handover.start(
+                snapshot, self._background, stack, partial(self._writer.write, meeting, step, snapshot, numbers)
             )
         return True
-
-
-def _within(stack: ExitStack, work: Callable[[], None]) -> None:
-    with stack:
-        work()

@@ -33,6 +33,15 @@ def seconds(value: Any, complaint: str) -> float:
     return float(number)
 
 
+def as_bytes(value: Any, argument: str) -> int:
+    """A number of bytes, or a size with a unit."""
+    if not isinstance(value, str):
+        return whole_number(value, argument, 0)
+    if not (match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([KMGT])(i?)B\s*", value)):
+        raise ValueError(f"{argument} is a number of bytes, or a size such as '512MiB' or '8GB'; got {value!r}.")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("KMGT".index(match[2]) + 1))
+
+
 class Schedule:
     """`every`, as steps or as `seconds`. A `Trigger` watches the clock."""
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from midrun._cluster.meeting import Meeting
 from midrun._engine import commit, read
 from midrun._engine.reader import Reader
+from midrun._engine.sharing import Sharing
 from midrun._engine.snapshot import Snapshot
 from midrun._engine.write import Label, write
 from midrun._errors import CheckpointError, CheckpointExists, CorruptCheckpoint, warn
@@ -22,7 +23,8 @@ _LOCK = ".lock"
 
 
 class Writer:
-    def __init__(self, run: Run, retention: Retention) -> None:
+    def __init__(self, run: Run, retention: Retention, sharing: Sharing) -> None:
+        self.sharing = sharing
         self._run, self.retention = run, retention
         self._claimed = self._swept = False
         self._hold: Hold | None = None
@@ -70,7 +72,17 @@ class Writer:
                 run.announce_rollback(draft.token, step, self._abandoned)
 
         label = Label(step=step, metrics=values.encode(metrics))
-        write(meeting, draft, snapshot, label, before=before, before_commit=self._check_held)
+        previous = None if self._current is None else run.at(self._current)
+        write(
+            meeting,
+            draft,
+            snapshot,
+            label,
+            before=before,
+            before_commit=self._check_held,
+            sharing=self.sharing,
+            previous=previous,
+        )
         for gone in [step, *self._abandoned]:
             self._metrics.pop(gone, None)
         self._current, self._abandoned = step, []

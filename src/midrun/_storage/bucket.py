@@ -86,6 +86,15 @@ class Bucket(Folder):
         self.write(name, b"")
         self.delete(marker)
 
+    def share(self, name: str, target: Folder, new_name: str) -> bool:
+        assert isinstance(target, Bucket)
+        with suppress(OSError):
+            if self.size(name) <= _LARGEST_COPY:
+                with self.calling(name) as store:
+                    store.copy(self._at(name), target._at(new_name))
+                return True
+        return False
+
     def copy(self, name: str, target: Folder) -> None:
         assert isinstance(target, Bucket)
         if (size := self.size(name)) <= _LARGEST_COPY:

@@ -97,6 +97,10 @@ class Folder(ABC):
         """To another folder of the same storage."""
 
     @abstractmethod
+    def share(self, name: str, target: "Folder", new_name: str) -> bool:
+        """The same with no bytes passing through this process; False where that cannot be done."""
+
+    @abstractmethod
     def delete(self, *names: str) -> None:
         """Names that are not there are fine."""
 

@@ -123,6 +123,13 @@ class LocalFolder(Folder):
             with open(target._at(name), "r+b") as file:
                 files.sync(file.fileno())
 
+    def share(self, name: str, target: Folder, new_name: str) -> bool:
+        assert isinstance(target, LocalFolder)
+        with suppress(OSError):
+            os.link(self._at(name), target._at(new_name))
+            return True
+        return False
+
     def rename(self, marker: str, name: str) -> None:
         os.replace(self._at(marker), self._at(name))
 

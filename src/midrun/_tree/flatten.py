@@ -40,6 +40,8 @@ class _Flattener:
                     self.snapshot.tasks.append(task)
             except Unsupported as problem:
                 self.problems.append((name, str(problem)))
+            if node.is_optimizer:
+                self.snapshot.optimizers.append(node.obj)
             prefix = names.join(name, "")
             items = {segment: self.saved(child, prefix + segment) for segment, child in node.children.items()}
             return Branch(node.kind, items, node.keys)

@@ -174,6 +174,11 @@ class Group(Node):
         the saving call, which is run only if the save goes ahead."""
         return None
 
+    @property
+    def is_optimizer(self) -> bool:
+        """Whether it is one of torch's, whose tensors rest between its steps."""
+        return False
+
     def restore(self, matcher: "Matcher", saved: Branch, name: str, mode: Mode) -> Build:
         """Subclasses with rules of their own override this."""
         return matcher.by_name(self, saved, name, mode)

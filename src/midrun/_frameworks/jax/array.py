@@ -21,6 +21,7 @@ from midrun._tree.walk import Unsupported, Walker
 
 _KEY = "jax:key:"
 _WEAK = "jax:weak"
+_EARLY = 256 << 10
 
 
 def array_node(walker: Walker, obj: Any, name: str) -> Node:
@@ -214,7 +215,14 @@ class DeviceWindow(Window):
 
     def __init__(self, array: jax.Array, box: Box | None) -> None:
         self._array, self.box, self.raw = array, box, None
+        if array.nbytes <= _EARLY:
+            # Its time is all latency, so it sets out now. Large ones overlap on the threads that fetch their parts.
+            with jax.transfer_guard("allow"):
+                array.copy_to_host_async()
 
     def get(self, index: Index, out: NDArray[Any]) -> None:
         with jax.transfer_guard("allow"):
+            if self._array.nbytes <= _EARLY:
+                np.copyto(out, np.asarray(self._array)[index])
+                return
             np.copyto(out, np.asarray(jax.lax.dynamic_slice(self._array, [part.start for part in index], out.shape)))

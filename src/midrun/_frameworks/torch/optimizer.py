@@ -93,6 +93,10 @@ class _OptimizerNode(Group):
         if extra:
             self.children["extra"] = walker.node(extra, names.join(name, "extra"))
 
+    @property
+    def is_optimizer(self) -> bool:
+        return True
+
     def on_save(self, step: int | None) -> None:
         size = sum(leaf.obj.nbytes for _, leaf in nodes.leaves(self.children["grads"]) if isinstance(leaf, Array))
         if size > _LARGE_GRADIENTS and not _OptimizerNode.warned:

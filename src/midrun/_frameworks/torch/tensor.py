@@ -28,15 +28,15 @@ _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16:
 
 
 class TensorWindow(Window):
-    __slots__ = ("_stream", "tensor")
+    __slots__ = ("stream", "tensor")
 
     def __init__(self, tensor: torch.Tensor, box: Box | None = None) -> None:
         self.tensor, self.box, self.raw = tensor, box, None
-        self._stream: Any = None
+        self.stream: Any = None
         if not tensor.is_cpu:
             # Copies run on other threads, and must queue behind the work of this one.
             if tensor.is_cuda:
-                self._stream = torch.cuda.current_stream(tensor.device)
+                self.stream = torch.cuda.current_stream(tensor.device)
             elif (device := torch.accelerator.current_accelerator()) and device.type == tensor.device.type:
                 torch.accelerator.synchronize(tensor.device)
         elif tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
@@ -51,7 +51,9 @@ class TensorWindow(Window):
     def put(self, index: Index, values: NDArray[Any]) -> None:
         with self._on_stream(), torch.inference_mode():
             part = self._carrier()[index]
-            part.copy_(_wrap(np.require(values, requirements=["C", "A", "W"]), part))
+            source = _wrap(np.require(values, requirements=["C", "A", "W"]), part)
+            # torch reuses the pinned block once its copy is done, and meanwhile the next is read.
+            part.copy_(source.pin_memory() if part.is_cuda else source, non_blocking=part.is_cuda)
 
     def pinner(self) -> Pinner | None:
         return _CudaPinner() if self.tensor.is_cuda else None
@@ -61,7 +63,13 @@ class TensorWindow(Window):
         return tensor if tensor.is_conj() or tensor.is_neg() else tensor.view(_CARRIERS[tensor.itemsize])
 
     def _on_stream(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+        return nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
+
+
+def _settle(tensor: torch.Tensor) -> None:
+    """Wait for the copies of a restore, so that any stream may use the tensor."""
+    if tensor.is_cuda:
+        torch.cuda.current_stream(tensor.device).synchronize()
 
 
 def _wrap(array: NDArray[Any], like: torch.Tensor) -> torch.Tensor:
@@ -165,6 +173,7 @@ class Tensor(Array):
             with torch.no_grad():
                 tensor.copy_(filled._values)
         else:
+            _settle(tensor)
             # The bytes went in behind autograd's back.
             torch.autograd.graph.increment_version(tensor)
         return tensor
@@ -189,6 +198,7 @@ class _New(Array):
         return [TensorWindow(self.obj)]
 
     def close(self, filled: Array) -> Any:
+        _settle(self.obj)
         return self.obj.to(self._device)
 
 
