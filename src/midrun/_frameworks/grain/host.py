@@ -235,8 +235,11 @@ def _reshard(iterator: Any, index: int, count: int, saved: list[Position]) -> Ca
     if any(position.shards is None for position in saved):
         advice = "A stage after the interleave holds elements that another split would lose. Keep the shard count."
         raise Misfit([counts], advice)
-    unsplit = {key: fact for key, fact in facts.of_pipeline(iterator).items() if not key.startswith("slice_")}
-    _compare(saved[0].facts, unsplit)
+    # Each shard shows the facts of its own files alone.
+    for key, fact in facts.of_pipeline(iterator).items():
+        known = {value for position in saved for value in position.facts.get(key) or ()}
+        if known and not key.startswith("slice_") and not known.issuperset(fact or ()):
+            raise Misfit([(key, f"saved {sorted(known)}, now {fact}")])
     ours = {key: state for position in saved for key, state in position.shards.items() if key % count == index}
     if ours.keys() != (now := iterator.get_shard_states()).keys():
         advice = "Only an InterleaveIterDataset over the same files can be split anew. Keep the shard count."
