@@ -23,7 +23,7 @@ from examples.distilgpt2_to_nnx import GPT2
 def measure(folder, rounds):
     rows = [*_shared(folder, rounds), *_overlapped(folder, rounds), *_in_training(folder, rounds), *_scaled(folder)]
     cells = [
-        [text, f"at most {most:g}", f"{value:.3g}" + " **missed**" * (value > most), note]
+        [text, f"at most {most:g}", f"{value:.3g}" + " **missed**" * bool(value > most), note]
         for text, most, value, note in rows
     ]
     return table(["Figure", "Target", "Measured", "From"], cells)

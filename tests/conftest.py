@@ -8,6 +8,10 @@ from bench import seaweed
 # Before JAX starts; child processes inherit it.
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ.setdefault("KERAS_BACKEND", "jax")
+# Tests run side by side, where threads that spin take each other's cores.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+# Or each of the many child processes would compile midrun anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["HF_HUB_OFFLINE"] = "1"
 # No test may reach a real account.
 for variable in [name for name in os.environ if name.startswith("AWS_")]:

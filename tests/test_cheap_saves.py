@@ -1,16 +1,17 @@
 """`share_unchanged`, `overlap` and `staging_limit`."""
 
-import contextlib
 import copy
 import errno
+import gc
 import os
 import shutil
+import signal
 import threading
 
 import numpy as np
 import pytest
 import torch
-from support import assert_same, damage, packs, python
+from support import assert_same, damage, flip, packs, python
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
@@ -89,10 +90,10 @@ def test_without_hard_links_they_are_written_again(path, monkeypatch):
     assert_same(midrun.load(path), state)
 
 
-@pytest.mark.parametrize("harm", ["flip", "cut", "delete"])
+@pytest.mark.parametrize("harm", ["flip", "cut", "delete", "header"])
 def test_a_damaged_shared_pack_is_written_anew(path, harm):
     state = lora()
-    warns = pytest.warns(UserWarning, match="written anew") if harm != "delete" else contextlib.nullcontext()
+    warns = pytest.warns(UserWarning, match="written anew")
     with warns, midrun.Checkpointer(path, share_unchanged=True, keep=1) as ckpt:
         for step in range(1, 4 + sharing._SAVES):
             state["adapter"] += 1
@@ -101,6 +102,7 @@ def test_a_damaged_shared_pack_is_written_anew(path, harm):
             if step == 3:
                 file = damage(path / "step-00000003", "w1")
                 os.truncate(file, MIB) if harm == "cut" else file.unlink() if harm == "delete" else None
+                flip(file, 8) if harm == "header" else None
             elif harm != "flip":
                 assert_same(midrun.load(path), state)
     assert_same(midrun.load(path), state)
@@ -199,10 +201,11 @@ def test_an_interrupted_streaming_save_is_dropped(path):
         try:
             ckpt.save(1, np.ones(3))
         except KeyboardInterrupt:
-            ckpt.wait()
+            write.write_packs = real
+            ckpt.save(2, np.ones(3))
     """
-    assert "was dropped" in python(code, path, status=1).stderr
-    assert midrun.Checkpointer(path).steps() == []
+    python(code, path)
+    assert midrun.Checkpointer(path).steps() == [2]
 
 
 def test_memory_stays_within_the_limit(path):
@@ -246,3 +249,20 @@ def test_too_little_memory_is_said_once(path, monkeypatch):
 def test_a_bad_limit(path, limit):
     with pytest.raises((TypeError, ValueError), match="staging_limit"):
         midrun.Checkpointer(path, staging_limit=limit)
+
+
+def test_a_dropped_checkpointer_still_guards_and_a_forked_child_does_not_wait(tmp_path, copying):
+    state = training()
+    midrun.Checkpointer(tmp_path, overlap=True).save(1, state)
+    gc.collect()
+    if not (child := os.fork()):
+        signal.alarm(10)
+        torch.optim.SGD([nn.Parameter(torch.ones(1))]).step()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    threading.Timer(0.3, copying.set).start()
+    step(state)
+    assert copying.is_set()
+    for thread in threading.enumerate():
+        thread.join() if thread.name == "midrun-save" else None
+    assert midrun.Checkpointer(tmp_path).steps() == [1]

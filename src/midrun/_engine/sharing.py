@@ -1,7 +1,8 @@
 """Writing unchanged arrays once: they get packs of their own, which later steps link to or have the server copy."""
 
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 
 import msgspec
@@ -9,8 +10,8 @@ import msgspec
 from midrun._engine import read
 from midrun._engine.reader import Reader
 from midrun._engine.snapshot import Packer, PackPlan, Piece, hash_packs
-from midrun._engine.window import Window
-from midrun._errors import CheckpointError, CorruptCheckpoint
+from midrun._engine.window import RawWindow, Window
+from midrun._errors import CheckpointError
 from midrun._format import checksums, pack
 from midrun._format.manifest import Pack
 from midrun._storage import Folder, memory
@@ -46,27 +47,41 @@ class Sharing:
             for number, (piece, joined) in enumerate(zip(plan.pieces, plan.checksums or (), strict=True))
         }
         arranged, unchanged = list[tuple[PackPlan, Link | None]](), set[str]()
-        # A step that cannot be read is one with nothing to share.
-        with suppress(CheckpointError, EOFError, OSError, ValueError):
-            reader = Reader(previous, process=process)
-            for record in reader.index(process).packs:
-                listed = _names(reader.folder, record)
-                same = [
-                    name
-                    for name, joined in zip(listed, record.checksums, strict=True)
-                    if name in ours and ours[name][2] == joined
-                ]
-                unchanged.update(same)
-                if same == listed:
-                    plan = PackPlan([ours[name][:2] for name in same], False)
-                    plan.checksums = record.checksums
-                    if checksums.digest(plan.header()) == record.header_checksum and self._is_sound(reader, record):
-                        arranged.append((plan, _link(reader.folder, record.file)))
-                        for name in same:
-                            del ours[name]
+        for reader, record, listed in self._earlier_packs(previous, process):
+            same = [
+                name
+                for name, joined in zip(listed, record.checksums, strict=True)
+                if name in ours and ours[name][2] == joined
+            ]
+            unchanged.update(same)
+            if same == listed:
+                plan = PackPlan([ours[name][:2] for name in same], False)
+                plan.checksums = record.checksums
+                if checksums.digest(plan.header()) == record.header_checksum and self._is_sound(reader, record):
+                    arranged.append((plan, _link(reader.folder, record.file)))
+                    for name in same:
+                        del ours[name]
         return arranged + [(plan, None) for plan in _regrouped(ours, unchanged)]
 
+    def _earlier_packs(self, previous: Folder, process: int) -> Iterator[tuple[Reader, Pack, list[str]]]:
+        """With the names of their pieces. A step that cannot be read is one with nothing to share."""
+        with suppress(CheckpointError, OSError, ValueError):
+            reader = Reader(previous, process=process)
+            for record in reader.index(process).packs:
+                header = b""
+                with suppress(EOFError, FileNotFoundError), closing(previous.reader(record.file)) as source:
+                    header = bytes(source.read(0, record.header_size, memory.Scratch()))
+                if checksums.digest(header) == record.header_checksum:
+                    listed = msgspec.json.decode(header[8:], type=dict[str, msgspec.Raw])
+                    yield reader, record, [name for name in listed if name != "__metadata__"]
+                else:
+                    self._notice(f"{record.file} in {previous} is missing, or its header is damaged.")
+
+    def _notice(self, finding: str) -> None:
+        self.notices.append(f"a pack was written anew. Earlier steps that have it stay damaged. {finding}")
+
     def wrote(self, records: list[Pack]) -> None:
+        """Call once they are committed."""
         if self._enabled:
             fresh = self._saves + _SAVES, time.monotonic() + _SECONDS
             self._due = {key: self._due.get(key, fresh) for key in map(_contents, records)}
@@ -95,8 +110,8 @@ class Sharing:
                 return True
             self._due.pop(key, None)
             read.verify_pack(reader, record, reader.index(reader.process), {})
-        except CorruptCheckpoint as error:
-            self.notices.append(f"a shared pack was written anew. Earlier steps that have it stay damaged. {error}")
+        except (CheckpointError, OSError) as error:
+            self._notice(str(error))
             return False
         return True
 
@@ -105,22 +120,17 @@ def _contents(record: Pack) -> str:
     return checksums.digest("".join([record.header_checksum, *record.checksums]).encode())
 
 
-def _names(folder: Folder, record: Pack) -> list[str]:
-    """Of its pieces, in order."""
-    with closing(folder.reader(record.file)) as source:
-        header = bytes(source.read(0, record.header_size, memory.Scratch()))
-    return [name for name in msgspec.json.decode(header[8:], type=dict[str, msgspec.Raw]) if name != "__metadata__"]
-
-
 def _link(source: Folder, file: str) -> Link:
     return lambda target, name: source.share(file, target, name)
 
 
 def _regrouped(members: dict[str, tuple[Piece, Window, str]], unchanged: set[str]) -> list[PackPlan]:
     plans: list[PackPlan] = []
-    changing, small, large = Packer(plans), Packer(plans), Packer(plans)
+    packers = defaultdict[tuple[bool, ...], Packer](lambda: Packer(plans))
     for name, (piece, window, _) in members.items():
-        (changing if name not in unchanged else small if piece.size < _SMALL else large).add(piece, window)
-    for packer in (changing, small, large):
+        # Live pieces apart too, since training waits for their packs.
+        is_large = name in unchanged and piece.size >= _SMALL
+        packers[name in unchanged, is_large, type(window) is RawWindow].add(piece, window)
+    for packer in packers.values():
         packer.seal()
     return plans

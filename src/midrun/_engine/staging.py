@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,33 +17,39 @@ from midrun._storage import headroom, memory
 _COPY = 8 << 20
 
 
+class Recalled(CheckpointError):
+    """For the other processes. This one has had its `KeyboardInterrupt`."""
+
+
 class Loan:
     """The live arrays, for as long as a background save still reads them."""
 
     def __init__(self, watch: Callable[[], None] = lambda: None) -> None:
         """`watch` raises if it sees that one has changed."""
-        self._watch, self._returned, self._recalled = watch, threading.Event(), False
+        self._watch, self._returned, self._recalled, self._process = watch, threading.Event(), False, os.getpid()
 
     def give_back(self) -> None:
         """By the save, once it has read them. Raises if what it has read may be torn."""
         try:
-            if not self._returned.is_set():
-                self._watch()
             if self._recalled:
-                raise CheckpointError("The save was interrupted while it was reading the state, and was dropped.")
+                raise Recalled("The save was interrupted while it was reading the state, and was dropped.")
+            self._watch()
         finally:
             self.end()
+
+    def recall(self) -> None:
+        """By the caller, who can no longer promise to leave them alone."""
+        self._recalled = not self._returned.is_set()
+        self._returned.set()
 
     def end(self) -> None:
         self._watch = lambda: None
         self._returned.set()
 
     def wait(self) -> None:
-        try:
+        # A forked child has the event, but not the thread that would set it.
+        if self._process == os.getpid():
             self._returned.wait()
-        except BaseException:
-            self._recalled = not self._returned.is_set()
-            raise
 
 
 class Staging:

@@ -45,7 +45,7 @@ def write(
 ) -> None:
     """Only process 0's draft and label count, and only it makes the two calls."""
     folder = draft.folder
-    arrays, layouts = list[ArrayInfo](), list[Layout]()
+    arrays, layouts, records = list[ArrayInfo](), list[Layout](), list[Pack]()
 
     def begin(steps: list[int | None]) -> tuple[str, Outline | None]:
         if other := next((rank for rank, step in enumerate(steps) if step != steps[0]), 0):
@@ -75,9 +75,15 @@ def write(
 
     def store() -> str:
         arranged = sharing.arrange(packs, previous, meeting.rank) if sharing else [(plan, None) for plan in packs]
-        records = write_packs(folder, token, meeting.rank, arranged, snapshot.give_back)
-        if sharing:
-            sharing.wrote(records)
+
+        def give_back() -> None:
+            snapshot.give_back()
+            # Or arrays that training has replaced would keep their memory until the commit.
+            for plan in [*snapshot.packs, *packs, *(plan for plan, _ in arranged)]:
+                if plan.is_live:
+                    plan.windows = []
+
+        records.extend(write_packs(folder, token, meeting.rank, arranged, give_back))
         return write_index(folder, token, meeting.rank, structs.replace(own, packs=records))
 
     def commit(indexes: list[str]) -> None:
@@ -98,6 +104,8 @@ def write(
     except BaseException:
         draft.discard(others_may_write=not meeting.all_heard)
         raise
+    if sharing:
+        sharing.wrote(records)
 
 
 def write_packs(

@@ -2,10 +2,11 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 
 from midrun._engine.snapshot import Snapshot
-from midrun._engine.staging import Loan, Staging
+from midrun._engine.staging import Loan, Recalled, Staging
 from midrun._run.background import Background
 
 
@@ -31,26 +32,26 @@ class Handover:
         streams = any(pack.image is None for pack in snapshot.packs)
         self._loans[:], snapshot.give_back = [loan], loan.give_back
 
-        taken = stack.pop_all()
-
-        def work() -> None:
-            try:
-                with taken:
-                    if finish is not None:
-                        finish()
-                    if not streams:
-                        loan.give_back()
-                    write()
-            finally:
-                loan.end()
-
-        try:
-            background.start(work)
-        except BaseException:
+        snapshot.optimizers = []
+        first = ([] if finish is None else [finish]) + ([] if streams or finish is None else [loan.give_back])
+        if not streams and finish is None:
             loan.end()
+        try:
+            background.start(partial(self._work, stack.pop_all(), loan, [*first, write]))
+            if streams:
+                loan.wait()
+        except BaseException:
+            loan.recall()
             raise
-        if streams:
-            loan.wait()
+
+    def _work(self, stack: ExitStack, loan: Loan, steps: list[Callable[[], None]]) -> None:
+        """A method, so that the hook and the memory last even if the Checkpointer is dropped."""
+        try:
+            with suppress(Recalled), stack:
+                for step in steps:
+                    step()
+        finally:
+            loan.end()
 
     def release(self) -> None:
         self._staging.release()

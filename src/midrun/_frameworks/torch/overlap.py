@@ -24,18 +24,22 @@ class Resting:
     def can_wait(self, window: Window) -> bool:
         if not isinstance(window, TensorWindow) or not (address := window.tensor.data_ptr()):
             return False
-        if (tensor := self._by_address.get(address)) is None:
+        if (tensor := self._by_address.get(address)) is None or window.tensor.nbytes > tensor.nbytes:
             return False
         # Detached, so that its memory lasts even if the tensor is given other data.
         window.tensor = window.tensor.detach()
-        self._watched.append((tensor, tensor._version, address, window.tensor))
+        self._watched.append((tensor, tensor._version + window.tensor._version, address, window.tensor))
         if window.tensor.is_cuda:
             window.stream = self._side_stream(window.tensor.device)
         return True
 
     def watch(self) -> None:
-        for tensor, version, address, _ in self._watched:
-            if tensor._version != version or getattr(tensor, "_local_tensor", tensor).data_ptr() != address:
+        for tensor, version, address, held in self._watched:
+            # A DTensor and its shard each have a version.
+            if (
+                tensor._version + held._version != version
+                or getattr(tensor, "_local_tensor", tensor).data_ptr() != address
+            ):
                 raise CheckpointError(
                     f"A parameter or slot of shape {list(tensor.shape)} changed, outside an optimizer's step, while "
                     "overlap=True was copying it; nothing was saved. Call wait() before such a change."
