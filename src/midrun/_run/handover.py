@@ -22,22 +22,21 @@ class Handover:
             from midrun._frameworks.torch import overlap
 
             resting = overlap.Resting(snapshot.optimizers)
-            finish, loan = self._staging.hold(snapshot, resting.can_wait), Loan(resting.watch)
+            steps, loan = [self._staging.hold(snapshot, resting.can_wait)], Loan(resting.watch)
+            (loans := self._loans)[:] = [loan]
             if self._unhook is None:
-                loans = self._loans
                 self._unhook = weakref.finalize(self, overlap.before_each_step(lambda: loans[0].wait()))
         else:
             self._staging.hold(snapshot)()
-            finish, loan = None, Loan()
+            steps, loan = [], Loan()
+        snapshot.give_back, snapshot.optimizers = loan.give_back, []
         streams = any(pack.image is None for pack in snapshot.packs)
-        self._loans[:], snapshot.give_back = [loan], loan.give_back
-
-        snapshot.optimizers = []
-        first = ([] if finish is None else [finish]) + ([] if streams or finish is None else [loan.give_back])
-        if not streams and finish is None:
+        if steps and not streams:
+            steps.append(loan.give_back)
+        elif not streams:
             loan.end()
         try:
-            background.start(partial(self._work, stack.pop_all(), loan, [*first, write]))
+            background.start(partial(self._work, stack.pop_all(), loan, [*steps, write]))
             if streams:
                 loan.wait()
         except BaseException:
