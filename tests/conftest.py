@@ -30,7 +30,8 @@ def path(tmp_path):
     return tmp_path / "ckpt"
 
 
-@pytest.fixture(scope="session")
+# For one module only: an idle server was seen to keep most of a core busy.
+@pytest.fixture(scope="module")
 def server():
     if seaweed.PROGRAM is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs SeaweedFS: put `weed` or micromamba on PATH")
