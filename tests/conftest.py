@@ -50,3 +50,10 @@ def url(server, monkeypatch):
 @pytest.fixture(params=["folder", "bucket"])
 def place(request):
     return str(request.getfixturevalue("path" if request.param == "folder" else "url"))
+
+
+@pytest.fixture
+def compiles_once(tmp_path_factory, monkeypatch):
+    """For child processes that each compile the same JAX programs."""
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "jax-cache"))
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

@@ -16,9 +16,8 @@ def run(file, python=sys.executable, **environment):
 
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 @pytest.mark.parametrize("file", ["keras_state.py", "keras_fit.py"])
-def test_keras(file, backend, tmp_path):
-    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    run(file, KERAS_BACKEND=backend, **cache)
+def test_keras(file, backend, compiles_once):
+    run(file, KERAS_BACKEND=backend)
 
 
 def test_torchax():

@@ -179,7 +179,7 @@ def test_check_names_a_scheduler_that_is_left_out(tmp_path):
 
 
 @pytest.mark.parametrize("script", ["torch_gpt.py", "nnx_gpt.py", "keras_text.py", "torchax_text.py"])
-def test_check_passes_on_the_examples(tmp_path, script):
+def test_check_passes_on_the_examples(tmp_path, script, compiles_once):
     assert "exact over steps 1 to 4" in cli(
         "check", "--steps", 4, "--", sys.executable, ROOT / "examples" / script, "run", cwd=tmp_path
     )
