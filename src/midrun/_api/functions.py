@@ -146,4 +146,4 @@ def open_reader(path: PathLike, step: int | None, ours: job.Job = job.ALONE, pro
 
             if (reader := foreign(folder, listed, step)) is not None:
                 return reader
-        return Reader(find(folder, step), ours.rank, ours.size, process)
+        return Reader(find(folder, listed, step), ours.rank, ours.size, process)

@@ -17,9 +17,8 @@ def is_ours(folder: Folder, names: list[str]) -> bool:
     return has_steps(names) or (commit.status(names) != "none" and not _foreign_manifest(folder, names))
 
 
-def find(folder: Folder, step: int | None) -> Folder:
-    """The checkpoint that a path and a step name."""
-    names = folder.list()
+def find(folder: Folder, names: list[str], step: int | None) -> Folder:
+    """The checkpoint that a path, with these files, and a step name."""
     if has_steps(names):
         run = Run(folder)
         steps = list(run.scan())

@@ -27,7 +27,7 @@ def listing(folder: Folder) -> list[dict[str, Any]]:
                 raise CheckpointNotFound(
                     f"{folder} is no run of steps. Check the path, or use `show` for one checkpoint."
                 )
-            return [_entry(None, find(folder, None), "ok")]
+            return [_entry(None, find(folder, names, None), "ok")]
         run = Run(folder)
         found = [_entry(step, run.at(step), "ok") for step in run.scan()]
         return found + [

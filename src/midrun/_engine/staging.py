@@ -38,7 +38,7 @@ class Loan:
             self.end()
 
     def recall(self) -> None:
-        """By the caller, who can no longer promise to leave them alone."""
+        """By the caller, who was interrupted and may go on to change them."""
         self._recalled = not self._returned.is_set()
         self._returned.set()
 

@@ -25,6 +25,11 @@ def index(box: Box) -> Index:
     return tuple(slice(axis.start, axis.stop) for axis in box)
 
 
+def strides(shape: Shape) -> Shape:
+    """Row-major, in elements."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 def strided(box: Box) -> tuple[Any, ...]:
     """An index that keeps the box's steps, and gives an array even with no axes."""
     return (*(slice(axis.start, axis.stop, axis.step) for axis in box), ...)

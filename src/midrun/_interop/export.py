@@ -14,7 +14,7 @@ from msgspec import structs
 
 from midrun._engine.reader import Reader
 from midrun._errors import UnsupportedState, table
-from midrun._format import dtypes, names, pack, tree
+from midrun._format import boxes, dtypes, names, pack, tree
 from midrun._format.tree import Branch, Saved, Value
 from midrun._tree.regroup import find
 
@@ -144,7 +144,7 @@ def _pickled(reader: Reader, node: Saved) -> _Code:
     if type(node) is int:
         info = reader.info(node)
         identity = ("storage", _name("torch.storage", "UntypedStorage"), str(node), "cpu", size_of(reader, node))
-        strides = tuple(math.prod(info.shape[axis + 1 :]) for axis in range(len(info.shape)))
+        strides = boxes.strides(info.shape)
         storage, hooks = _Code(_value(identity) + pickle.BINPERSID), _call("collections", "OrderedDict")
         return _call(
             "torch._utils",

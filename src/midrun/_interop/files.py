@@ -76,7 +76,7 @@ class File:
     def array(self, dtype: str, shape: Shape, origin: str, strides: Shape | None = None, offset: int = 0) -> Indirect:
         """Strides and offset count elements."""
         if strides is None:
-            strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+            strides = boxes.strides(shape)
         if len(strides) != len(shape) or not all(type(n) is int and n >= 0 for n in (*shape, *strides, offset)):
             raise Malformed(f"an array has the shape {shape} and the strides {strides}")
         element = dtypes.to_numpy(dtype)

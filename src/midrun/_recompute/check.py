@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from midrun._errors import RecomputeMismatch
 from midrun._recompute.arrays import is_plain, local, quietly
+from midrun._recompute.options import enter_region
 
 _FIRST_CALLS = 2
 _SAMPLES = 512
@@ -139,7 +140,7 @@ def _unwrapped(fn: Any) -> Any:
 
 def current_module() -> Any:
     frame: types.FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "_enter_region":
+    while frame is not None and frame.f_code is not enter_region.__code__:
         if frame.f_code.co_name == "_call_impl":
             return frame.f_locals.get("self")
         frame = frame.f_back

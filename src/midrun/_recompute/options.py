@@ -31,3 +31,11 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+
+
+def enter_region(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    thread.depth += 1
+    try:
+        return fn(*args, **kwargs)
+    finally:
+        thread.depth -= 1

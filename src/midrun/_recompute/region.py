@@ -16,7 +16,7 @@ from midrun._errors import RecomputeMismatch
 from midrun._recompute import api, transformer_engine, xla
 from midrun._recompute.arrays import is_plain
 from midrun._recompute.check import Check, History, current_module, describe, mismatch
-from midrun._recompute.options import Options, thread
+from midrun._recompute.options import Options, enter_region
 from midrun._recompute.reach import Reach
 from midrun._recompute.world import World
 
@@ -116,7 +116,7 @@ class _Region:
         self._kept = _Keep.apply(*tensors.values()) if tensors else None  # type: ignore[no-untyped-call]
         versions = [tensor._version for tensor in tensors.values()]
         with saved_tensors_hooks(self._pack, self._unpack), self._first_context:
-            output = _enter_region(self._fn, args, kwargs)
+            output = enter_region(self._fn, args, kwargs)
         if self._saved and versions != [tensor._version for tensor in tensors.values()]:
             raise RecomputeMismatch(
                 f"{describe(self._fn)} changes its input in place, so it cannot be computed again. Turn off "
@@ -215,7 +215,7 @@ class _Region:
                 args, kwargs = self._barrier.through((args, kwargs))
             try:
                 with saved_tensors_hooks(partial(_outside_compile, pack), _unchanged), self._context:
-                    output = _enter_region(self._fn, args, kwargs)
+                    output = enter_region(self._fn, args, kwargs)
             except Exception:
                 # TorchScript turns it into an error of its own.
                 if stops and count == wanted:
@@ -242,14 +242,6 @@ class _Region:
                 f"An input of {describe(self._fn)} was changed in place after the call, so the region cannot be "
                 "computed again. Write x = x + y in place of x += y."
             ) from error
-
-
-def _enter_region(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    thread.depth += 1
-    try:
-        return fn(*args, **kwargs)
-    finally:
-        thread.depth -= 1
 
 
 @_disable_dynamo

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from midrun._errors import RecomputeMismatch
 from midrun._recompute.check import Check, History, describe, module_of
-from midrun._recompute.options import Options, thread
+from midrun._recompute.options import Options, enter_region, thread
 from midrun._recompute.reach import is_engine
 from midrun._recompute.world import World
 
@@ -55,11 +55,7 @@ def run(
     _count(engines, 1)
 
     def enter(given: tuple[Any, ...]) -> Any:
-        thread.depth += 1
-        try:
-            return fn(*(given if reentrant else args), **kwargs)
-        finally:
-            thread.depth -= 1
+        return enter_region(fn, given if reentrant else args, kwargs)
 
     def again(given: tuple[Any, ...]) -> Any:
         output = enter(given)
