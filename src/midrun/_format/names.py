@@ -17,6 +17,14 @@ def segment(key: Any) -> str:
     return _escape(key) if key else "%"
 
 
+def are_segments(keys: list[Any]) -> bool:
+    """A quick test of many at once. False leaves it open."""
+    if set(map(type, keys)) != {str} or "" in keys:
+        return False
+    text = "".join(keys)
+    return text.isascii() and not any(special in text for special in "#@%/")
+
+
 def string_key(segment: str) -> str:
     """The inverse of `segment`, for one that does not start with "#"."""
     return "" if segment == "%" else unquote(segment, errors="surrogatepass")

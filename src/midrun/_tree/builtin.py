@@ -92,6 +92,9 @@ def mapping(walker: Walker, obj: MutableMapping[Any, Any], name: str) -> Node:
 
 def segments(keys: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """Each key by its segment, and the encoded form of those that are not strings."""
+    keys = list(keys)
+    if names.are_segments(keys) and len(by_segment := dict(zip(keys, keys, strict=True))) == len(keys):
+        return by_segment, {}
     by_segment, encoded = {}, {}
     for key in keys:
         plain = key if type(key) is str else _plain_key(key)

@@ -25,23 +25,25 @@ DTYPES: dict[str, torch.dtype] = {
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 # Bytes move as integers, because the rarer dtypes have no copy kernel.
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+# All of the address space, to slice. `.numpy()` would forbid resizing a tensor for good, and knows few dtypes.
+_MEMORY = memoryview((ctypes.c_ubyte * sys.maxsize).from_address(0)).cast("B")
 
 
 class TensorWindow(Window):
     __slots__ = ("stream", "tensor")
 
-    def __init__(self, tensor: torch.Tensor, box: Box | None = None) -> None:
+    def __init__(self, tensor: torch.Tensor, box: Box | None = None, address: int = 0) -> None:
+        """`address` is the tensor's `_address`, if that is known."""
         self.tensor, self.box, self.raw = tensor, box, None
         self.stream: Any = None
-        if not tensor.is_cpu:
+        if address := address or _address(tensor):
+            self.raw = _MEMORY[address : address + tensor.nbytes]
+        elif not tensor.is_cpu:
             # Copies run on other threads, and must queue behind the work of this one.
             if tensor.is_cuda:
                 self.stream = torch.cuda.current_stream(tensor.device)
             elif (device := torch.accelerator.current_accelerator()) and device.type == tensor.device.type:
                 torch.accelerator.synchronize(tensor.device)
-        elif tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
-            # Not `.numpy()`, which would forbid resizing the tensor for good, and knows few dtypes.
-            self.raw = memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
     def get(self, index: Index, out: NDArray[Any]) -> None:
         with self._on_stream(), torch.inference_mode():
@@ -64,6 +66,12 @@ class TensorWindow(Window):
 
     def _on_stream(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
+
+
+def _address(tensor: torch.Tensor) -> int:
+    """Where its values lie in host memory in row-major order; 0 if they do not."""
+    plain = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+    return tensor.data_ptr() if plain else 0
 
 
 def _settle(tensor: torch.Tensor) -> None:
@@ -98,9 +106,8 @@ def alias(tensor: Any) -> Hashable:
     """Equal for tensors that are the same view of the same memory."""
     if type(tensor) is not torch.Tensor and is_dtensor(tensor):
         return alias(tensor._local_tensor), tensor.shape, tensor.placements
-    pointer = tensor.data_ptr()
-    if tensor.is_cpu and pointer and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
-        return pointer, tensor.dtype, tensor.shape
+    if address := _address(tensor):
+        return address, _NAMES.get(tensor.dtype), tuple(tensor.shape)
     view = (tensor.storage_offset(), tensor.stride(), tensor.is_conj(), tensor.is_neg())
     return tensor.untyped_storage()._cdata, tensor.dtype, tensor.shape, view
 
@@ -179,6 +186,31 @@ class Tensor(Array):
         return tensor
 
 
+class _Dense(Tensor):
+    """A tensor with an `_address`, as most are. Each question to torch is slow, and this one has been answered."""
+
+    __slots__ = ()
+
+    alias: tuple[int, str, Shape]
+    origin, abstract, in_place, repeats = "torch:cpu", False, True, ()
+
+    def __init__(self, tensor: torch.Tensor, dtype: str, address: int) -> None:
+        self.obj, self.dtype, self.shape = tensor, dtype, tuple(tensor.shape)
+        self.alias = address, dtype, self.shape
+
+    def sources(self) -> Sequence[Window]:
+        # Asked again, since the `state_dict` of an object that was walked later may have moved it.
+        address = self.obj.data_ptr()
+        return [TensorWindow(self.obj, None, address if address == self.alias[0] else 0)]
+
+    def open(self, saved: ArrayInfo, device: Any) -> Sequence[Window]:
+        return self.sources()
+
+    def close(self, filled: Array) -> Any:
+        torch._C._increment_version((self.obj,))
+        return self.obj
+
+
 class _New(Array):
     __slots__ = ("_device", "_strides_of")
 
@@ -247,7 +279,8 @@ def tensor_node(walker: Walker, tensor: torch.Tensor, name: str) -> Tensor:
         raise Unsupported("has no memory of its own; save outside vmap, grad and compile") from None
     if freed:
         raise Unsupported("has had its memory freed; save when the tensor is in place")
-    return Tensor(tensor, dtype)
+    address = _address(tensor)
+    return _Dense(tensor, dtype, address) if address else Tensor(tensor, dtype)
 
 
 def _subclass(walker: Walker, tensor: torch.Tensor, name: str) -> Node:
