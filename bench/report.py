@@ -56,9 +56,9 @@ def targets(gpt2, many, extra, frameworks):
     row("Durable / best peer", 0.8, lambda name: gpt2[name]["durable"] / best("durable"))
     row("Cold restore / raw read", 1.15, lambda name: gpt2[name]["cold"] / limit["cold"])
     row("Cold restore / best peer", 1, lambda name: gpt2[name]["cold"] / best("cold", frameworks[name]))
-    row("Warm restore / best peer", 1.5, lambda name: gpt2[name]["warm"] / best("warm", frameworks[name]))
+    row("Warm restore / best peer", 1.35, lambda name: gpt2[name]["warm"] / best("warm", frameworks[name]))
     for figure in FIGURES[1:]:
-        row(f"10,000 arrays, {figure} / safetensors", 1, against_safetensors(figure))
+        row(f"10,000 arrays, {figure} / safetensors", 0.5, against_safetensors(figure))
     for text, value in {
         "Extra MiB of `save` and `load`": max(max(each["save"], each["load"]) for each in extra.values()),
         "Extra MiB of a background save, beyond one copy": max(each["background"] - s for s, each in extra.items()),
