@@ -8,6 +8,7 @@ from pathlib import Path
 from bench import cli, jobs, keras_fit, memory, report, scale
 
 CASES = ["gpt2", "many", "memory", "fsdp2", "jax2", "s3", "scale", "loader", "keras", "recompute", "cli", "cheap"]
+CASES += ["planning"]
 
 
 def main():
@@ -19,7 +20,7 @@ def main():
     args = parser.parse_args()
 
     # Here, so that the processes which `memory` and the peers spawn need not import every tool.
-    from bench import cheap, loader, recompute, timing, tools
+    from bench import cheap, loader, planning, recompute, timing, tools
 
     # torch-checkpointing holds descriptors for each tensor.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -44,6 +45,8 @@ def main():
                 text = keras_fit.measure(folder, args.rounds)
             elif case == "recompute":
                 text = recompute.measure(args.rounds)
+            elif case == "planning":
+                text = planning.measure(args.rounds)
             elif case == "cli":
                 text = cli.measure(folder)
             elif case == "cheap":

@@ -12,13 +12,27 @@ import midrun
 from bench.report import table
 
 
-def gpt2(attention="eager"):
-    sizes = {"n_layer": 6, "n_embd": 384, "n_head": 6, "n_positions": 256, "vocab_size": 1024}
+def gpt2(attention="eager", width=384, layers=6, tokens=256):
+    sizes = {"n_layer": layers, "n_embd": width, "n_head": 6, "n_positions": 256, "vocab_size": 1024}
     config = transformers.GPT2Config(
         **sizes, use_cache=False, bos_token_id=0, eos_token_id=0, attn_implementation=attention
     )
-    model, tokens = transformers.GPT2LMHeadModel(config).train(), torch.randint(1024, (4, 256))
-    return model, lambda: model(tokens, labels=tokens).loss.backward()
+    model, batch = transformers.GPT2LMHeadModel(config).train(), torch.randint(1024, (4, tokens))
+    return model, lambda: model(batch, labels=batch).loss.backward()
+
+
+def llama(width=384, layers=6, tokens=256):
+    sizes = {"hidden_size": width, "intermediate_size": 8 * width // 3, "num_hidden_layers": layers, "vocab_size": 1024}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=6, num_key_value_heads=2, use_cache=False)
+    model, batch = transformers.LlamaForCausalLM(config).train(), torch.randint(1024, (4, tokens))
+    return model, lambda: model(batch, labels=batch).loss.backward()
+
+
+def resnet(width=32, depth=3, pixels=160):
+    sizes = {"embedding_size": width, "hidden_sizes": [4 * width, 8 * width, 16 * width], "depths": [depth] * 3}
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes, num_labels=10)).train()
+    images, labels = torch.randn(16, 3, pixels, pixels), torch.randint(10, (16,))
+    return model, lambda: model(images, labels=labels).loss.backward()
 
 
 def peak_bytes(step):

@@ -75,6 +75,7 @@ def run(script, count, folder, *scenarios, passes=True, options=(), torchrun=Fal
                 "hidden_gradients_are_pointed_out",
                 "what_is_refused",
                 "recompute_changes_nothing",
+                "all_ranks_get_one_plan",
                 "cheap_saves",
                 "reads_only_its_own_blocks",
             ],

@@ -16,6 +16,7 @@ from midrun._errors import (
     UnsupportedState,
 )
 from midrun._recompute.api import is_recomputing, recompute, recomputed
+from midrun._recompute.planning.plan import Plan, plan_recompute
 from midrun._run.checkpointer import Checkpointer
 from midrun._tree.registry import register
 
@@ -25,6 +26,7 @@ __all__ = [
     "CheckpointNotFound",
     "Checkpointer",
     "CorruptCheckpoint",
+    "Plan",
     "Preempted",
     "RecomputeMismatch",
     "StateMismatch",
@@ -33,6 +35,7 @@ __all__ = [
     "is_recomputing",
     "load",
     "open",
+    "plan_recompute",
     "recompute",
     "recomputed",
     "register",

@@ -1,3 +1,4 @@
+import copy
 import datetime
 import functools
 import hashlib
@@ -88,6 +89,40 @@ def recompute_changes_nothing(folder):
     for kind in ("ddp", "fsdp"):
         for way in ("around", "within"):
             assert_same(run(kind, way), run(kind, "plain"))
+
+
+def all_ranks_get_one_plan(folder):
+    from regions import Block
+
+    from bench.recompute import peak_bytes
+
+    def run(kind, planned):
+        torch.manual_seed(0)
+        middle = (torch.nn.LayerNorm(8), torch.nn.GELU(), torch.nn.Dropout())
+        model = torch.nn.Sequential(*(Block(copy.deepcopy(torch.nn.Sequential(*middle))) for _ in range(4)))
+        if kind == "ddp":
+            model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+        else:
+            for part in (model[0].a, *model, model):
+                fully_shard(part)
+        x = torch.randn(8192 * (RANK + 1), 8)  # the plan must fit the larger batch
+
+        def step():
+            model(x).square().sum().backward()
+
+        step(), step()
+        budget = [0.6 * peak_bytes(step)]
+        dist.broadcast_object_list(budget, SIZE - 1)
+        if planned:
+            plan, plans = midrun.plan_recompute(model, step, budget=int(budget[0])).apply(), [None] * SIZE
+            dist.all_gather_object(plans, plan.state_dict())
+            assert plans == [plan.state_dict()] * SIZE
+        peak = peak_bytes(step)
+        assert not planned or peak <= budget[0]
+        return [getattr(each.grad, "full_tensor", each.grad.clone)() for each in model.parameters()]
+
+    for kind in ("ddp", "fsdp"):
+        assert_same(run(kind, True), run(kind, False))
 
 
 def train(folder, kind, ending):

@@ -78,7 +78,7 @@ class Sharing:
                     self._notice(f"{record.file} in {previous} is missing, or its header is damaged.")
 
     def _notice(self, finding: str) -> None:
-        self.notices.append(f"a pack was written anew. Earlier steps that have it stay damaged. {finding}")
+        self.notices.append(f"a pack was written anew, so this step is whole. Earlier ones stay damaged. {finding}")
 
     def wrote(self, records: list[Pack]) -> None:
         """Call once they are committed."""
@@ -111,7 +111,7 @@ class Sharing:
             self._due.pop(key, None)
             read.verify_pack(reader, record, reader.index(reader.process), {})
         except (CheckpointError, OSError) as error:
-            self._notice(str(error))
+            self._notice(f"{record.file} in {reader.folder}: {type(error).__name__}.")
             return False
         return True
 

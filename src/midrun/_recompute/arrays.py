@@ -89,9 +89,7 @@ class Arrays:
     @contextmanager
     def as_they_were(self) -> Iterator[None]:
         """In place, so that views follow. With their versions, so that autograd's own checks go as in the plain run."""
-        then = [
-            (array, copy, self._versions.get(id(array), (0, None))[1]) for array, copy in self._copies + self._on_trial
-        ]
+        then = self._then()
         with quietly():
             now = [(array, _copy(array), None if version is None else array._version) for array, _, version in then]
         toggled = [(tensor, flag) for tensor, flag in self._trainable if tensor.requires_grad != flag]
@@ -109,6 +107,13 @@ class Arrays:
                 for key in set(tensor._backward_hooks or ()) - known:
                     del tensor._backward_hooks[key]
             _write(now)
+
+    def restore(self) -> None:
+        _write(self._then())
+
+    def _then(self) -> list[tuple[Any, Any, int | None]]:
+        pairs = self._copies + self._on_trial
+        return [(array, copy, self._versions.get(id(array), (0, None))[1]) for array, copy in pairs]
 
     def _has_moved(self, array: Any) -> bool:
         return id(array) in self._versions and bool(array._version != self._versions[id(array)][1])

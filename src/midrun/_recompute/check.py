@@ -16,9 +16,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from midrun._errors import RecomputeMismatch
 from midrun._recompute.arrays import is_plain, local, quietly
-from midrun._recompute.options import enter_region
+from midrun._recompute.options import FIRST_CALLS, enter_region
 
-_FIRST_CALLS = 2
 _SAMPLES = 512
 _passed = WeakIdKeyDictionary()  # by region
 _lazy: dict[int, list[tuple["Check", list["_Sample"], list[torch.Tensor]]]] = {}  # by backward
@@ -42,10 +41,14 @@ class History:
     def __init__(self, fn: Callable[..., Any], modules: list[Any]) -> None:
         self._counts: Counter[bool] = _passed.setdefault(_identity(fn), Counter())
         self._mode = all(getattr(module, "training", True) for module in modules)
-        self.is_new = self._counts[self._mode] < _FIRST_CALLS
+        self.is_new = self._counts[self._mode] < FIRST_CALLS
 
     def add(self) -> None:
         self._counts[self._mode] += 1
+
+
+def forget(module: Any) -> None:
+    _passed.pop(module, None)
 
 
 class Check:

@@ -153,7 +153,9 @@ class _Region:
                     self._empty()
                     raise
                 if in_backward:
-                    torch.autograd.Variable._execution_engine.queue_callback(self._empty if again else self._spend)
+                    # Weakly, or the region's inputs would stay until all of backward is over.
+                    after = weakref.WeakMethod(self._empty if again else self._spend)
+                    torch.autograd.Variable._execution_engine.queue_callback(lambda: (call := after()) and call())
             tensor = holder.tensor
             # Otherwise the holder goes as soon as its operation is done.
             if again:

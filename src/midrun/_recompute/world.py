@@ -68,6 +68,16 @@ class World:
         ):
             return self._context.copy().run(work)
 
+    def restore(self) -> None:
+        """Go back to this world, for good."""
+        self._write(*self._then)
+        self._arrays.restore()
+        if (tensor := self._arrays.lost()) is not None:
+            raise RecomputeMismatch(
+                f"{self._name(tensor)} was changed in place by the step, and is too large to have been kept. "
+                "Leave that change out of the step."
+            )
+
     @contextmanager
     def _as_it_was(self) -> Iterator[None]:
         now, recomputing = self._read(), thread.recomputing

@@ -17,7 +17,7 @@ from midrun._errors import CheckpointError, Preempted, explained, warn
 from midrun._run import resume
 from midrun._run.background import Background
 from midrun._run.handover import Handover
-from midrun._run.policy import Retention, Schedule, as_bytes, as_metrics, seconds, whole_number
+from midrun._run.policy import Retention, Schedule, as_bytes, as_metrics, flags, seconds, whole_number
 from midrun._run.probe import Probe
 from midrun._run.steps import Run
 from midrun._run.trigger import Agreement, Trigger
@@ -85,6 +85,7 @@ class Checkpointer:
         overlap: bool = False,
         staging_limit: int | str | None = None,
     ) -> None:
+        flags(preemption=preemption, share_unchanged=share_unchanged, overlap=overlap)
         self._timeout = seconds(timeout, "timeout is a number of seconds")
         # Retries end first, so that the other processes hear the storage's error.
         self._run = Run(folder_at(directory, self._timeout / 2, writes=True))

@@ -33,12 +33,23 @@ def seconds(value: Any, complaint: str) -> float:
     return float(number)
 
 
+def flags(**given: Any) -> None:
+    """The string "false" is true."""
+    for argument, value in given.items():
+        if isinstance(value, str):
+            raise TypeError(f"{argument} is True or False; got the string {value!r}.")
+
+
 def as_bytes(value: Any, argument: str) -> int:
     """A number of bytes, or a size with a unit."""
-    if not isinstance(value, str):
+    if isinstance(value, float) and 0 <= value < math.inf:
+        return int(value)
+    if not isinstance(value, str | float):
         return whole_number(value, argument, 0)
-    if not (match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([KMGT])(i?)B\s*", value)):
-        raise ValueError(f"{argument} is a number of bytes, or a size such as '512MiB' or '8GB'; got {value!r}.")
+    if not (match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([KMGT])(i?)B\s*", str(value))):
+        raise ValueError(
+            f"{argument} is a number of bytes, or a string with a unit, such as '512MiB' or '8GB'; got {value!r}."
+        )
     return int(float(match[1]) * (1024 if match[3] else 1000) ** ("KMGT".index(match[2]) + 1))
 
 

@@ -1,0 +1,1 @@
+"""Choosing what to recompute, so that a step fits a budget."""

@@ -1,0 +1,117 @@
+"""`plan_recompute` and `Plan`."""
+
+import json
+from collections.abc import Callable
+from typing import Any, Self
+
+from midrun._data.fingerprint import is_a
+from midrun._recompute.api import Method
+from midrun._recompute.options import FIRST_CALLS, Options
+from midrun._run.policy import as_bytes
+
+
+def plan_recompute(model: Any, step: Callable[[], Any], *, budget: int | str) -> "Plan":
+    """Choose what a torch model recomputes, so that a step fits in memory and takes the least time.
+
+    Args:
+        step: runs one forward and backward, on the largest batch. It is called once, and its effects are undone.
+        budget: the most that the step may add to weights, gradients and optimizer state: bytes, or as "6GiB".
+    """
+    plan, limit = Plan(model), as_bytes(budget, "budget")
+    if not callable(step) or step is model:
+        raise TypeError("step is a function with no arguments that runs one forward and backward. Do not call it.")
+    from midrun._recompute.planning import planner
+
+    plan._contents = planner.plan(model, step, limit)
+    return plan
+
+
+class Plan:
+    """What each block of a model recomputes. `Plan(model)` is empty, and is there to restore a saved plan into."""
+
+    def __init__(self, model: Any) -> None:
+        if not is_a(model, "torch.nn", "Module"):
+            raise TypeError(f"A plan is for a torch module; got a {type(model).__name__}.")
+        self._model, self._contents = model, dict[str, Any]()
+        self._applied: list[Method] | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._contents)
+
+    def apply(self) -> Self:
+        """Install it, in place of any other. Leaving a `with` block calls `remove`."""
+        if not self:
+            raise ValueError("This plan is empty. Restore a saved one into it, or call plan_recompute().")
+        blocks, self._applied = self._blocks(self._contents), []
+        for block, row in zip(blocks, self._contents["blocks"], strict=True):
+            if isinstance(other := vars(block).get("forward"), Method):
+                other.remove()
+            if row["ops"] != []:
+                method = Method(block, "forward", Options()) if row["ops"] is None else _Partly(block, row)
+                vars(block)["forward"] = method
+                self._applied.append(method)
+        return self
+
+    def remove(self) -> None:
+        """Run the model plainly again."""
+        for method in self._applied or ():
+            method.remove()
+        self._applied = None
+
+    def __enter__(self) -> Self:
+        return self.apply()
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def state_dict(self) -> dict[str, str]:
+        return {"json": json.dumps(self._contents)}
+
+    def load_state_dict(self, state: dict[str, str]) -> None:
+        """If this plan is applied, the loaded one takes its place."""
+        contents, was_applied = json.loads(state["json"]), self._applied is not None
+        self._blocks(contents)
+        self.remove()
+        self._contents = contents
+        if was_applied and self:
+            self.apply()
+
+    def _blocks(self, contents: dict[str, Any]) -> list[Any]:
+        from midrun._frameworks.torch.module import plain_names
+
+        named, names = dict(plain_names(self._model)), [row["name"] for row in contents.get("blocks", ())]
+        if missing := [name for name in names if name not in named]:
+            raise ValueError(f"The plan is for a model with a module {missing[0]}, and this has none. Plan again.")
+        return [named[name] for name in names]
+
+    def __repr__(self) -> str:
+        if not self:
+            return "An empty plan"
+        blocks = self._contents["blocks"]
+        sums: dict[str, Any] = {key: sum(row[key] for row in blocks) for key in ("held", "flops", "moved", "time")}
+        lines = [["block", "recomputes", "holds MiB", "+GFLOP", "+MiB moved", "+time"]]
+        for row in (*blocks, {"name": "all", "choice": "", **sums}):
+            numbers = _mib(row["held"]), f"{row['flops'] / 1e9:,.2f}", _mib(row["moved"]), f"{row['time']:.1%}"
+            lines.append([row["name"] or "(model)", row["choice"], *numbers])
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        table = ["  ".join(f"{cell:{'<>'[at > 1]}{widths[at]}}" for at, cell in enumerate(line)) for line in lines]
+        peak, budget, plain = (_mib(self._contents[key]) for key in ("peak", "budget", "plain"))
+        return "\n".join([*table, f"Peak {peak} MiB, within {budget} MiB. With no recompute, {plain} MiB."])
+
+
+def _mib(size: int) -> str:
+    return f"{size / 2**20:,.1f}"
+
+
+class _Partly(Method):
+    def __init__(self, block: Any, row: dict[str, Any]) -> None:
+        super().__init__(block, "forward", Options())
+        self._label, self._chosen, self._calls = row["name"] or "the model", frozenset(row["ops"]), 0
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        import torch
+
+        from midrun._recompute.planning import tape
+
+        self._calls += torch.is_grad_enabled()
+        return tape.run(self.__wrapped__, args, kwargs, self._label, self._chosen, self._calls <= FIRST_CALLS)
