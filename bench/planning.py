@@ -51,7 +51,7 @@ def _frontier(name, model, step, blocks_of, rounds):
         # Of each kind, the fewest blocks that fit.
         rivals = {way.split()[-1]: way for way in reversed(hand) if peaks[way] <= budget}.values()
         ways = {"plan": plan.apply, "none": hand["none"]} | {way: hand[way] for way in rivals}
-        measured, seconds = compare(step, ways, 2 * rounds)
+        measured, seconds = compare(step, ways, 6 * rounds)
         best = max(rivals, key=lambda way: ratio(seconds["plan"], seconds[way]))
         against, steps = ratio(seconds["plan"], seconds[best]), planning / statistics.median(seconds["none"])
         yield [

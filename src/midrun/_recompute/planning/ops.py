@@ -107,11 +107,11 @@ def flops(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -
     return int(count(*args, **kwargs, out_val=result)) if count and kind_of(op).repeatable else 0
 
 
-def seconds(tensor: torch.Tensor, flops: int, moved: int) -> float:
+def seconds(kind: Kind, tensor: torch.Tensor, flops: int, moved: int) -> float:
     """On a typical machine of its kind. Only the ratios matter, and a clock would give another plan each time."""
     if not tensor.is_cpu:
         return 5e-6 + moved / 1.5e12 + flops / (2e14 if tensor.itemsize < 4 else 3e13)
-    return 2e-5 + moved / 1.5e10 + flops / 1e11
+    return 2e-5 + moved / (1.5e9 if "pool" in kind.name else 1.5e10) + flops / 1e11
 
 
 def seconds_to_draw(op: Any, tensor: torch.Tensor) -> float:

@@ -147,7 +147,7 @@ class Call(TorchDispatchMode):
         if any(value.seen > record.end for each in outputs for value in self._latest[each.untyped_storage()]):
             record.moved = sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in given + outputs)
             record.flops, record.elements = ops.flops(op, args, kwargs, result), outputs[0].numel()
-            record.seconds = ops.seconds(outputs[0], record.flops, record.moved)
+            record.seconds = ops.seconds(kind, outputs[0], record.flops, record.moved)
             record.drawing = ops.seconds_to_draw(op, outputs[0])
         self.ops.append(record)
         return result
