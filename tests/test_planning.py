@@ -1,5 +1,7 @@
+import collections
 import copy
 import functools
+import gc
 import itertools
 import random
 import re
@@ -102,19 +104,43 @@ def test_five_budgets_hold_and_are_exact(name):
     assert outcome(model, step)[0] == plain
 
 
-def test_whole_blocks_by_hand_need_more_flops_and_half_the_memory_needs_next_to_none():
-    model, step = gpt2(width=96, layers=4, tokens=128)
+def test_whole_blocks_by_hand_need_more_flops():
+    model, step = MODELS["GPT-2"]()
     step()
-    plain, plain_flops = peak_bytes(step), flops(step)
     for way in ("2 whole", "4 whole"):
         handle = by_hand(list(model.transformer.h))[way]()
-        budget, theirs = int(1.05 * peak_bytes(step)), flops(step)
+        budget, theirs = int(1.1 * peak_bytes(step)), flops(step)
         handle.remove()
         with midrun.plan_recompute(model, step, budget=budget):
             assert flops(step) < theirs
-    with midrun.plan_recompute(model, step, budget=plain // 2) as plan:
-        assert "cheap ops" in str(plan) and flops(step) <= 1.02 * plain_flops
-    assert str(midrun.plan_recompute(model, step, budget=2 * plain)).count("keep") == 4
+    assert str(midrun.plan_recompute(model, step, budget="1GiB")).count("keep") == 4
+
+
+def test_a_loop_stays_within_the_budget_without_the_collector():
+    model, _ = MODELS["Llama"]()
+    tokens = torch.randint(99, (4, 64))
+
+    def step():
+        model(tokens, labels=tokens, use_cache=True).loss.backward()
+
+    step()
+    budget = smallest(model, step)
+    gc.disable()
+    try:
+        with midrun.plan_recompute(model, step, budget=budget):
+            assert peak_bytes(lambda: [step() for _ in range(4)]) <= budget
+        with midrun.torch.recompute_modules(model, "model.layers.*"):
+            assert peak_bytes(step) * 1.01 >= peak_bytes(lambda: [step() for _ in range(4)])
+    finally:
+        gc.enable()
+
+
+def test_half_the_memory_of_gpt2_needs_next_to_no_flops():
+    model, step = gpt2()
+    plain_flops = flops(step)
+    budget = peak_bytes(step) // 2
+    with midrun.plan_recompute(model, step, budget=budget):
+        assert flops(step) <= 1.02 * plain_flops and peak_bytes(step) <= budget
 
 
 def test_planning_changes_nothing_and_needs_the_least_memory(monkeypatch):
@@ -196,7 +222,7 @@ def test_changes_in_place_are_caught():
 def behind_torchs_back(self, x):
     x = x * 2
     with torch._C._DisableTorchDispatch():
-        x.detach().numpy()[:] += 1
+        x.detach().numpy()[:] *= -1  # a sum of the bits would not change
     return x.sin().sin()
 
 
@@ -209,6 +235,47 @@ def test_a_kernel_outside_the_dispatcher():
     with midrun.plan_recompute(model, step, budget=int(0.7 * plain)) as plan:
         assert "cheap ops" in str(plan)
         assert_same(outcome(model, step)[1], expected)
+
+
+class Dirties(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        with torch._C._DisableTorchDispatch():
+            x.detach().numpy()[:] *= -1
+        ctx.mark_dirty(x)
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def rebinds(self, x):
+    y = (x + self.b.bias).sin().sin()
+    self.b.bias.data = self.b.bias.data + 1
+    return y
+
+
+@pytest.mark.parametrize("middle", [rebinds, lambda self, x: Dirties.apply(x * 2).sin()])
+def test_what_needs_no_check(middle):
+    def unchecked(fn, *args):
+        return tape.run(fn, args, {}, "the block", Some(1), False)
+
+    make, around = functools.partial(Block, middle), FAULTS["dropout"][1]
+    assert_same(train(make, around, unchecked), train(make, around, call))
+
+
+def test_a_compiled_function_stays_compiled():
+    runs = collections.deque()
+    compiled = torch.compile(torch.sin, backend=lambda graph, _: lambda *args: runs.append(1) or graph(*args))
+    model, step = with_step(nn.Sequential(*(Block(lambda self, x: compiled(x * 2).cos()) for _ in "abc")), 1 << 15, 8)
+    step()
+    plain, expected = outcome(model, step)
+    with midrun.plan_recompute(model, step, budget=int(0.8 * plain)) as plan:
+        before = len(runs)
+        assert "cheap ops" in str(plan)
+        assert_same(outcome(model, step)[1], expected)
+        assert len(runs) == before + 3
 
 
 def test_a_large_buffer_that_each_call_changes():
@@ -254,7 +321,7 @@ def test_a_saved_plan_is_applied_without_measuring(tmp_path):
 def test_the_error_names_the_logits():
     config = transformers.GPT2Config(n_layer=2, n_embd=16, n_head=2, vocab_size=8000, bos_token_id=0, eos_token_id=0)
     model, tokens = transformers.GPT2LMHeadModel(config), torch.randint(8000, (2, 32))
-    with pytest.raises(ValueError, match=r"peak holds 2\.0 MiB from \w*(Softmax|Loss|loss|lm_head)"):
+    with pytest.raises(ValueError, match=r"MiB: \d\d% from (module lm_head|\w*(Softmax|Loss|loss))"):
         midrun.plan_recompute(model, lambda: model(tokens, labels=tokens).loss.backward(), budget="1MiB")
 
 

@@ -114,6 +114,10 @@ def all_ranks_get_one_plan(folder):
         budget = [0.6 * peak_bytes(step)]
         dist.broadcast_object_list(budget, SIZE - 1)
         if planned:
+            if kind == "fsdp":
+                model.set_requires_gradient_sync(False)
+                midrun.plan_recompute(model, step, budget="1GiB")
+                model.set_requires_gradient_sync(True)
             plan, plans = midrun.plan_recompute(model, step, budget=int(budget[0])).apply(), [None] * SIZE
             dist.all_gather_object(plans, plan.state_dict())
             assert plans == [plan.state_dict()] * SIZE

@@ -35,8 +35,7 @@ class World:
         self._generators: list[tuple[Any, Any]] = [(controls.get, controls.set) for controls in reach.generators]
         if (tracker := options.engine.get("get_rng_state_tracker")) is not None:
             self._generators.append((partial(_tracker_states, tracker()), partial(_set_tracker_states, tracker())))
-        self._drawn_from: list[str] | None = None  # of the global generators
-        self._generators.append((self._global_states, _frameworks.set_generators))
+        self._generators.append((_frameworks.get_generators, _frameworks.set_generators))
         self._arrays = Arrays(reach.arrays, inputs, is_new=is_new, careful=options.check is not False)
         self._then = self._read()
         self._unlink(self._then[0])
@@ -45,12 +44,9 @@ class World:
         self._arrays.end_forward()
         # The others are left alone, since a loader's thread or another device's may be drawing from them.
         then, now = self._then[3][-1], _frameworks.get_generators()
-        self._drawn_from = [name for name in then if pickle.dumps(then[name]) != pickle.dumps(now.get(name))]
-        self._then[3][-1] = {name: then[name] for name in self._drawn_from}
-
-    def _global_states(self) -> dict[str, Any]:
-        states = _frameworks.get_generators()
-        return states if self._drawn_from is None else {name: states[name] for name in self._drawn_from}
+        drawn_from = [name for name in then if pickle.dumps(then[name]) != pickle.dumps(now.get(name))]
+        self._then[3][-1] = {name: then[name] for name in drawn_from}
+        self._generators[-1] = partial(_global_states, drawn_from), _frameworks.set_generators
 
     def replay(self, work: Callable[[], R]) -> R:
         """Run `work` in this world, and leave the present one as it is."""
@@ -133,6 +129,11 @@ class World:
                 if value is tensor:
                     return f"{type(module).__name__}.{name}"
         return f"A tensor of shape {list(tensor.shape)}"
+
+
+def _global_states(names: list[str]) -> dict[str, Any]:
+    states = _frameworks.get_generators()
+    return {name: states[name] for name in names}
 
 
 def _tracker_states(tracker: Any) -> dict[str, Any]:

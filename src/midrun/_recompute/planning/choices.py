@@ -27,9 +27,13 @@ class Cost(NamedTuple):
     moved: int
 
 
+def barred_in(calls: list[Call]) -> set[str]:
+    return {op.name for call in calls for op in call.ops if not op.replayable}
+
+
 def ladder(calls: list[Call]) -> list[Choice]:
     """From keeping all to the whole block. Each rung also drops the value that is cheapest for its size."""
-    call, barred = calls[0], {op.name for each in calls for op in each.ops if not op.replayable}
+    call, barred = calls[0], barred_in(calls)
     rungs: list[set[Op]] = [set()]
     gains = _gains(call)
     while True:
@@ -191,7 +195,7 @@ def _holding(call: Call, replayed: set[Op]) -> Iterator[tuple[int, int, int]]:
     events = [(time(saved.released), True, value) for saved in call.saved for value in saved.latest]
     events += [(time(each.unpacked), False, value) for each in call.saved if each.unpacked for value in each.latest]
     waiting = set(replayed)
-    yield time(call.start), end, _TRIFLES * bool(replayed)
+    yield time(call.start), end, (_TRIFLES + 512 * len(replayed)) * bool(replayed)
     for op in replayed:
         yield time(op.end), time(op.end) + 1, 9 * _bits(op)
         yield time(op.end), end, sum(each.size for each in op.inputs if each.size <= ops.SMALL)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch._C._profiler import _RecordFunctionFast
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from midrun._errors import RecomputeMismatch
@@ -17,7 +16,7 @@ from midrun._recompute import api, check
 from midrun._recompute.arrays import local
 from midrun._recompute.options import Options, thread
 from midrun._recompute.planning.blocks import find_blocks
-from midrun._recompute.planning.timeline import Timeline
+from midrun._recompute.planning.timeline import Timeline, named
 from midrun._recompute.planning.trace import Call
 from midrun._recompute.reach import Reach
 from midrun._recompute.world import World
@@ -57,6 +56,7 @@ def _measure(model: nn.Module, step: Callable[[], Any], blocks: dict[str, nn.Mod
     with ExitStack() as stack:
         stack.callback(World(reach, [], Options(), is_new=False).restore)
         stack.enter_context(_without_gradients(leaves))
+        stack.enter_context(_without_unreduced_gradients(reach.modules))
         stack.callback(register_optimizer_step_pre_hook(_refuse_optimizer).remove)
         inside = {each for block in blocks.values() for each in block.modules()}
         for name, module in plain_names(model):
@@ -64,7 +64,7 @@ def _measure(model: nn.Module, step: Callable[[], Any], blocks: dict[str, nn.Mod
                 check.forget(module)  # the first calls are checked, and that needs the most memory
                 vars(module)["forward"] = _Watched(module, name, timeline, calls)
             elif module not in inside and not module._modules:
-                vars(module)["forward"] = partial(_named, name, module.forward)
+                vars(module)["forward"] = partial(named, name, module.forward)
         with timeline.recording(gradients):
             step()
             gradients.update(local(each.grad).untyped_storage().data_ptr() for each in leaves if _is_dense(each.grad))
@@ -83,19 +83,14 @@ class _Watched(api.Method):
             return self.__wrapped__(*args, **kwargs)
         if torch._C._current_graph_task_id() != -1 or torch._C._autograd._top_saved_tensors_default_hooks(True):
             raise ValueError(f"{self._label} is recomputed or offloaded already. Turn that off: a plan replaces it.")
-        call = Call(self._timeline)
+        call = Call(self._label, self._timeline)
         self._calls[self._label].append(call)
         try:
-            return _named(self._label, api.run, self.__wrapped__, args, kwargs, Options(contexts=call.contexts))
+            return named(self._label, api.run, self.__wrapped__, args, kwargs, Options(contexts=call.contexts))
         except RecomputeMismatch as error:
             raise _Unfit(self.owner) from error
         finally:
             call.end = self._timeline.mark()
-
-
-def _named(name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with _RecordFunctionFast(f"module: {name or 'the model'}"):
-        return fn(*args, **kwargs)
 
 
 def _refuse_optimizer(*_: Any) -> None:
@@ -127,3 +122,24 @@ def _without_gradients(leaves: list[torch.Tensor]) -> Iterator[None]:
             leaf.grad = gradient
         for gradient, copy in copies:
             gradient.detach().copy_(copy)
+
+
+@contextmanager
+def _without_unreduced_gradients(modules: list[Any]) -> Iterator[None]:
+    """FSDP2 keeps its own while sync is off."""
+    states = [each._get_fsdp_state() for each in modules if hasattr(type(each), "_get_fsdp_state")]
+    groups = [group for state in states for group in state._fsdp_param_groups]
+
+    def pending() -> list[tuple[Any, str]]:
+        places = [(group, "_partial_reduce_output") for group in groups]
+        for each in (parameter for group in groups for parameter in group.fsdp_params):
+            places += [(each, "unsharded_accumulated_grad"), (getattr(each, "_unsharded_param", None), "grad")]
+        return [place for place in places if getattr(*place, None) is not None]
+
+    if pending():
+        raise ValueError("FSDP2 holds gradients that it has not reduced yet. Plan between optimizer steps.")
+    try:
+        yield
+    finally:
+        for holder, name in pending():
+            setattr(holder, name, None)

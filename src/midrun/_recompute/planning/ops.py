@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils import flop_counter
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from midrun._recompute.arrays import is_plain
 
 MASK = "bernoulli_"  # cannot be drawn again, but its result fits in bits
 WATCHING = 2e-5  # the seconds that a mode and hooks add to an operation
 SMALL = 4 << 10
+TOUCHY = frozenset(["_linalg_svd", "_linalg_eigh"])  # under any mode, they give other bits
 SCORES = frozenset(["bmm", "baddbmm"])
 PRODUCTS = frozenset(["mm", "addmm", "convolution"])
 _BATCH_NORMS = frozenset(["native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"])
@@ -40,6 +42,13 @@ def kind_of(op: Any) -> Kind:
     pointwise = torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
     known = op.namespace == "aten" and (pointwise or name in _REPEATABLE)
     return Kind(name, known and not op.is_view and all(at == 0 for at, _ in writes), writes)
+
+
+class Mode(TorchDispatchMode):
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise a compiled function would run eagerly, from then on."""
+        return True
 
 
 class Numbering:
@@ -86,6 +95,8 @@ def is_simple(tensor: torch.Tensor) -> bool:
 def can_replay(kind: Kind, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if not kind.repeatable or not all(map(is_simple, tensors_in((*args, *kwargs.values())))):
         return False
+    if kind.name == "convolution" and args[0].is_cuda and torch.backends.cudnn.benchmark:
+        return False  # backward's thread may pick another algorithm
     return kind.name != MASK or (args[0].numel() % 8 == 0 and 0 < args[0].nbytes == args[0].untyped_storage().nbytes())
 
 
@@ -138,10 +149,16 @@ def flat(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.Tensor:
 
 
 def digest(storage: torch.UntypedStorage) -> torch.Tensor:
-    """A wrapping sum of its bits, which needs no memory."""
+    """With no copy: a wrapping sum of its bits, and some of them, since a sum misses negation and reordering."""
     dtype = torch.uint8 if storage.nbytes() % 4 else torch.int32
     with unseen():
-        return flat(storage, dtype).sum(dtype=dtype)
+        words = flat(storage, dtype)
+        return torch.cat([words.sum(0, True, dtype=dtype), words[:: len(words) // 100 + 1 | 1]])
+
+
+def differ(a: torch.Tensor, b: torch.Tensor) -> bool:
+    with unseen():
+        return not torch.equal(a, b)
 
 
 def to_bits(mask: torch.Tensor) -> torch.Tensor:

@@ -22,7 +22,7 @@ def plan_recompute(model: Any, step: Callable[[], Any], *, budget: int | str) ->
         raise TypeError("step is a function with no arguments that runs one forward and backward. Do not call it.")
     from midrun._recompute.planning import planner
 
-    plan._contents = planner.plan(model, step, limit)
+    plan._contents = planner.plan(model, step, limit) | {"modules": len(plan._modules())}
     return plan
 
 
@@ -76,12 +76,15 @@ class Plan:
         if was_applied and self:
             self.apply()
 
-    def _blocks(self, contents: dict[str, Any]) -> list[Any]:
+    def _modules(self) -> dict[str, Any]:
         from midrun._frameworks.torch.module import plain_names
 
-        named, names = dict(plain_names(self._model)), [row["name"] for row in contents.get("blocks", ())]
-        if missing := [name for name in names if name not in named]:
-            raise ValueError(f"The plan is for a model with a module {missing[0]}, and this has none. Plan again.")
+        return dict(plain_names(self._model))
+
+    def _blocks(self, contents: dict[str, Any]) -> list[Any]:
+        named, names = self._modules(), [row["name"] for row in contents.get("blocks", ())]
+        if contents and (contents["modules"] != len(named) or not named.keys() >= set(names)):
+            raise ValueError("The plan is for a model with other modules than this one has. Plan again.")
         return [named[name] for name in names]
 
     def __repr__(self) -> str:

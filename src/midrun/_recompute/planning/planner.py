@@ -17,9 +17,9 @@ from midrun._recompute.reach import Reach
 
 def plan(model: nn.Module, step: Callable[[], Any], budget: int) -> dict[str, Any]:
     modules = Reach(model, step).modules
-    _refuse_unmeasurable(model)
+    _refuse_unmeasurable(model, modules)
     ranks, measured = _Ranks(modules), measure(model, step)
-    ladders = ranks.share({name: choices.ladder(calls) for name, calls in measured.calls.items()}, 0)
+    budget, ladders = min(ranks.gather(budget)), _ladders(measured, ranks)
     own = _problem(measured, ladders)
     # The phases of the rank that fares worst are added, until none fares worse than those that are known.
     known = ranks.share(own, 0)
@@ -35,7 +35,26 @@ def plan(model: nn.Module, step: Callable[[], Any], budget: int) -> dict[str, An
     return dict(ranks.share(contents, 0))
 
 
-def _refuse_unmeasurable(model: nn.Module) -> None:
+def _ladders(measured: Measurement, ranks: "_Ranks") -> dict[str, list[Choice]]:
+    """For each block that any rank ran, from the first that did, less what any cannot replay."""
+    barred = ranks.gather({name: choices.barred_in(calls) for name, calls in measured.calls.items()})
+    ladders: dict[str, list[Choice]] = {}
+    for rank, ran in enumerate(barred):
+        if new := [name for name in ran if name not in ladders]:
+            ladders |= ranks.share(
+                {name: choices.ladder(measured.calls[name]) for name in new if rank == ranks.own}, rank
+            )
+    return {
+        name: [choice and choice.difference(*(ran.get(name, ()) for ran in barred)) for choice in ladder]
+        for name, ladder in ladders.items()
+    }
+
+
+def _refuse_unmeasurable(model: nn.Module, modules: list[Any]) -> None:
+    if any(getattr(each, "static_graph", False) and not each._has_rebuilt_buckets for each in modules):
+        raise ValueError("DDP with static_graph=True learns from its first steps. Run three before planning.")
+    if len(devices := {each.device for each in model.parameters() if not each.is_cpu}) > 1:
+        raise ValueError(f"A budget is for one device, and the model is on {len(devices)}. Use recompute_modules.")
     for name, module in model.named_modules():
         if is_a(module, "torch._dynamo.eval_frame", "OptimizedModule") or module._compiled_call_impl is not None:
             raise ValueError(f"{name or 'The model'} is compiled, and a plan is for eager code. Use recompute_modules.")
@@ -78,11 +97,14 @@ def _row(measured: Measurement, name: str, choice: Choice) -> dict[str, Any]:
 
 
 def _too_small(budget: int, least: int, measured: Measurement) -> str:
-    holders = ", ".join(f"{size / 2**20:,.1f} MiB from {name}" for name, size in measured.timeline.holders()[:5])
+    peak = measured.timeline.level.max()
+    holders = ", ".join(
+        f"{size / peak:.0%} from {name}" for name, size in measured.timeline.holders() if size > peak / 20
+    )
     return (
         f"No plan fits in {budget / 2**20:,.1f} MiB. The smallest budget that can be met is {least} bytes "
-        f"({least / 2**20:,.1f} MiB). With every block recomputed, the peak holds {holders}. "
-        "If that is mostly the logits, compute the loss in chunks; otherwise use a smaller batch."
+        f"({least / 2**20:,.1f} MiB). Recomputing every block whole takes {peak / 2**20:,.1f} MiB: {holders}. "
+        "If that is mostly the head and the loss, compute them in chunks; otherwise use a smaller batch."
     )
 
 
@@ -95,10 +117,13 @@ class _Ranks:
         ]
         weights = (weight for each in modules if isinstance(each, nn.Module) for weight in each.parameters(False))
         meshes = [each.device_mesh for each in weights if hasattr(each, "device_mesh")]
-        if not groups and meshes:
+        if groups and meshes:  # DDP over tensor parallelism
+            groups = [dist.group.WORLD]
+        elif meshes:
             mesh = max(meshes, key=lambda mesh: mesh.size())
             groups = [dist.group.WORLD if mesh.size() == dist.get_world_size() else mesh._flatten().get_group()]
         self._group = groups[0] if groups else None
+        self.own = self._group.rank() if self._group else 0
 
     def gather(self, value: Any) -> list[Any]:
         if self._group is None:

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from torch._compile import _disable_dynamo
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from midrun._errors import RecomputeMismatch
 from midrun._recompute.planning import ops
@@ -39,10 +38,10 @@ class _Layout(NamedTuple):
 class _Value:
     """What a storage held at one time. It lasts while a saved tensor or a step needs it."""
 
-    __slots__ = ("__weakref__", "digest", "step", "storage")
+    __slots__ = ("__weakref__", "digest", "step", "storage", "version")
 
     def __init__(self, step: "_Step | None", storage: torch.UntypedStorage | None = None) -> None:
-        self.step, self.storage = step, storage
+        self.step, self.storage, self.version = step, storage, 0
         self.digest: torch.Tensor | None = None
 
 
@@ -52,12 +51,13 @@ class _Dropped(NamedTuple):
 
 
 class _Held:
-    """An argument that stays in memory. Its version is known once the block has returned."""
+    """An argument that stays in memory."""
 
-    __slots__ = ("__weakref__", "tensor", "version")
+    __slots__ = ("__weakref__", "layout", "storage", "version", "witness")
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor, self.version = tensor, -1
+        self.storage, self.layout, self.version = tensor.untyped_storage(), _Layout.of(tensor), tensor._version
+        self.witness: torch.Tensor | None = tensor  # of changes; a copy needs none
 
 
 class _Step:
@@ -92,7 +92,7 @@ def run(fn: Callable[..., Any], args: Any, kwargs: Any, name: str, chosen: froze
         tape.finish()
 
 
-class _Tape(TorchDispatchMode):
+class _Tape(ops.Mode):
     def __init__(self, chosen: frozenset[str], check: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._chosen, self._check, self._names = chosen, check, ops.Numbering()
@@ -105,7 +105,7 @@ class _Tape(TorchDispatchMode):
             return op(*args, **kwargs)
         chosen = self._names.next(kind) in self._chosen and ops.can_replay(kind, args, kwargs)
         if chosen and kind.writes and kind.name != ops.MASK:
-            chosen = args[0].untyped_storage() in self._dropped
+            chosen = self._latest(args[0]) is not None
         targets = [each.untyped_storage() for each in ops.written(kind, args, kwargs) if ops.has_storage(each)]
         for storage in targets:
             self._copy_before_write(storage)
@@ -126,6 +126,7 @@ class _Tape(TorchDispatchMode):
             step = _Step(op, self._argument(ops.for_replay(kind, args)), named, bool(kind.writes))
         for at in ops.worth_dropping(outputs):
             value, storage = _Value(step), outputs[at].untyped_storage()
+            value.version = outputs[at]._version + bool(kind.writes)  # autograd has yet to count this one
             value.digest = ops.digest(storage) if self._check else None
             step.outputs.append((at, weakref.ref(value)))
             self._dropped.setdefault(storage, [value])[0] = value
@@ -135,39 +136,43 @@ class _Tape(TorchDispatchMode):
             return [self._argument(each) for each in given]
         if not isinstance(given, torch.Tensor):
             return given
-        if latest := self._dropped.get(storage := given.untyped_storage()):
+        if latest := self._latest(given):
             return _Dropped(latest[0], _Layout.of(given))
-        if ops.is_copied(given):
-            with ops.unseen():
-                return _Held(_Layout.of(given).over(storage.clone()))
         held = _Held(given)
-        self._held.setdefault(storage, []).append(weakref.ref(held))
+        self._held.setdefault(held.storage, []).append(weakref.ref(held))
+        if ops.is_copied(given):
+            self._copy_before_write(held.storage)
         return held
+
+    def _latest(self, tensor: torch.Tensor) -> list[_Value] | None:
+        latest = self._dropped.get(storage := tensor.untyped_storage())
+        if latest and tensor._version > latest[0].version:  # a kernel that torch did not dispatch has said so
+            self._dropped.pop(storage)[0] = _Value(None, storage)
+            return None
+        return latest
 
     def _copy_before_write(self, storage: torch.UntypedStorage) -> None:
         if holders := [held for each in self._held.pop(storage, ()) if (held := each())]:
             with ops.unseen():
                 copy = storage.clone()
-                for held in holders:
-                    held.tensor = _Layout.of(held.tensor).over(copy)
+            for held in holders:
+                held.storage, held.witness = copy, None
 
     @_disable_dynamo
     def pack(self, tensor: torch.Tensor) -> _Saved:
         if not ops.is_simple(tensor):
             return _Saved(tensor.detach(), tensor._version)
         with ops.unseen():
-            if (latest := self._dropped.get(tensor.untyped_storage())) is None:
+            if (latest := self._latest(tensor)) is None:
                 return _Saved(tensor.detach(), tensor._version)
             if self._check:  # again, since a kernel that torch did not dispatch may have changed it
                 latest[0].digest = ops.digest(tensor.untyped_storage())
             return _Saved(ops.witness(tensor), tensor._version, latest, _Layout.of(tensor))
 
     def finish(self) -> None:
-        with ops.unseen():
-            for held in filter(None, [each() for holders in self._held.values() for each in holders]):
-                # Detached, or its graph could come to hold itself.
-                held.tensor = held.tensor.detach()
-                held.version = held.tensor._version
+        for held in filter(None, [each() for holders in self._held.values() for each in holders]):
+            # Not the tensor, whose graph could come to hold itself. Within a mode, a witness shares no version.
+            held.witness = None if held.witness is None else ops.witness(held.witness)
         self._dropped.clear()
         self._held.clear()
 
@@ -217,7 +222,7 @@ class _Player:
         for at, reference in step.outputs:
             if value := reference():
                 storage = outputs[at].untyped_storage()
-                if value.digest is not None and value.digest != ops.digest(storage):
+                if value.digest is not None and ops.differ(value.digest, ops.digest(storage)):
                     raise self._mismatch(f"{step.function.__name__} gave other values when it was run again")
                 value.step, value.storage = None, storage
         step.args, step.kwargs = (), {}
@@ -230,10 +235,10 @@ class _Player:
             return given.layout.over(given.value.storage)
         if type(given) is not _Held:
             return given
-        tensor = given.tensor
-        if given.version not in (-1, tensor._version) or (tensor.numel() and not tensor.untyped_storage().nbytes()):
-            raise self._mismatch(f"a tensor of shape {list(tensor.shape)} was changed or freed before backward")
-        return tensor
+        freed = all(given.layout.shape) and not given.storage.nbytes()
+        if freed or (given.witness is not None and given.witness._version != given.version):
+            raise self._mismatch(f"a tensor of shape {list(given.layout.shape)} was changed or freed before backward")
+        return given.layout.over(given.storage)
 
     def _mismatch(self, finding: str) -> RecomputeMismatch:
         return RecomputeMismatch(

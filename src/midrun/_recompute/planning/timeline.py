@@ -4,7 +4,7 @@ import bisect
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,13 @@ import numpy as np
 import torch
 from torch._C._profiler import _ExtraFields_Allocation, _RecordFunctionFast
 
-_MARK = "midrun mark "
+_MARK, _MODULE = "midrun mark ", "module "
+
+
+def named(name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """What the call allocates is put down to this module."""
+    with _RecordFunctionFast(_MODULE + (name or "(the model)")):
+        return fn(*args, **kwargs)
 
 
 @dataclass(eq=False)
@@ -61,7 +67,7 @@ class Timeline:
         time, sizes = int(self.level.argmax()), Counter[str]()
         for each in itertools.chain.from_iterable(self._by_address.values()):
             if each.start <= time < each.end:
-                sizes[re.sub(r"\.\d+\b", ".*", each.maker.rpartition(":")[2].strip())] += each.size
+                sizes[re.sub(r"(?<=[. ])\d+\b", "*", each.maker.rpartition(":")[2].strip())] += each.size
         return sizes.most_common()
 
     def _read(self, roots: list[Any], gradients: set[int]) -> None:
@@ -74,7 +80,8 @@ class Timeline:
                 events += [(event.start_time_ns, fields, maker)] * (fields.device == self._device)  # type: ignore[list-item]
             else:
                 # Wrappers such as DDP's put their name around everything.
-                outer = "::" in maker or maker.startswith("module:")
+                outer = "::" in maker or maker.startswith(_MODULE)
+                maker = name if name.startswith(_MODULE) else maker
                 todo += [(child, maker if outer else child.name) for child in reversed(event.children)]
         events.sort(key=lambda event: event[0])
         live: dict[int, Allocation] = {}

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch._compile import _disable_dynamo
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from midrun._recompute.arrays import local
 from midrun._recompute.planning import ops
-from midrun._recompute.planning.timeline import Timeline
+from midrun._recompute.planning.timeline import Timeline, named
 
 
 @dataclass(eq=False)
@@ -63,19 +62,19 @@ class _Packed:
         self.saved.released = self._timeline.mark()
 
 
-class _Bystander(TorchDispatchMode):
+class _Bystander(ops.Mode):
     """Some operations take another path under a mode, so the second run needs one too."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return op(*args, **kwargs or {})
 
 
-class Call(TorchDispatchMode):
+class Call(ops.Mode):
     """The block is recomputed whole meanwhile, which takes the least memory."""
 
-    def __init__(self, timeline: Timeline) -> None:
+    def __init__(self, name: str, timeline: Timeline) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.timeline, self._names = timeline, ops.Numbering()
+        self._name, self.timeline, self._names = name, timeline, ops.Numbering()
         self.start = self.entered = self.left = self.end = timeline.mark()
         self.recompute: list[tuple[int, int]] = []
         self.ops: list[Op] = []
@@ -96,11 +95,18 @@ class Call(TorchDispatchMode):
             yield
         self.left = self.timeline.mark()
         for value, tensor in self._given:
-            # The next call would overwrite it again; and FSDP2 frees the weights of a part.
-            if value.overwritten or not tensor.untyped_storage().nbytes():
+            if value.overwritten:  # as the next call will do again
                 _distrust(value)
             elif not tensor.is_inference():
                 self._versions.append((value, ops.witness(tensor), tensor._version))
+        for storage, (value,) in self._latest.items():
+            if not storage.nbytes():  # FSDP2 frees the weights of a part
+                _distrust(value)
+        touchy = any(op.kind.name in ops.TOUCHY for op in self.ops)
+        for op in self.ops:
+            op.replayable &= not touchy
+            for value in op.outputs:
+                value.digest = None
         self._latest.clear()
         self._given.clear()
 
@@ -112,7 +118,7 @@ class Call(TorchDispatchMode):
 
     def _unpack(self, unpack: Callable[[Any], Any], packed: _Packed) -> Any:
         before, is_empty = self.timeline.mark(), packed.inner.tensor is None
-        tensor, after = unpack(packed.inner), self.timeline.mark()
+        tensor, after = named(self._name, unpack, packed.inner), self.timeline.mark()
         if is_empty:
             self.recompute.append((before, after))
             for value, witness, version in self._versions:
@@ -159,11 +165,8 @@ class Call(TorchDispatchMode):
         if (latest := self._latest.get(storage := tensor.untyped_storage())) is None:
             latest = self._latest[storage] = [self._value(storage)]
             self._given += [(latest[0], tensor)] * (not ops.is_copied(tensor))
-        elif (then := latest[0].digest) is not None:
-            now = ops.digest(storage)
-            with ops.unseen():
-                if then != now:  # by a kernel that torch did not dispatch
-                    _distrust(latest[0])
+        elif (then := latest[0].digest) is not None and ops.differ(then, ops.digest(storage)):
+            _distrust(latest[0])  # changed by a kernel that torch did not dispatch
         return latest
 
 
