@@ -207,3 +207,15 @@ def test_a_closed_checkpointer(path):
     ckpt.close()
     with pytest.raises(midrun.CheckpointError, match="is closed"):
         ckpt.save(1, {})
+
+
+def test_the_string_false_is_not_taken_for_true(path):
+    for keyword in ("overlap", "share_unchanged", "preemption"):
+        with pytest.raises(TypeError, match=f"{keyword} is True or False"):
+            midrun.Checkpointer(path, **{keyword: "false"})
+    midrun.save(path, 1)
+    for call in (lambda **o: midrun.save(path, 2, **o), lambda **o: midrun.convert(path, path.parent / "b", **o)):
+        with pytest.raises(TypeError, match="overwrite is True or False"):
+            call(overwrite="false")
+    with pytest.raises(TypeError, match="force is True or False"):
+        midrun.Checkpointer(path.parent / "run").save(1, 1, force="false")

@@ -28,6 +28,7 @@ from midrun._format import dtypes, names
 from midrun._format.boxes import Shape
 from midrun._format.tree import Branch, Saved
 from midrun._interop import export
+from midrun._run.policy import flags
 from midrun._storage import TIMEOUT, Folder, LocalFolder, PathLike, files, folder_at, memory, split
 from midrun._storage.folder import Upload
 from midrun._tree.surgery import Derive, Rename, Select, Surgery
@@ -61,6 +62,7 @@ def convert(
 
     The other keywords are those of `load`.
     """
+    flags(overwrite=overwrite)
     Conversion(source, step, Surgery(select, rename, derive), dtype).write(destination, to, overwrite)
 
 

@@ -15,7 +15,7 @@ from midrun._engine.reader import Reader
 from midrun._engine.write import Label, write
 from midrun._errors import UnsupportedState, Vanished, explained
 from midrun._format import values
-from midrun._run.policy import whole_number
+from midrun._run.policy import flags, whole_number
 from midrun._storage import TIMEOUT, PathLike, folder_at
 from midrun._tree.surgery import Derive, Rename, Select, Surgery
 
@@ -44,6 +44,7 @@ def save(
         metadata: plain values to keep beside the state; `open(path).metadata` gives them back.
         collective: every process of the job makes this call, and writes its share. Otherwise no other is involved.
     """
+    flags(overwrite=overwrite, collective=collective)
     folder = folder_at(path, writes=True)
     if metadata is not None and not isinstance(metadata, Mapping):
         raise TypeError(f"metadata is a dict of plain values; got a {type(metadata).__name__}.")

@@ -154,6 +154,7 @@ class Checkpointer:
         unless nothing has changed.
         """
         self._check_open()
+        flags(force=force)
         step = whole_number(step, "step", 0)
         if metrics is not None and not isinstance(metrics, Mapping):
             raise TypeError(

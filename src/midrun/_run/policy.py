@@ -42,7 +42,7 @@ def flags(**given: Any) -> None:
 
 def as_bytes(value: Any, argument: str) -> int:
     """A number of bytes, or a size with a unit."""
-    if isinstance(value, float) and 0 <= value < math.inf:
+    if isinstance(value, float) and 2 <= value < math.inf:  # less would be meant as a share
         return int(value)
     if not isinstance(value, str | float):
         return whole_number(value, argument, 0)
