@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import struct
 import subprocess
 import sys
@@ -15,6 +16,8 @@ import xxhash
 import midrun
 
 ROOT = Path(__file__).parent.parent
+
+TORTURE = bool(os.environ.get("MIDRUN_TORTURE"))  # `make torture`
 
 
 def bits(array):

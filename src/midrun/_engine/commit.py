@@ -12,9 +12,9 @@ from contextlib import suppress
 from typing import Literal
 
 from midrun._errors import CheckpointError, CheckpointExists, Damaged
-from midrun._format import manifest
+from midrun._format import limits, manifest
 from midrun._format.manifest import DATA_FILE, MANIFEST, Summary
-from midrun._storage import Folder
+from midrun._storage import Folder, LocalFolder
 
 _MARKER = re.compile(r"([0-9a-f]{8})\.(?:pending|trash)")
 
@@ -39,10 +39,16 @@ def settled_tokens(names: list[str]) -> set[str]:
     return _tokens(names, DATA_FILE) - _tokens(names, _MARKER)
 
 
+def read_json(folder: Folder, name: str) -> bytes:
+    if isinstance(folder, LocalFolder):  # in a bucket, asking first would double the requests
+        limits.check_size(folder.size(name), f"{name} in {folder}")
+    return folder.read(name)
+
+
 def summary(folder: Folder) -> Summary | None:
     """The head of the folder's manifest; None if it has none."""
     try:
-        return manifest.decode_summary(folder.read(MANIFEST), str(folder))
+        return manifest.decode_summary(read_json(folder, MANIFEST), str(folder))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except ValueError as error:
@@ -138,6 +144,7 @@ def _sweep(folder: Folder, names: list[str]) -> None:
     _retire(folder, names)
     # From here on none of these tokens can commit, so the manifest has the last word.
     head = summary(folder)
+    folder.sync()  # its writer may have failed or died just before that
     for token in tokens if head else marked:
         _delete(folder, token, [] if head and token == head.token else names)
 

@@ -164,6 +164,7 @@ class Writer:
             if reader.processes != meeting.size or reader.own is None or snapshot.own is None:
                 return False
             read.check_files(reader)
+            reader.folder.sync()  # its writer may have died just before that
             pairs = [(snapshot.tree, reader.tree), (snapshot.own, reader.own)]
             return all(compare.same(a, snapshot, b, reader) for a, b in pairs)
         except (CorruptCheckpoint, FileNotFoundError):

@@ -22,7 +22,7 @@ def folder_at(path: PathLike, patience: float = TIMEOUT, *, writes: bool = False
     if not text:
         raise ValueError("The path is empty. Name a folder, or pass '.' for the current one.")
     # Absolute, so that a later chdir cannot move a run.
-    full = text if "://" in text else os.path.abspath(os.path.expanduser(text))
+    full = text if "://" in text else _absolute(os.path.expanduser(text))
     if mirrored := scratch.mirror(full, writes=writes):
         return LocalFolder(mirrored)
     if text.startswith(("s3://", "gs://", "az://")):
@@ -40,6 +40,12 @@ def folder_at(path: PathLike, patience: float = TIMEOUT, *, writes: bool = False
     if re.match(r"(s3|gs|az):[/\\]", text):
         raise ValueError(f"{text} looks like a URL that lost a slash, as it does in a Path. Pass URLs as strings.")
     return LocalFolder(full)
+
+
+def _absolute(path: str) -> str:
+    # After a link, ".." is the parent of its target.
+    through, dots, rest = f"{path}/".rpartition("/../")
+    return os.path.abspath(os.path.join(os.path.realpath(f"{through}/.."), rest.lstrip("/")) if dots else path)
 
 
 def split(path: Folder) -> tuple[Folder, str]:

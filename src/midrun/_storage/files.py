@@ -4,6 +4,7 @@ import ctypes
 import errno
 import mmap
 import os
+import stat
 import sys
 import threading
 from collections.abc import Callable
@@ -31,6 +32,13 @@ def sync(descriptor: int) -> None:
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
             return
     os.fsync(descriptor)
+
+
+def require_regular(status: os.stat_result, path: str) -> os.stat_result:
+    """A pipe or a device in a file's place would never end."""
+    if not stat.S_ISREG(status.st_mode):
+        raise FileNotFoundError(errno.ENOENT, "Not a regular file", path)
+    return status
 
 
 class _File:
@@ -108,6 +116,7 @@ class FileReader(_File):
     """A file read from any number of threads. Raises `EOFError` if the file ends early."""
 
     def __init__(self, path: str) -> None:
+        self._size = require_regular(os.stat(path), path).st_size
         super().__init__(path, os.O_RDONLY)
         # Cached bytes go fastest straight into their targets; others, around the cache into `scratch`.
         self.cached = not _DIRECT or _in_page_cache(self._descriptor)
@@ -120,6 +129,8 @@ class FileReader(_File):
             raise EOFError
 
     def read(self, start: int, stop: int, scratch: memory.Scratch) -> memoryview:
+        if stop > self._size:
+            raise EOFError
         lead = start % memory.PAGE
         end = lead + stop - start
         buffer = scratch.get(max(end, Folder.batch + memory.PAGE) if end > memory.SMALL else end)

@@ -37,7 +37,7 @@ class LocalFolder(Folder):
             return []
 
     def size(self, name: str) -> int:
-        return os.stat(self._at(name)).st_size
+        return files.require_regular(os.stat(self._at(name)), self._at(name)).st_size
 
     def version(self, name: str) -> object:
         try:
@@ -46,6 +46,7 @@ class LocalFolder(Folder):
             return None
 
     def read(self, name: str) -> bytes:
+        files.require_regular(os.stat(self._at(name)), self._at(name))
         with open(self._at(name), "rb") as file:
             return file.read()
 
@@ -54,16 +55,17 @@ class LocalFolder(Folder):
 
     def create(self) -> bool:
         """Make the folder and its parents, durably. False if it was there."""
-        if os.path.exists(self.path):
-            return False
         parent = LocalFolder(os.path.dirname(self.path))
-        parent.create()
-        try:
-            os.mkdir(self.path)
-        except FileExistsError:
-            return False
-        parent.sync()
-        return True
+        if not os.path.exists(self.path):
+            parent.create()
+            with suppress(FileExistsError):
+                os.mkdir(self.path)
+                parent.sync()
+                return True
+        # Whoever made it may have failed or died before the sync.
+        with suppress(PermissionError):
+            parent.sync()
+        return False
 
     def write_all(self, uploads: Sequence[Upload]) -> None:
         for first in range(0, len(uploads), files.OPEN_FILES):

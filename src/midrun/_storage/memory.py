@@ -12,6 +12,7 @@ PAGE = 4096
 SMALL = 1 << 16
 
 _HUGE_PAGE = 2 << 20
+_MADV_HUGEPAGE = 14
 _MADV_WIPEONFORK = 18
 
 
@@ -28,7 +29,7 @@ def allocate(size: int) -> memoryview:
     memory = mmap.mmap(-1, size + slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if sys.platform == "linux":
         # Without the second, each fork of a loader's workers would make every page copy-on-write.
-        for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+        for advice in (_MADV_HUGEPAGE, _MADV_WIPEONFORK):
             with suppress(OSError):
                 memory.madvise(advice)
     view = memoryview(memory)
