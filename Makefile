@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench finetune seaweedfs xla
+.PHONY: demo test lint bench torture fuzz installs finetune seaweedfs xla
 
 demo: .venv/has-demo
 	$(BIN)/python examples/kill_and_resume.py
@@ -18,6 +18,17 @@ lint: .venv/has-dev
 
 bench: .venv/has-bench seaweedfs
 	$(BIN)/python -m bench $(ARGS)
+
+torture: .venv/has-dev seaweedfs
+	MIDRUN_TORTURE=1 $(BIN)/python -m pytest -s tests/test_disk.py tests/test_torture.py tests/test_folders.py
+
+FUZZ_SECONDS ?= 600
+fuzz: .venv/has-fuzz
+	mkdir -p .venv/corpus
+	$(BIN)/python tests/fuzz.py .venv/corpus -artifact_prefix=.venv/ -max_len=128 -len_control=0 -timeout=20 -max_total_time=$(FUZZ_SECONDS)
+
+installs: | $(BIN)/python
+	$(BIN)/python tests/installs.py $(PYTHONS)
 
 finetune: .venv/has-finetune
 	$(BIN)/python examples/finetune_distilgpt2.py runs/distilgpt2

@@ -124,7 +124,7 @@ class ReadPlan:
         """Find missing and short packs before anything is read."""
         self._locate()
         packs, reader = list(self._packs.values()), self._reader
-        _threads.each(lambda entry: _check_file(reader, entry[0], entry[1][-1].name), packs, reader.folder.requests)
+        _threads.each(lambda entry: reader.check_file(entry[0], entry[1][-1].name), packs, reader.folder.requests)
 
     def run(self) -> None:
         self._locate()
@@ -258,6 +258,8 @@ def parts(reader: Reader, name: str, array: int) -> Iterator[NDArray[Any]]:
     """Its elements in row-major order, in flat parts whose lengths depend on the shape alone."""
     everything = boxes.whole(reader.info(array).shape)
     count = math.prod(boxes.extent(everything))
+    if reader.is_coarse(array):
+        reader.check_claims([(array, boxes.extent(everything))])
     whole = reader.indirect[array].get(everything) if count and reader.is_coarse(array) else None
     for start in range(0, count, _PART):
         for box in boxes.cover(everything, start, min(count, start + _PART)):
@@ -278,7 +280,7 @@ def verify(reader: Reader, advance: Callable[[int], None]) -> None:
 
 
 def verify_pack(reader: Reader, pack: Pack, index: Index, names: Mapping[int, str]) -> None:
-    _check_file(reader, pack, "arrays")
+    reader.check_file(pack, "arrays")
     plan = ReadPlan(reader)
     plan.add_pack(pack, index, names)
     plan.run()
@@ -287,16 +289,7 @@ def verify_pack(reader: Reader, pack: Pack, index: Index, names: Mapping[int, st
 def check_files(reader: Reader) -> None:
     """Raise if a pack of the reader's own process is missing or short."""
     for pack in reader.index(reader.process).packs:
-        _check_file(reader, pack, "arrays")
-
-
-def _check_file(reader: Reader, pack: Pack, holds: str) -> None:
-    try:
-        size = reader.folder.size(pack.file)
-    except FileNotFoundError:
-        raise reader.missing(f"{pack.file}, which holds {holds},") from None
-    if size < pack.size:
-        raise reader.damaged(f"{pack.file} is cut off: it has {size} of {pack.size} bytes")
+        reader.check_file(pack, "arrays")
 
 
 def read_into(reader: Reader, name: str, array: int, window: Window) -> None:
@@ -307,7 +300,8 @@ def read_into(reader: Reader, name: str, array: int, window: Window) -> None:
 
 def read_array(reader: Reader, name: str, array: int, box: Box | None = None) -> NDArray[Any]:
     info = reader.info(array)
-    out = np.empty(info.shape if box is None else boxes.extent(box), dtypes.to_numpy(info.dtype))
+    reader.check_claims([(array, shape := info.shape if box is None else boxes.extent(box))])
+    out = np.empty(shape, dtypes.to_numpy(info.dtype))
     read_into(reader, name, array, HostWindow(out, box))
     return out
 

@@ -1,5 +1,6 @@
 """A committed checkpoint: its tree, and where each piece lies. Indexes are opened as they are needed."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +10,8 @@ from numpy.typing import NDArray
 from midrun import _threads
 from midrun._engine import commit
 from midrun._errors import CheckpointError, Damaged, Vanished
-from midrun._format import boxes, manifest, names, values
-from midrun._format.boxes import Box, Cuts
+from midrun._format import boxes, dtypes, limits, manifest, names, values
+from midrun._format.boxes import Box, Cuts, Shape
 from midrun._format.manifest import MANIFEST, ArrayInfo, Index, Layout, Manifest, Pack
 from midrun._format.tree import Branch, PerProcess, Saved
 from midrun._storage import Folder
@@ -51,6 +52,7 @@ class Reader:
         if not 0 <= process < count:
             raise ValueError(f"{folder} was saved by processes 0 to {count - 1}; got process={process}.")
         self._indexes: dict[int, Index] = {}
+        self._sizes: dict[str, int] = {}  # of packs
         self._pieces: dict[int, dict[tuple[int, int], tuple[Pack, int]]] = {}
         self.tree = self._resolve(self.manifest.tree, "")
         self.own = None if self.manifest.own is None else self._resolve(self.manifest.own, names.OWN)
@@ -68,8 +70,8 @@ class Reader:
     def decode(self, encoded: Any) -> Any:
         try:
             return values.decode(encoded)
-        except ValueError as error:
-            raise self.damaged(f"{MANIFEST} holds a {error}") from None
+        except values.Malformed:
+            raise self.damaged(f"{MANIFEST} holds a malformed value") from None
 
     def add(self, array: Indirect) -> int:
         self.indirect[number := _INDIRECT + len(self.indirect)] = array
@@ -109,6 +111,37 @@ class Reader:
         pack, row = self.piece(array, cell, layout.writers[cell])
         return pack.checksums[row]
 
+    def check_claims(self, claims: list[tuple[int, Shape]]) -> None:
+        """Call before allocating these parts of arrays on the checkpoint's word alone."""
+        sizes = [(array, math.prod(shape) * dtypes.itemsize(self.info(array).dtype)) for array, shape in claims]
+        sizes = [each for each in sizes if self.format != "midrun" or each[0] not in self.indirect]
+        if (total := sum(size for _, size in sizes)) <= limits.ALLOWANCE:
+            return
+        stored = self._stored([array for array, _ in sizes])
+        if self.format == "midrun" and sum(dict(sizes).values()) > stored:
+            raise self.damaged(f"its arrays need more than the {stored:,} bytes of its packs")
+        if total > limits.EXPANSION * stored:
+            raise CheckpointError(
+                f"{self.folder} has {stored:,} bytes, and would load as {total:,}. If you trust it, give load a target."
+            )
+
+    def _stored(self, arrays: list[int]) -> int:
+        """The bytes of the files that hold them."""
+        self.prefetch(writers := {writer for array in arrays for writer in self.layout(array).writers})
+        wanted = set(arrays)
+        packs = {p.file: p for writer in writers for p in self.index(writer).packs if not wanted.isdisjoint(p.arrays)}
+        new = [pack for file, pack in packs.items() if file not in self._sizes]
+        _threads.each(lambda pack: self.check_file(pack, "arrays"), new, self.folder.requests)
+        return sum(self._sizes[file] for file in packs)
+
+    def check_file(self, pack: Pack, holds: str) -> None:
+        try:
+            size = self._sizes[pack.file] = self.folder.size(pack.file)
+        except FileNotFoundError:
+            raise self.missing(f"{pack.file}, which holds {holds},") from None
+        if size < pack.size:
+            raise self.damaged(f"{pack.file} is cut off: it has {size} of {pack.size} bytes")
+
     def prefetch(self, processes: Iterable[int]) -> None:
         _threads.each(self.index, [p for p in processes if p not in self._indexes], self.folder.requests)
 
@@ -137,7 +170,7 @@ class Reader:
 
     def _read(self, file: str) -> bytes:
         try:
-            return self.folder.read(file)
+            return commit.read_json(self.folder, file)
         except FileNotFoundError:
             raise self.missing(file) from None
 

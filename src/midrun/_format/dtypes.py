@@ -49,14 +49,14 @@ def to_numpy(name: str) -> DType:
         scalar = getattr(np, name, None) or getattr(extended(), name, None)
         return np.dtype(scalar or f"V{_OTHERS[name]}")
     try:
-        if name.startswith("numpy:"):
+        if name.startswith("numpy:") and len(name) < 1 << 16:
             dtype: DType = np.lib.format.descr_to_dtype(ast.literal_eval(name.removeprefix("numpy:")))
             # Object arrays would turn stored bytes into pointers.
             if not dtype.hasobject and dtype.itemsize and not dtype.shape:
                 return dtype
-    except (SyntaxError, TypeError, ValueError):
+    except (SyntaxError, TypeError, ValueError, LookupError, OverflowError, RecursionError, MemoryError):
         pass
-    raise ValueError(f"unknown dtype {name!r}")
+    raise ValueError(f"unknown dtype {name[:200]!r}")
 
 
 @cache

@@ -1,6 +1,7 @@
 """The manifest and the per-process indexes, and the names of a checkpoint's files."""
 
 import itertools
+import math
 import re
 from typing import Annotated, Any, TypeVar
 
@@ -8,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from midrun._errors import CheckpointError
-from midrun._format import boxes, checksums, dtypes
+from midrun._format import boxes, checksums, dtypes, limits
 from midrun._format.tree import Saved
 
 VERSION = 1
@@ -89,7 +90,9 @@ _BODY = len(_OPENING) + checksums.DIGITS
 
 def encode_manifest(manifest: Manifest) -> bytes:
     body = b'",' + msgspec.json.encode(manifest)[1:] + b"\n"
-    return _OPENING + checksums.digest(body).encode() + body
+    data = _OPENING + checksums.digest(body).encode() + body
+    limits.check_json(data, "Nothing was saved: the manifest")
+    return data
 
 
 def looks_like_manifest(data: bytes) -> bool:
@@ -110,8 +113,8 @@ def decode_manifest(data: bytes, where: str) -> Manifest:
             raise ValueError("a layout does not name one writer for each piece")
         if any(a >= b for points in layout.cuts for a, b in itertools.pairwise((0, *points))):
             raise ValueError("a layout's cuts do not ascend")
+    _check_arrays(manifest.arrays)
     for info in manifest.arrays:
-        _check_dtype(info.dtype)
         if info.layout >= len(manifest.layouts):
             raise ValueError("an array names a layout that is not there")
         cuts = manifest.layouts[info.layout].cuts
@@ -121,34 +124,51 @@ def decode_manifest(data: bytes, where: str) -> Manifest:
 
 
 def encode_index(index: Index) -> bytes:
-    return msgspec.json.encode(index)
+    limits.check_json(data := msgspec.json.encode(index), "Nothing was saved: the index")
+    return data
 
 
 def decode_index(data: bytes, checksum: str) -> Index:
     if checksums.digest(data) != checksum:
         raise ValueError("its checksum is wrong")
+    limits.check_json(data, "An index of the checkpoint")
     index = _decode(data, Index)
-    for info in index.arrays:
-        _check_dtype(info.dtype)
+    _check_arrays(index.arrays)
     for pack in index.packs:
         if not DATA_FILE.fullmatch(pack.file):
             raise ValueError(f"{pack.file!r} is not the name of a pack")
         if not len(pack.arrays) == len(pack.cells) == len(pack.offsets) == len(pack.checksums):
             raise ValueError("its columns differ in length")
+        if (ends := [pack.header_size, *pack.offsets, pack.size]) != sorted(ends):
+            raise ValueError("its offsets do not ascend")
+        if min(pack.arrays, default=0) < -len(index.arrays):
+            raise ValueError("it names an array that is not there")
     return index
 
 
-def _check_dtype(name: str) -> None:
-    if name not in dtypes.NAMES and name.isidentifier():
-        # The checksum was right, so this is no damage, and must cause no fallback.
-        raise CheckpointError(f"The checkpoint has arrays of dtype {name}, which is newer than this midrun. Upgrade.")
-    dtypes.to_numpy(name)
+def check_shape(dtype: str, shape: tuple[int, ...]) -> None:
+    """NumPy refuses these even for an empty array."""
+    if len(shape) > limits.AXES or math.prod(filter(None, shape)) * dtypes.itemsize(dtype) >= 1 << 62:
+        raise ValueError("an array has an impossible shape")
+    if min(shape, default=0) < 0:
+        raise ValueError("an array has a negative size")
+
+
+def _check_arrays(arrays: list[ArrayInfo]) -> None:
+    for name, shape in {(info.dtype, info.shape) for info in arrays}:
+        if name not in dtypes.NAMES and name.isidentifier():
+            # The checksum was right, so this is no damage, and must cause no fallback.
+            raise CheckpointError(
+                f"The checkpoint has arrays of dtype {name}, which is newer than this midrun. Upgrade."
+            )
+        check_shape(name, shape)
 
 
 def _check_envelope(data: bytes, where: str) -> None:
     # The checksum comes first, so that a flipped bit in the version is damage and not a newer format.
     if data[:_BODY] != _OPENING + checksums.digest(data[_BODY:]).encode():
         raise ValueError("its checksum is wrong")
+    limits.check_json(data, f"The manifest of {where}")
     version = _decode(data, Envelope).version
     if version > VERSION:
         raise CheckpointError(

@@ -41,7 +41,10 @@ class Branch(Struct, tag="branch", omit_defaults=True):
         """The built-in container that this branch loads as."""
         if self.kind in SEQUENCES:
             return SEQUENCES[self.kind](children.values())
-        return MAPPINGS[self.kind]((self.key(segment), child) for segment, child in children.items())
+        try:
+            return MAPPINGS[self.kind]([(self.key(segment), child) for segment, child in children.items()])
+        except (TypeError, UnicodeError) as error:
+            raise values.Malformed(f"a key: {error}") from None
 
 
 Saved: TypeAlias = int | Value | Branch | PerProcess

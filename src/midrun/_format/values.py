@@ -6,11 +6,20 @@ import struct
 from collections import deque
 from typing import Any
 
+from midrun._errors import CorruptCheckpoint
+
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
 class NotPlain(Exception):
     """The value is, or holds, something other than plain data."""
+
+
+class Malformed(CorruptCheckpoint, ValueError):
+    """Values are decoded only when they are needed, which is in many places."""
+
+    def __init__(self, finding: str) -> None:
+        super().__init__(f"The checkpoint holds a value that midrun cannot have written ({finding}). Use another copy.")
 
 
 def encode(value: Any) -> Any:
@@ -42,7 +51,7 @@ def encode(value: Any) -> Any:
 
 
 def decode(data: Any) -> Any:
-    """The inverse of `encode`. Raises `ValueError` for anything that it could not have written."""
+    """The inverse of `encode`. Raises `Malformed` for anything that it could not have written."""
     if type(data) is list:
         return [decode(item) for item in data]
     if type(data) is not dict:
@@ -68,9 +77,11 @@ def decode(data: Any) -> Any:
                 return complex(*map(decode, body))
             case "deque":
                 return deque(map(decode, body[1]), body[0])
-    except (TypeError, LookupError, struct.error) as error:
-        raise ValueError(f"malformed value: {error}") from error
-    raise ValueError(f"unknown kind of value {tag!r}")
+    except Malformed:
+        raise
+    except (TypeError, ValueError, LookupError, OverflowError, struct.error) as error:
+        raise Malformed(str(error)[:200]) from error
+    raise Malformed(f"of the kind {tag[:200]!r}")
 
 
 def is_utf8(text: str) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from midrun._engine.reader import Indirect
-from midrun._format import boxes, dtypes
+from midrun._format import boxes, dtypes, limits
 from midrun._format.boxes import Box, Shape
 from midrun._format.manifest import ArrayInfo
 from midrun._storage import Folder, memory, split
@@ -53,6 +53,15 @@ class File:
             return None
         lengths = struct.unpack("<HH", self.part(entry.header_offset + 26, 4).read())
         return self.part(entry.header_offset + 30 + sum(lengths), entry.file_size)
+
+    def archive(self) -> zipfile.ZipFile:
+        archive = zipfile.ZipFile(self.stream())
+        # The other methods can expand without bound, and so can entries that overlap.
+        if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in archive.infolist()):
+            raise Malformed("it is compressed by a method other than deflate")
+        if sum(entry.file_size for entry in archive.infolist()) > limits.EXPANSION * self.size:
+            raise Malformed("its entries are larger than it can hold")
+        return archive
 
     def head(self, size: int) -> bytes:
         return self.part(0, min(size, self.size)).read()

@@ -13,6 +13,7 @@ from midrun._engine.reader import Indirect
 from midrun._errors import CheckpointError
 from midrun._format import dtypes
 from midrun._format.boxes import strided
+from midrun._interop.bounded import Bounded
 from midrun._interop.files import File, Malformed
 from midrun._interop.foreign import indirect
 
@@ -166,9 +167,9 @@ _NAMES = {
 }
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(Bounded):
     def __init__(self, stream: IO[bytes], where: str, find: Callable[[str], File] | None) -> None:
-        super().__init__(stream, encoding="utf-8")
+        super().__init__(stream)
         self._where, self._find = where, find
         self.storages: dict[str, Storage] = {}
 

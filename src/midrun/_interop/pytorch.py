@@ -69,7 +69,7 @@ def read_distributed(folder: Folder) -> Contents:
 
 
 def _embedded(file: File) -> Any:
-    return read_archive(file, zipfile.ZipFile(file.stream())).state
+    return read_archive(file, file.archive()).state
 
 
 def _chunked(name: str, entry: dict[str, Any], stored: dict[tuple[str, Any], File]) -> Indirect:

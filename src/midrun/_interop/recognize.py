@@ -1,7 +1,6 @@
 """Telling by their contents what a file or folder of another tool's is."""
 
 import json
-import zipfile
 
 from midrun._errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint
 from midrun._interop import arrays, orbax, pytorch
@@ -75,7 +74,7 @@ def _file(file: File) -> Contents:
 
 
 def _archive(file: File) -> Contents:
-    archive = zipfile.ZipFile(file.stream())
+    archive = file.archive()
     members = archive.namelist()
     if any(member.partition("/")[2] == "data.pkl" for member in members):
         return pytorch.read_archive(file, archive)

@@ -1,0 +1,109 @@
+"""Folders as people have them."""
+
+import os
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from support import TORTURE, contents, make_run, numbered, python, resumed
+
+import midrun
+
+
+def carries_on(folder, steps):
+    with midrun.Checkpointer(folder, keep=2, share_unchanged=True) as ckpt:
+        assert ckpt.steps() == steps and ckpt.resume(numbered(0))[1] == steps[-1] == midrun.load(folder)["n"]
+        ckpt.save(9, numbered(9))
+    assert ckpt.steps() == [steps[-1], 9] and resumed(folder) == 9
+
+
+@pytest.mark.parametrize(
+    "name", ["my runs/café ü", "日本語", "a/", "./b//c/.", "../up", "~/run", "100% [x]*?#", "-x", "\udcff", "link/run"]
+)
+def test_names(tmp_path, monkeypatch, name):
+    for folder in ("home", "here", "far"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "here/link").symlink_to("../far")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path / "here")
+    make_run(name, [1, 2])
+    carries_on(name, [1, 2])
+    assert os.path.isdir(os.path.expanduser(name) + "/step-00000009")
+
+
+def test_dots_after_a_link_mean_what_they_do_to_the_system(tmp_path):
+    (tmp_path / "far/deep").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("far/deep")
+    make_run(f"{tmp_path}/link/../run", [1])
+    assert resumed(tmp_path / "far/run") == 1
+
+
+@pytest.mark.parametrize(
+    "copy",
+    [
+        "cp -r a b",
+        "cp -al a b",
+        'cp -rs "$PWD/a" b',
+        "mv a b",
+        "ln -s a b",
+        "mkdir b; tar -cC a . | tar -xC b",
+        *["rsync -r a/ b"] * TORTURE,
+    ],
+)
+def test_copies(tmp_path, copy):
+    with midrun.Checkpointer(tmp_path / "a", share_unchanged=True) as ckpt:
+        for step in (1, 2, 3):
+            ckpt.save(step, numbered(3) | {"w": np.full(1000, 3, np.float32)})
+    before = contents(tmp_path / "a")
+    subprocess.run(copy, shell=True, check=True, cwd=tmp_path)
+    carries_on(tmp_path / "b", [1, 2, 3])
+    assert copy.startswith(("mv", "ln")) or contents(tmp_path / "a") == before
+
+
+def test_stray_files(path):
+    make_run(path, [1, 2])
+    for folder in (path, *path.glob("step-*")):
+        for name in [*(f"._{each.name}" for each in folder.iterdir()), ".DS_Store", "Thumbs.db", "manifest.json~"]:
+            (folder / name).write_bytes(b"\0\5\26\7")
+        (folder / ".ipynb_checkpoints").mkdir()
+    shutil.copytree(path / "step-00000002", path / "step-00000002 copy")
+    (path / "step-00000007").touch()
+    carries_on(path, [1, 2])
+    assert (path / "step-00000001/.DS_Store").exists()
+
+
+def test_a_read_only_copy(tmp_path):
+    make_run(tmp_path / "run", [1, 2])
+    subprocess.run(["chmod", "-R", "a-w", tmp_path / "run"], check=True)
+    code = """
+        import sys, numpy as np, midrun, pytest
+        with midrun.Checkpointer(sys.argv[1]) as ckpt:
+            state, step = ckpt.resume({"w": np.zeros(1000, np.float32), "n": 0})
+            assert step == state["n"] == midrun.open(sys.argv[1])["w"][0] == 2
+            with pytest.raises(midrun.CheckpointError, match="Check the permissions"):
+                ckpt.save(3, state)
+    """
+    # Root ignores permissions, until it gives up that right.
+    python(code, tmp_path / "run", prefix=["setpriv", "--bounding-set=-dac_override"] * (os.geteuid() == 0))
+
+
+def test_nothing_of_linuxs_own_is_needed(path):
+    code = """
+        import builtins, mmap, os, signal, sys, numpy as np
+        linux = "O_DIRECT posix_fallocate posix_fadvise preadv pwritev fdatasync sched_getaffinity memfd_create"
+        for name in linux.split():
+            vars(os).pop(name, None)
+        for name in [name for name in vars(mmap) if name.startswith(("MADV_", "MAP_POPULATE"))]:
+            delattr(mmap, name)
+        def no_proc(event, args):
+            if event == "open" and str(args[0]).startswith(("/proc", "/sys")):
+                raise FileNotFoundError(args[0])
+        sys.addaudithook(no_proc)
+        import midrun
+        with midrun.Checkpointer(sys.argv[1], share_unchanged=True, keep=1) as ckpt:
+            for step in (1, 2, 3):
+                ckpt.save(step, {"w": np.ones(3_000_000), "n": step})
+        assert midrun.load(sys.argv[1])["w"].sum() == 3_000_000
+    """
+    assert not python(code, path).stderr

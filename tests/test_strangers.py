@@ -1,0 +1,113 @@
+"""Checkpoints that were made to do harm. The random ones come from fuzz.py."""
+
+import io
+import os
+import pickle
+import random
+import zipfile
+
+import fuzz
+import numpy as np
+import pytest
+import torch
+from support import contents, packs, read_manifest, write_manifest
+
+import midrun
+from midrun._format import limits
+
+
+@pytest.mark.parametrize("target", fuzz.TARGETS)
+def test_random_edits(target):
+    rng = random.Random(target)
+    assert target == "pickle" or fuzz.attempt(target, b"") == 0
+    refusals = [fuzz.attempt(target, rng.randbytes(4 * rng.randint(1, 3))) for _ in range(15)]
+    assert target == "header" or any(refusals)  # midrun reads by the index
+
+
+def nested(levels, leaf):
+    for _ in range(levels):
+        leaf = {"a": leaf}
+    return leaf
+
+
+@pytest.mark.parametrize("leaf", [1, np.zeros(1)])
+def test_what_is_too_deep_to_read_is_not_saved(path, leaf):
+    midrun.save(path, nested(64, leaf))
+    assert midrun.load(path, nested(64, leaf)) == midrun.load(path) == nested(64, leaf)
+    before = contents(path)
+    for levels in (110, 5000):
+        with pytest.raises(midrun.CheckpointError, match="deep"):
+            midrun.save(path, nested(levels, leaf), overwrite=True)
+    assert contents(path) == before
+
+
+def test_brackets_in_strings_are_not_levels(path):
+    midrun.save(path, state := {"[" * 300: '\\"' + "{" * 300 + "\\", "b": "[" * 300})
+    assert midrun.load(path) == state
+
+
+def test_limits_refuse_before_parsing(path, monkeypatch):
+    midrun.save(path, {"w": np.zeros(1), "list": [0] * 1000})
+    with monkeypatch.context() as patch, pytest.raises(midrun.CheckpointError, match="values, and midrun's limit"):
+        patch.setattr(limits, "VALUES", 1000)
+        midrun.load(path)
+    write_manifest(path, read_manifest(path) | {"metadata": nested(300, 1)})
+    with pytest.raises(midrun.CheckpointError, match="levels of brackets"):
+        midrun.load(path)
+    os.truncate(path / "manifest.json", 1 << 40)  # sparse
+    with pytest.raises(midrun.CheckpointError, match="bytes, and midrun's limit"):
+        midrun.load(path)
+
+
+def test_a_shape_is_not_taken_on_trust(path):
+    midrun.save(path, {"w": np.zeros(1 << 14)})
+    manifest = read_manifest(path)
+    write_manifest(path, manifest | {"arrays": [["float64", [1 << 40], "numpy", 0]]})
+    for read in (lambda: midrun.load(path), lambda: midrun.open(path)["w"][:]):
+        with pytest.raises(midrun.CorruptCheckpoint, match="need more than"):
+            read()
+    manifest["tree"]["items"] = dict.fromkeys(map(str, range(5000)), 0)
+    write_manifest(path, manifest | {"arrays": [["float64", [1 << 14], "jax", 0]]})
+    with pytest.raises(midrun.CheckpointError, match="would load as"):
+        midrun.load(path)
+
+
+def test_a_pipe_in_a_files_place(path):
+    midrun.save(path, np.zeros(1))
+    for file in (*packs(path), path / "manifest.json"):
+        file.unlink()
+        os.mkfifo(file)
+        with pytest.raises(midrun.CorruptCheckpoint, match="missing"):
+            midrun.load(path)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        pickle.BYTEARRAY8 + (1 << 40).to_bytes(8, "little"),
+        pickle.BINBYTES8 + (1 << 40).to_bytes(8, "little"),
+        pickle.EMPTY_DICT + pickle.NONE + pickle.TUPLE1 * 500_000 + pickle.NONE + pickle.SETITEM,
+        pickle.EMPTY_DICT + pickle.NONE + (pickle.DUP + pickle.TUPLE2) * 60 + pickle.NONE + pickle.SETITEM,
+        pickle.EMPTY_LIST + (pickle.MEMOIZE + pickle.POP + pickle.MARK + b"h\0h\0" + pickle.LIST + b"q\0") * 60,
+    ],
+    ids=["a bytearray", "bytes", "a deep tuple", "a doubling tuple", "a doubling list"],
+)
+def test_pickle_bombs(program):
+    assert fuzz.attempt("pickle", program) == 4
+
+
+def test_a_far_memo_index_takes_no_memory():
+    fuzz.attempt("pickle", pickle.NONE + pickle.LONG_BINPUT + (1 << 30).to_bytes(4, "little"))
+
+
+def test_arrays_that_unfold(tmp_path):
+    torch.save({"w": torch.zeros(1).expand(1 << 40)}, tmp_path / "a.pt")
+    with pytest.raises(midrun.CheckpointError, match="would load as"):
+        midrun.load(tmp_path / "a.pt")
+    np.save(array := io.BytesIO(), np.zeros(10))
+    with zipfile.ZipFile(tmp_path / "a.npz", "w", zipfile.ZIP_BZIP2) as archive:
+        archive.writestr("w.npy", array.getvalue())
+    with pytest.raises(midrun.CorruptCheckpoint, match="other than deflate"):
+        midrun.load(tmp_path / "a.npz")
+    np.savez_compressed(tmp_path / "b.npz", w=np.zeros(5 << 20))
+    assert midrun.load(tmp_path / "b.npz")["w"].nbytes == 40 << 20
