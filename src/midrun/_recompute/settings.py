@@ -42,10 +42,13 @@ class Settings:
         return [*_get_current_function_mode_stack(), *self._dispatch, *context]
 
     @contextmanager
-    def as_they_were(self) -> Iterator[None]:
+    def as_they_were(self, *, foreign_code: bool = True) -> Iterator[None]:
+        """With no `foreign_code` within, nothing there changes them."""
         now = [_read(switch) for switch in self._switches]
         absent = [mode for mode in self._dispatch if mode not in dispatch._get_current_dispatch_mode_stack()]
-        self._set(self._values)
+        differs = now != self._values
+        if differs:
+            self._set(self._values)
         torch.autocast_increment_nesting()
         for mode in absent:
             dispatch._push_mode(mode)
@@ -56,7 +59,8 @@ class Settings:
                 dispatch._pop_mode()
             if torch.autocast_decrement_nesting() == 0:
                 torch.clear_autocast_cache()
-            self._set(now)
+            if differs or foreign_code:
+                self._set(now)
 
     def _set(self, values: list[Any]) -> None:
         # Each is read again, since some set others.

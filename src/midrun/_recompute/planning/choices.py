@@ -104,7 +104,7 @@ def _bits(op: Op) -> int:
 def _replay_cost(op: Op) -> Cost:
     if op.kind.name == ops.MASK:  # packed and unpacked, not drawn
         return Cost(op.seconds * 1.5, 0, op.moved)
-    times = 2 if op.kind.writes else 1  # on a copy
+    times = 2 if op.kind.writes and len(op.inputs[0].readers) > 1 else 1  # on a copy
     return Cost(op.seconds * times, op.flops, op.moved * times)
 
 

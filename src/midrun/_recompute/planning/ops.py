@@ -168,5 +168,10 @@ def to_bits(mask: torch.Tensor) -> torch.Tensor:
 
 
 def from_bits(bits: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    rows = torch.arange(256, device=bits.device)[:, None] >> torch.arange(8, device=bits.device) & 1
-    return rows.to(dtype).index_select(0, bits.int())
+    return _bytes_spelled_out(dtype, bits.device).index_select(0, bits.int())
+
+
+@functools.cache
+def _bytes_spelled_out(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    with unseen():
+        return (torch.arange(256, device=device)[:, None] >> torch.arange(8, device=device) & 1).to(dtype)

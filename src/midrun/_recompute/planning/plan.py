@@ -1,6 +1,7 @@
 """`plan_recompute` and `Plan`."""
 
 import json
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -34,6 +35,7 @@ class Plan:
             raise TypeError(f"A plan is for a torch module; got a {type(model).__name__}.")
         self._model, self._contents = model, dict[str, Any]()
         self._applied: list[Method] | None = None
+        self._calls: Counter[str] = Counter()  # of each block
 
     def __bool__(self) -> bool:
         return bool(self._contents)
@@ -47,7 +49,7 @@ class Plan:
             if isinstance(other := vars(block).get("forward"), Method):
                 other.remove()
             if row["ops"] != []:
-                method = Method(block, "forward", Options()) if row["ops"] is None else _Partly(block, row)
+                method = Method(block, "forward", Options()) if row["ops"] is None else _Partly(block, row, self._calls)
                 vars(block)["forward"] = method
                 self._applied.append(method)
         return self
@@ -72,7 +74,7 @@ class Plan:
         contents, was_applied = json.loads(state["json"]), self._applied is not None
         self._blocks(contents)
         self.remove()
-        self._contents = contents
+        self._contents, self._calls = contents, Counter()
         if was_applied and self:
             self.apply()
 
@@ -107,14 +109,15 @@ def _mib(size: int) -> str:
 
 
 class _Partly(Method):
-    def __init__(self, block: Any, row: dict[str, Any]) -> None:
+    def __init__(self, block: Any, row: dict[str, Any], calls: Counter[str]) -> None:
         super().__init__(block, "forward", Options())
-        self._label, self._chosen, self._calls = row["name"] or "the model", frozenset(row["ops"]), 0
+        self._label, self._chosen, self._calls = row["name"] or "the model", frozenset(row["ops"]), calls
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         import torch
 
         from midrun._recompute.planning import tape
 
-        self._calls += torch.is_grad_enabled()
-        return tape.run(self.__wrapped__, args, kwargs, self._label, self._chosen, self._calls <= FIRST_CALLS)
+        self._calls[self._label] += torch.is_grad_enabled()
+        check = self._calls[self._label] <= FIRST_CALLS
+        return tape.run(self.__wrapped__, args, kwargs, self._label, self._chosen, check)

@@ -38,10 +38,10 @@ class _Layout(NamedTuple):
 class _Value:
     """What a storage held at one time. It lasts while a saved tensor or a step needs it."""
 
-    __slots__ = ("__weakref__", "digest", "step", "storage", "version")
+    __slots__ = ("__weakref__", "digest", "readers", "step", "storage", "version")
 
     def __init__(self, step: "_Step | None", storage: torch.UntypedStorage | None = None) -> None:
-        self.step, self.storage, self.version = step, storage, 0
+        self.step, self.storage, self.version, self.readers = step, storage, 0, 0
         self.digest: torch.Tensor | None = None
 
 
@@ -137,6 +137,7 @@ class _Tape(ops.Mode):
         if not isinstance(given, torch.Tensor):
             return given
         if latest := self._latest(given):
+            latest[0].readers += 1
             return _Dropped(latest[0], _Layout.of(given))
         held = _Held(given)
         self._held.setdefault(held.storage, []).append(weakref.ref(held))
@@ -162,12 +163,12 @@ class _Tape(ops.Mode):
     def pack(self, tensor: torch.Tensor) -> _Saved:
         if not ops.is_simple(tensor):
             return _Saved(tensor.detach(), tensor._version)
-        with ops.unseen():
-            if (latest := self._latest(tensor)) is None:
+        if (latest := self._latest(tensor)) is None:
+            with torch._C._DisableTorchDispatch():
                 return _Saved(tensor.detach(), tensor._version)
-            if self._check:  # again, since a kernel that torch did not dispatch may have changed it
-                latest[0].digest = ops.digest(tensor.untyped_storage())
-            return _Saved(ops.witness(tensor), tensor._version, latest, _Layout.of(tensor))
+        if self._check:  # again, since a kernel that torch did not dispatch may have changed it
+            latest[0].digest = ops.digest(tensor.untyped_storage())
+        return _Saved(ops.witness(tensor), tensor._version, latest, _Layout.of(tensor))
 
     def finish(self) -> None:
         for held in filter(None, [each() for holders in self._held.values() for each in holders]):
@@ -205,7 +206,7 @@ class _Player:
             steps |= new
             todo += new
         with (
-            self._settings.as_they_were(),
+            self._settings.as_they_were(foreign_code=False),
             torch.no_grad(),
             torch._C._DisableAutocast(),
             torch._C.DisableTorchFunction(),
@@ -216,7 +217,7 @@ class _Player:
     def _run(self, step: _Step) -> None:
         with ops.unseen():
             args, kwargs = self._resolve(step.args), {name: self._resolve(each) for name, each in step.kwargs.items()}
-            if step.in_place:
+            if step.in_place and (type(target := step.args[0]) is not _Dropped or target.value.readers > 1):
                 args[0] = _Layout.of(args[0]).over(args[0].untyped_storage().clone())
         outputs = ops.tensors_in(step.function(*args, **kwargs))
         for at, reference in step.outputs:
