@@ -83,11 +83,14 @@ def read_hdf5(file: File) -> Contents:
 def _read_hdf5(stream: Any, where: str) -> Contents:
     h5py = extra("h5py", where)
 
-    def visit(node: Any, above: tuple[Any, ...]) -> Any:
+    seen = set()
+
+    def visit(node: Any) -> Any:
         if isinstance(node, h5py.Group):
-            if node.id in above or not all(isinstance(node.get(key, getlink=True), h5py.HardLink) for key in node):
+            if node.id in seen or not all(isinstance(node.get(key, getlink=True), h5py.HardLink) for key in node):
                 raise Malformed(f"{node.name} has a link, which may lead outside the file")
-            children = {key: visit(node[key], (*above, node.id)) for key in node}
+            seen.add(node.id)
+            children = {key: visit(node[key]) for key in node}
             return {key: child for key, child in children.items() if child != {}}
         if node.external or node.is_virtual:
             raise Malformed(f"{node.name} has its data in another file")
@@ -103,4 +106,4 @@ def _read_hdf5(stream: Any, where: str) -> Contents:
         if "truncated" in str(error):
             raise Malformed("it is cut off") from None
         raise
-    return Contents("Keras weights", visit(root, ()))
+    return Contents("Keras weights", visit(root))
