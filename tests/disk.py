@@ -25,7 +25,7 @@ class Disk:
 
     def __init__(self, root, before_call=lambda disk: None, fail_at=None, fault=None, ignores=lambda number: False):
         self.root, self.before_call, self.fail_at, self.fault = root, before_call, fail_at, fault
-        self.calls, self.syncs, self.ignores, self.failed = 0, 0, ignores, None
+        self.calls, self.sync_calls, self.ignores, self.failed = 0, [], ignores, None
         self._lock, self._inside, self._stack = threading.RLock(), False, ExitStack()
         self._now, self._changes = {}, defaultdict(list)  # by inode: a file's bytes or a folder's entries
         self._top = self.look(root)
@@ -80,8 +80,8 @@ class Disk:
                 raise OSError(FAULTS[self.fault], os.strerror(FAULTS[self.fault]))
             if name != "fsync":
                 return real(*args)
-            self.syncs += 1
-            if (inode := os.fstat(args[0]).st_ino) in self._now and not self.ignores(self.syncs - 1):
+            self.sync_calls.append(number)
+            if (inode := os.fstat(args[0]).st_ino) in self._now and not self.ignores(len(self.sync_calls) - 1):
                 self._durable[inode], self._changes[inode] = self._now[inode], []
 
     def look(self, path):

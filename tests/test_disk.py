@@ -12,6 +12,7 @@ from disk import FAULTS, Disk, lay_out
 from support import TORTURE, assert_same
 
 import midrun
+from midrun._cli.main import app
 
 pytestmark = pytest.mark.filterwarnings("ignore:midrun. starting from step 0")  # a cut between mkdir and the marker
 
@@ -146,14 +147,39 @@ def test_every_call_fails_in_turn(bench, fault):
     assert failures > 5
 
 
-@pytest.mark.parametrize("name", ["save", "retention"])
-def test_the_checks_bite_when_an_fsync_is_removed(tmp_path, name):
-    bench, caught = Bench(tmp_path, SCENARIOS[name]), 0
+def test_the_checks_bite_when_an_fsync_is_removed(tmp_path):
+    bench, missed = Bench(tmp_path, SCENARIOS["save"]), []
     bench.check_cuts()
-    for number in range(syncs := bench.disk.syncs):
-        try:
+    for number in range(syncs := len(bench.disk.sync_calls)):
+        with suppress(AssertionError, midrun.CorruptCheckpoint):
             bench.check_cuts(ignores=functools.partial(int.__eq__, number))
-        except (AssertionError, midrun.CorruptCheckpoint, UserWarning):
-            caught += 1
-    print(f"{caught} of {syncs}")
-    assert caught >= 7  # the folder, the marker, the pack, the index, their entries, the manifest and its entry
+            missed.append(number)
+    assert (syncs, missed) == (8, [0])  # that of a folder that was there already
+
+
+def again_on_the_same_checkpointer(root):
+    with midrun.Checkpointer(root / "runs/a") as ckpt:
+        ckpt.resume(state(0), step=1)
+        for step in (4, 5):
+            with suppress(midrun.CheckpointError):
+                ckpt.save(step, state(step))
+                ckpt.wait()
+
+
+def then_prune(root):
+    with suppress(midrun.CheckpointError):
+        save(4, 4)(root)
+    with suppress(midrun.CheckpointError):
+        app(["prune", str(root / "runs/a"), "--keep", "1"], standalone_mode=False)
+
+
+@pytest.mark.parametrize("action", [again_on_the_same_checkpointer, then_prune])
+def test_no_step_goes_on_the_word_of_a_commit_that_failed_to_sync(tmp_path, action):
+    bench = Bench(tmp_path, Scenario(THREE, action, []))
+    bench.cuts(bench.start, action)
+    assert bench.disk.sync_calls
+    for number in bench.disk.sync_calls[:10]:
+        root, worst = bench.fresh(bench.start), set()
+        with Disk(root, lambda disk, worst=worst: worst.add(next(disk.cuts(bench.rng, 0))), number, "I/O error"):
+            action(root)
+        assert all(max(bench.view(tree), default=0) >= 3 for tree in worst)

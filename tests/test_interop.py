@@ -399,3 +399,22 @@ def test_optax_state_from_orbax(path):
     assert_same(midrun.load(path, {"opt": jax.tree.map(lambda leaf: leaf + 1, state)})["opt"], state)
     with pytest.raises(midrun.CheckpointError, match="run of Orbax's"):
         midrun.Checkpointer(path).resume({"opt": state})
+
+
+def test_a_failure_among_the_shards_never_mixes_two_models(tmp_path, monkeypatch):
+    monkeypatch.setattr("midrun._interop.export.SHARD_BYTES", 100)
+    for n in (1, 2):
+        midrun.save(tmp_path / str(n), {name: np.full(100, n) for name in "abc"})
+    midrun.convert(tmp_path / "1", tmp_path / "out", to="huggingface")
+    real, moved = os.replace, []
+
+    def once(*args):
+        if moved:
+            raise OSError(5, "I/O error")
+        moved.append(real(*args))
+
+    monkeypatch.setattr(os, "replace", once)
+    with pytest.raises(midrun.CheckpointError, match="being replaced"):
+        midrun.convert(tmp_path / "2", tmp_path / "out", to="huggingface", overwrite=True)
+    with pytest.raises(midrun.CorruptCheckpoint, match="index"):
+        midrun.load(tmp_path / "out")

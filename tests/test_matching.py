@@ -29,6 +29,7 @@ def test_one_error_lists_every_mismatch_and_nothing_changes(path):
         "  m/half            saved float64[2], target float16[2]",
         "  m/norm.weight     not in the target",
         "  n                 saved 1, target 'zero'",
+        "If they only have other names, pass rename=.",
         "Build the target as it was built when it was saved.",
         "Pass allow_missing= to keep a leaf of the target as it is.",
         "Pass cast=True to convert dtypes.",

@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 import random
+import shutil
 import zipfile
 
 import fuzz
@@ -89,8 +90,10 @@ def test_a_pipe_in_a_files_place(path):
         pickle.EMPTY_DICT + pickle.NONE + pickle.TUPLE1 * 500_000 + pickle.NONE + pickle.SETITEM,
         pickle.EMPTY_DICT + pickle.NONE + (pickle.DUP + pickle.TUPLE2) * 60 + pickle.NONE + pickle.SETITEM,
         pickle.EMPTY_LIST + (pickle.MEMOIZE + pickle.POP + pickle.MARK + b"h\0h\0" + pickle.LIST + b"q\0") * 60,
+        pickle.dumps([b"x" * 100_000] * 5000)[2:],
+        b"ctorch\ndevice\n]" + (b"q\0" + pickle.POP + b"(h\0h\0l") * 60 + pickle.TUPLE1 + pickle.REDUCE,
     ],
-    ids=["a bytearray", "bytes", "a deep tuple", "a doubling tuple", "a doubling list"],
+    ids=["a bytearray", "bytes", "a deep tuple", "a doubling tuple", "a doubling list", "repeats", "an argument"],
 )
 def test_pickle_bombs(program):
     assert fuzz.attempt("pickle", program) == 4
@@ -111,3 +114,25 @@ def test_arrays_that_unfold(tmp_path):
         midrun.load(tmp_path / "a.npz")
     np.savez_compressed(tmp_path / "b.npz", w=np.zeros(5 << 20))
     assert midrun.load(tmp_path / "b.npz")["w"].nbytes == 40 << 20
+
+
+def test_what_could_not_be_read_is_not_saved(path):
+    with pytest.raises(midrun.UnsupportedState, match="NumPy cannot hold"):
+        midrun.save(path, torch.zeros([1] * 65))
+
+
+@pytest.mark.parametrize("field", [{"metrics": [1]}, {"metrics": {"dict": [["a", "b"]]}}, {"time": 1e300}])
+def test_a_head_of_the_wrong_types(path, field):
+    midrun.save(path, 1)
+    write_manifest(path, read_manifest(path) | field)
+    with pytest.raises(midrun.CorruptCheckpoint):
+        midrun.open(path)
+
+
+def test_an_orbax_run_of_zeros_with_a_backup_in_it(path):
+    import orbax.checkpoint as ocp
+
+    with ocp.CheckpointManager(path) as manager:
+        manager.save(900, args=ocp.args.StandardSave({"w": np.zeros(5 << 20)}))
+    shutil.copytree(path / "900", path / "backup_20240101")
+    assert midrun.open(path).step == 900 and midrun.load(path)["w"].nbytes == 40 << 20

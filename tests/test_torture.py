@@ -22,16 +22,15 @@ SEED = random.randrange(1 << 32) if TORTURE else 0
 
 # Forks a trainer for each line of input. That says what it is about to save, and what has been acknowledged.
 TRAINERS = """
-import os, random, sys, traceback, warnings, numpy as np, midrun
+import os, random, sys, time, warnings, numpy as np, midrun
 if "://" in sys.argv[1]: import botocore.session, obstore
 warnings.simplefilter("ignore")
 def say(*words): os.write(1, f"{' '.join(map(str, words))}\\n".encode())
 def state(n): return {"frozen": np.arange(70_000.0), "w": np.full(70_000, n), "n": n}
 def train(rng):
     ckpt = midrun.Checkpointer(sys.argv[1], keep=2, share_unchanged=rng.random() < 0.5)
-    ckpt.steps()
-    say("ready", os.getpid())
-    _, step = ckpt.resume(state(0))
+    resumed, step = ckpt.resume(state(0))
+    say(os.getpid(), step, resumed["n"])
     while True:
         if rng.random() < 0.2 and (steps := ckpt.steps()):
             _, step = ckpt.resume(state(0), step=steps[0])
@@ -43,7 +42,8 @@ def train(rng):
 for line in sys.stdin:
     if not (child := os.fork()):
         try: train(random.Random(line))
-        except BaseException: traceback.print_exc()
+        except BaseException as error: say("failed", repr(error))
+        time.sleep(60)  # until it is killed
         os._exit(1)
     say("ended", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 """
@@ -55,31 +55,37 @@ def newest_two(steps):
 
 def test_kills_at_random_moments(place):
     rng, steps, seen, in_bucket = random.Random(SEED), {}, Counter(), "://" in place
+    unsure = []  # the steps, should a save that was under way have got as far as its commit
     with subprocess.Popen(
         command(TRAINERS, place), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as trainers:
         for _ in range(1000 if TORTURE else 12):
             print(rng.random(), file=trainers.stdin, flush=True)
-            word, pid = trainers.stdout.readline().split()
-            assert word == "ready"
-            time.sleep(rng.uniform(0, 0.4 if in_bucket else 0.08))
-            os.kill(int(pid), signal.SIGKILL)
-            committed = None  # the steps, should the save that was under way have got that far
+            pid, step, n = map(int, trainers.stdout.readline().split())
+            time.sleep(rng.uniform(0, 0.3 if in_bucket else 0.05))
+            os.kill(pid, signal.SIGKILL)
+            # A server may carry out a request of the dead later still.
+            steps = next((each for each in unsure if each.get(step) == n), steps)
+            assert (step, n) == max(steps.items(), default=(0, 0))
             while (line := trainers.stdout.readline().split())[0] != "ended":
+                if line[0] == "failed":
+                    assert in_bucket and "Another" in " ".join(line), line
+                    seen["refused after a late request"] += 1
+                    continue
                 step, n = map(int, line[1:])
-                committed = {old: value for old, value in steps.items() if old < step} | {step: n}
+                unsure.append({old: value for old, value in steps.items() if old < step} | {step: n})
                 if line[0] == "saved":
-                    steps, committed = newest_two(committed), None
+                    steps, unsure = newest_two(unsure[-1]), []
                     seen["acknowledged"] += 1
             assert int(line[1]) == -signal.SIGKILL
-            time.sleep(0.1 * in_bucket)  # the server finishes a request that it has been sent
+            time.sleep(0.05 * in_bucket)
             found = {step: midrun.load(place, step=step) for step in midrun.Checkpointer(place).steps()}
             for each in found.values():
                 assert_same(each, {"frozen": np.arange(70_000.0), "w": np.full(70_000, each["n"]), "n": each["n"]})
             found = {step: each["n"] for step, each in found.items()}
-            seen["idle" if committed is None else "before the commit" if found == steps else "after it"] += 1
-            assert found == steps or (committed and newest_two(committed).items() <= found.items() <= committed.items())
-            steps = found
+            seen["idle" if not unsure else "before the commit" if found == steps else "after it"] += 1
+            assert found == steps or any(newest_two(each).items() <= found.items() <= each.items() for each in unsure)
+            steps, unsure = found, unsure[-2:] * (in_bucket and found == steps)
     print(f"seed {SEED}: {dict(seen)}")
     assert seen["before the commit"] + seen["after it"]
 

@@ -129,7 +129,9 @@ def _write(reader: Reader, data: export.Bytes, target: Folder, to: str, overwrit
     if to == "midrun":
         _write_midrun(reader, data, target, overwrite)
         return
-    with explained(f"convert {reader.folder} to {target}", "Whatever was there before is intact."):
+    with explained(
+        f"convert {reader.folder} to {target}", "What was there is intact, unless its shards were being replaced."
+    ):
         if target.is_file() if to == "huggingface" else target.list():
             raise CheckpointExists(f"{target} is a {'file' if target.is_file() else 'folder'}. Choose another path.")
         folder, name = (target, "") if to == "huggingface" else split(target)
@@ -199,16 +201,22 @@ def _staged(folder: Folder, old: list[str]) -> Iterator[Path]:
             yield Path(staging)
             # An index last, since it stands for the others.
             new = sorted(Path(staging).iterdir(), key=lambda file: file.suffix == ".json")
-            for file in new:
-                with file.open("r+b") as handle:
-                    if local:
-                        files.sync(handle.fileno())
-                    else:
-                        folder.write_all(
-                            [Upload(file.name, file.stat().st_size, partial(_chunks, handle), steady=False)]
-                        )
             for file in new if local else ():
-                os.replace(file, os.path.join(folder.path, file.name))
+                with file.open("r+b") as handle:
+                    files.sync(handle.fileno())
+            if len({file.name for file in new if file.suffix != ".json"}.intersection(old)) > 1:
+                # Or a failure from here on would leave an index over the shards of two models.
+                folder.delete(*(name for name in old if name.endswith(".index.json")))
+                folder.sync()
+            for file in new:
+                if file.suffix == ".json":
+                    folder.sync()
+                if local:
+                    os.replace(file, os.path.join(folder.path, file.name))
+                    continue
+                with file.open("r+b") as handle:
+                    folder.write_all([Upload(file.name, file.stat().st_size, partial(_chunks, handle), steady=False)])
+            folder.sync()
     except BaseException:
         if made:
             folder.remove()

@@ -91,6 +91,7 @@ def prune(folder: Folder, entries: list[dict[str, Any]], newest: Folder | None, 
             if newest is None:
                 raise CorruptCheckpoint(f"{folder} has no good step.")
             read.verify(Reader(newest), advance)
+            newest.sync()  # its writer may have died just before that
         except CheckpointError as error:
             error.add_note("Nothing was deleted, since an older step may be all that is left.")
             raise

@@ -259,7 +259,7 @@ def parts(reader: Reader, name: str, array: int) -> Iterator[NDArray[Any]]:
     everything = boxes.whole(reader.info(array).shape)
     count = math.prod(boxes.extent(everything))
     if reader.is_coarse(array):
-        reader.check_claims([(array, boxes.extent(everything))])
+        reader.check_claims([(array, None)])
     whole = reader.indirect[array].get(everything) if count and reader.is_coarse(array) else None
     for start in range(0, count, _PART):
         for box in boxes.cover(everything, start, min(count, start + _PART)):
@@ -300,8 +300,8 @@ def read_into(reader: Reader, name: str, array: int, window: Window) -> None:
 
 def read_array(reader: Reader, name: str, array: int, box: Box | None = None) -> NDArray[Any]:
     info = reader.info(array)
-    reader.check_claims([(array, shape := info.shape if box is None else boxes.extent(box))])
-    out = np.empty(shape, dtypes.to_numpy(info.dtype))
+    reader.check_claims([(array, box)])
+    out = np.empty(info.shape if box is None else boxes.extent(box), dtypes.to_numpy(info.dtype))
     read_into(reader, name, array, HostWindow(out, box))
     return out
 

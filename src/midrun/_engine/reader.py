@@ -1,5 +1,6 @@
 """A committed checkpoint: its tree, and where each piece lies. Indexes are opened as they are needed."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from midrun import _threads
 from midrun._engine import commit
 from midrun._errors import CheckpointError, Damaged, Vanished
 from midrun._format import boxes, dtypes, limits, manifest, names, values
-from midrun._format.boxes import Box, Cuts, Shape
+from midrun._format.boxes import Box, Cuts
 from midrun._format.manifest import MANIFEST, ArrayInfo, Index, Layout, Manifest, Pack
 from midrun._format.tree import Branch, PerProcess, Saved
 from midrun._storage import Folder
@@ -111,13 +112,13 @@ class Reader:
         pack, row = self.piece(array, cell, layout.writers[cell])
         return pack.checksums[row]
 
-    def check_claims(self, claims: list[tuple[int, Shape]]) -> None:
+    def check_claims(self, wanted: list[tuple[int, Box | None]]) -> None:
         """Call before allocating these parts of arrays on the checkpoint's word alone."""
-        sizes = [(array, math.prod(shape) * dtypes.itemsize(self.info(array).dtype)) for array, shape in claims]
-        sizes = [each for each in sizes if self.format != "midrun" or each[0] not in self.indirect]
+        wanted = [each for each in wanted if self.format != "midrun" or each[0] not in self.indirect]
+        sizes = [(array, self._size(array, box)) for array, box in wanted]
         if (total := sum(size for _, size in sizes)) <= limits.ALLOWANCE:
             return
-        stored = self._stored([array for array, _ in sizes])
+        stored = self._stored([(array, box or boxes.whole(self.info(array).shape)) for array, box in wanted])
         if self.format == "midrun" and sum(dict(sizes).values()) > stored:
             raise self.damaged(f"its arrays need more than the {stored:,} bytes of its packs")
         if total > limits.EXPANSION * stored:
@@ -125,11 +126,20 @@ class Reader:
                 f"{self.folder} has {stored:,} bytes, and would load as {total:,}. If you trust it, give load a target."
             )
 
-    def _stored(self, arrays: list[int]) -> int:
+    def _size(self, array: int, box: Box | None) -> int:
+        info = self.info(array)
+        return math.prod(info.shape if box is None else boxes.extent(box)) * dtypes.itemsize(info.dtype)
+
+    def _stored(self, claims: list[tuple[int, Box]]) -> float:
         """The bytes of the files that hold them."""
-        self.prefetch(writers := {writer for array in arrays for writer in self.layout(array).writers})
-        wanted = set(arrays)
-        packs = {p.file: p for writer in writers for p in self.index(writer).packs if not wanted.isdisjoint(p.arrays)}
+        cells = [
+            (array, cell, self.layout(array).writers[cell])
+            for array, box in claims
+            if all(box)
+            for cell, _ in boxes.cells(self.info(array).shape, self.cuts(array), box)
+        ]
+        self.prefetch({writer for _, _, writer in cells})
+        packs = {pack.file: pack for pack, _ in itertools.starmap(self.piece, cells)}
         new = [pack for file, pack in packs.items() if file not in self._sizes]
         _threads.each(lambda pack: self.check_file(pack, "arrays"), new, self.folder.requests)
         return sum(self._sizes[file] for file in packs)

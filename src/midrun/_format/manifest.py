@@ -8,8 +8,8 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from midrun._errors import CheckpointError
-from midrun._format import boxes, checksums, dtypes, limits
+from midrun._errors import CheckpointError, UnsupportedState
+from midrun._format import boxes, checksums, dtypes, limits, values
 from midrun._format.tree import Saved
 
 VERSION = 1
@@ -20,6 +20,7 @@ DATA_FILE = re.compile(r"([0-9a-f]{8})-\d{5,}(?:\.index\.json|-\d{3,}\.safetenso
 
 Size = Annotated[int, Meta(ge=0)]
 T = TypeVar("T")
+S = TypeVar("S", bound="Summary")
 
 
 def index_file(token: str, process: int) -> str:
@@ -51,7 +52,7 @@ class Envelope(Struct, kw_only=True):
 
 class Summary(Envelope, kw_only=True):
     token: Annotated[str, Meta(pattern=r"^[0-9a-f]{8}\Z")]
-    time: float
+    time: Annotated[float, Meta(ge=0, le=1e11)]
     step: Size | None
     metadata: Any
     metrics: Any
@@ -89,6 +90,7 @@ _BODY = len(_OPENING) + checksums.DIGITS
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
+    _check_savable(manifest.arrays)
     body = b'",' + msgspec.json.encode(manifest)[1:] + b"\n"
     data = _OPENING + checksums.digest(body).encode() + body
     limits.check_json(data, "Nothing was saved: the manifest")
@@ -102,12 +104,12 @@ def looks_like_manifest(data: bytes) -> bool:
 def decode_summary(data: bytes, where: str) -> Summary:
     """Raises `ValueError` for damage, like the other decoders."""
     _check_envelope(data, where)
-    return _decode(data, Summary)
+    return _checked(_decode(data, Summary))
 
 
 def decode_manifest(data: bytes, where: str) -> Manifest:
     _check_envelope(data, where)
-    manifest = _decode(data, Manifest)
+    manifest = _checked(_decode(data, Manifest))
     for layout in manifest.layouts:
         if len(layout.writers) != boxes.cell_count(layout.cuts) or max(layout.writers) >= len(manifest.indexes):
             raise ValueError("a layout does not name one writer for each piece")
@@ -124,6 +126,7 @@ def decode_manifest(data: bytes, where: str) -> Manifest:
 
 
 def encode_index(index: Index) -> bytes:
+    _check_savable(index.arrays)
     limits.check_json(data := msgspec.json.encode(index), "Nothing was saved: the index")
     return data
 
@@ -149,7 +152,7 @@ def decode_index(data: bytes, checksum: str) -> Index:
 def check_shape(dtype: str, shape: tuple[int, ...]) -> None:
     """NumPy refuses these even for an empty array."""
     if len(shape) > limits.AXES or math.prod(filter(None, shape)) * dtypes.itemsize(dtype) >= 1 << 62:
-        raise ValueError("an array has an impossible shape")
+        raise ValueError(f"an array has the shape {list(shape[:100])}, which NumPy cannot hold")
     if min(shape, default=0) < 0:
         raise ValueError("an array has a negative size")
 
@@ -162,6 +165,22 @@ def _check_arrays(arrays: list[ArrayInfo]) -> None:
                 f"The checkpoint has arrays of dtype {name}, which is newer than this midrun. Upgrade."
             )
         check_shape(name, shape)
+
+
+def _check_savable(arrays: list[ArrayInfo]) -> None:
+    try:
+        _check_arrays(arrays)
+    except ValueError as error:
+        raise UnsupportedState(f"Nothing was saved: {error}. Reshape it, or leave it out.") from None
+
+
+def _checked(head: S) -> S:
+    metadata, metrics = (values.decode(each) or {} for each in (head.metadata, head.metrics))
+    if type(metadata) is not dict or type(metrics) is not dict:
+        raise ValueError("its metadata or metrics are no dict")
+    if not all(type(name) is str and type(value) in (int, float) for name, value in metrics.items()):
+        raise ValueError("its metrics are not numbers")
+    return head
 
 
 def _check_envelope(data: bytes, where: str) -> None:

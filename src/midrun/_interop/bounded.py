@@ -1,6 +1,7 @@
 """An unpickler whose time and memory follow the size of its input.
 
-It is the one in Python, since the one in C allocates whatever a length or a memo index says.
+It is the one in Python, since the one in C allocates whatever a length or a memo index says. A few bytes can also name
+a large object again, or double one. So whatever is hashed, passed to a function or returned is first counted, unfolded.
 """
 
 import pickle
@@ -10,8 +11,18 @@ from typing import IO, Any
 
 from midrun._interop.files import Malformed
 
-_DEPTH = 64  # hashing a tuple recurses in C, with no guard
-_COPIES = (list, dict, set, frozenset, deque, tuple, bytes, bytearray, str)
+_DEPTH = 200  # hashing a tuple recurses in C, with no guard
+_ALLOWANCE = 300_000
+_ATOMS = frozenset([type(None), bool, float, complex])
+_CONTAINERS = (list, tuple, set, frozenset, deque)
+# The part of the stack that each of these uses.
+_USES = {
+    **dict.fromkeys(["REDUCE", "NEWOBJ", "BINPERSID", "BUILD", "STOP"], slice(-1, None)),
+    **dict.fromkeys(["ADDITEMS", "FROZENSET", "INST", "OBJ"], slice(None)),
+    **dict.fromkeys(["SETITEMS", "DICT"], slice(None, None, 2)),
+    "SETITEM": slice(-2, -1),
+    "NEWOBJ_EX": slice(-2, None),
+}
 
 
 class _Input:
@@ -26,54 +37,48 @@ class _Input:
         return data
 
 
-def _weighing(load: Callable[[Any], None]) -> Callable[[Any], None]:
-    def weighed(self: "Bounded") -> None:
-        load(self)
-        self.weigh(self.stack[-1])
-
-    return weighed
-
-
 class Bounded(pickle._Unpickler):
     stack: list[Any]
     read: Callable[[int], bytes]
-    dispatch = dict(pickle._Unpickler.dispatch)  # noqa: RUF012
 
     def __init__(self, stream: IO[bytes]) -> None:
         super().__init__(source := _Input(stream), encoding="utf-8")
-        self._most, self._made = 100_000 + 8 * source.end, 0
-        self._tuples: dict[int, tuple[Any, int, int]] = {}  # each with its depth, and its size were it unfolded
+        self._left = _ALLOWANCE + 8 * source.end
 
-    def weigh(self, made: Any) -> None:
-        """A few bytes can copy a long list, or double a tuple."""
-        self._made += len(made) if isinstance(made, _COPIES) else 0
-        if type(made) in (tuple, frozenset):
-            inner = [self._tuples[id(each)] for each in made if id(each) in self._tuples]
-            depth, size = 1 + max((each[1] for each in inner), default=0), len(made) + sum(each[2] for each in inner)
-            self._tuples[id(made)] = made, depth, size
-            self._made += size
-            if depth > _DEPTH:
-                raise Malformed(f"its pickle has more than {_DEPTH} levels")
-        if self._made > self._most:
-            raise Malformed("its pickle has more values than bytes")
+    def count(self, level: list[Any]) -> None:
+        for _ in range(_DEPTH):
+            below: list[Any] = []
+            for each in level:
+                if type(each) in _ATOMS or callable(each):
+                    continue
+                known = len(below)
+                if type(each) is int:
+                    self._left -= each.bit_length() // 64
+                elif isinstance(each, str | bytes | bytearray):
+                    self._left -= len(each) // 8
+                elif isinstance(each, dict):
+                    below += (*each, *each.values())
+                else:
+                    below += each if isinstance(each, _CONTAINERS) else getattr(each, "__dict__", {}).values()
+                self._left -= len(below) - known
+                if self._left < 0:
+                    raise Malformed("its pickle unfolds to far more values than it has bytes")
+            if not (level := below):
+                return
+        raise Malformed(f"its pickle has more than {_DEPTH} levels")
 
     def _load_bytearray(self) -> None:
         self.stack.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
 
-    dispatch[pickle.BYTEARRAY8[0]] = _load_bytearray  # type: ignore[assignment]
+
+def _counting(load: Callable[[Any], None], used: slice) -> Callable[[Any], None]:
+    def counted(self: Bounded) -> None:
+        self.count(self.stack[used])
+        load(self)
+
+    return counted
 
 
-for _name in (
-    "TUPLE",
-    "TUPLE1",
-    "TUPLE2",
-    "TUPLE3",
-    "FROZENSET",
-    "REDUCE",
-    "NEWOBJ",
-    "NEWOBJ_EX",
-    "INST",
-    "OBJ",
-    "BUILD",
-):
-    Bounded.dispatch[getattr(pickle, _name)[0]] = _weighing(Bounded.dispatch[getattr(pickle, _name)[0]])
+Bounded.dispatch = Bounded.dispatch | {pickle.BYTEARRAY8[0]: Bounded._load_bytearray}  # type: ignore[assignment]
+for _name, _used in _USES.items():
+    Bounded.dispatch[getattr(pickle, _name)[0]] = _counting(Bounded.dispatch[getattr(pickle, _name)[0]], _used)

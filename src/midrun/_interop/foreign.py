@@ -1,9 +1,10 @@
 """A `Reader` for a tree of plain values and `Indirect` arrays."""
 
+import math
 import zipfile
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -20,8 +21,7 @@ from midrun._format.tree import Branch, Kind, Saved, Value
 from midrun._interop.files import File, Malformed
 from midrun._storage import Folder, split
 
-# A pickle can name one list many times over, and so stand for a tree that is exponentially larger.
-_NODES, _FEW_NODES = 5_000_000, 10_000
+_NODES = 5_000_000
 _DEPTH = 64
 
 
@@ -59,7 +59,7 @@ class Foreign(Reader):
     def __init__(self, folder: Folder, contents: Contents) -> None:
         self.format, self.archives = contents.format, contents.archives
         self._numbers: dict[int, int] = {}
-        self._nodes, self._encoded = 0, dict[int, tuple[Any, Value]]()
+        self._nodes = 0
         head = {"token": "0" * 8, "time": 0.0, "step": contents.step, "metadata": values.encode(contents.metadata)}
         empty: Any = {"metrics": None, "block": 1, "tree": Value(None), "own": None, "arrays": [], "layouts": []}
         self._begin(folder, Manifest(**head, **empty, indexes=[""]), 0, 1, None)
@@ -69,8 +69,6 @@ class Foreign(Reader):
         self._nodes += 1
         if self._nodes > _NODES or depth > _DEPTH:
             raise Malformed(f"it has more than {_NODES:,} values, or more than {_DEPTH} levels")
-        if self._nodes > _FEW_NODES and self._nodes > 4 * self._bytes:
-            raise Malformed("it has more values than bytes")
         obj = obj.resolved() if hasattr(type(obj), "resolved") else obj
         if isinstance(obj, Indirect):
             if id(obj) not in self._numbers:
@@ -91,16 +89,25 @@ class Foreign(Reader):
                 return Branch(kind, dict(zip(map(str, range(len(parts))), parts, strict=True)))
             listed = [part.value for part in parts]  # type: ignore[union-attr]
             return Value(listed if kind == "list" else {"tuple": listed})
-        if id(obj) not in self._encoded:
-            self._encoded[id(obj)] = obj, Value(values.encode(obj))
-        return self._encoded[id(obj)][1]
+        return Value(values.encode(obj))
 
-    def _stored(self, arrays: list[int]) -> int:
-        return self._bytes
+    def _stored(self, claims: list[tuple[int, Box]]) -> float:
+        # Its zstd has no useful bound: fresh optimizer state shrinks 15,000 times.
+        return math.inf if self.format == "Orbax" else self._bytes
 
     @cached_property
     def _bytes(self) -> int:
-        return _bytes_within(self.folder, 8) if self.folder.list() else _bytes_of(self.folder)
+        folder, files = self.folder, self.folder.list()
+        if not files:
+            folder, name = split(folder)
+            files = folder.list() if name.endswith(".json") else [name]  # an index stands for its shards
+
+        def size(name: str) -> int:
+            with suppress(OSError):
+                return folder.size(name)
+            return 0
+
+        return sum(_threads.each(size, files, folder.requests))
 
     def _guarded(self, get: Callable[[Box], Any]) -> Callable[[Box], Any]:
         def guarded(box: Box) -> Any:
@@ -108,23 +115,6 @@ class Foreign(Reader):
                 return get(box)
 
         return guarded
-
-
-def _bytes_of(path: Folder) -> int:
-    """An index of shards stands for the files beside it."""
-    parent, name = split(path)
-    return _bytes_within(parent, 1) if name.endswith(".json") else parent.size(name)
-
-
-def _bytes_within(folder: Folder, levels: int) -> int:
-    def size(name: str) -> int:
-        try:
-            return folder.size(name)
-        except FileNotFoundError:
-            child = folder.child(name)
-            return 0 if levels == 1 or child.is_link() else _bytes_within(child, levels - 1)
-
-    return sum(_threads.each(size, folder.list(), folder.requests))
 
 
 def indirect(

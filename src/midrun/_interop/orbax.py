@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from typing import Any
 
 from midrun._errors import CheckpointError, CheckpointNotFound
@@ -22,9 +23,11 @@ def is_orbax(names: list[str]) -> bool:
 
 def steps(folder: Folder, names: list[str]) -> dict[int, Folder]:
     """Those of a `CheckpointManager`, ascending."""
-    numbered = {
-        int(last): name for name in names if (last := name.rpartition("_")[2]).isdecimal() and "tmp" not in name
-    }
+    found = [(*name.rpartition("_")[::2], name) for name in sorted(names) if "tmp" not in name]
+    prefixes = Counter(prefix for prefix, last, _ in found if last.isdecimal())
+    # A run has one prefix. Others are copies, such as backup_20240101.
+    chosen = max(prefixes, key=lambda prefix: (not prefix, prefixes[prefix]), default="")
+    numbered = {int(last): name for prefix, last, name in found if prefix == chosen and last.isdecimal()}
     children = ((step, folder.child(numbered[step])) for step in sorted(numbered))
     return {step: child for step, child in children if is_orbax(child.list())}
 

@@ -32,6 +32,8 @@ def read_archive(file: File, archive: zipfile.ZipFile) -> Contents:
             raise Malformed("it was compressed after torch had written it")
         return member
 
+    if entries["data.pkl"].file_size > 8 * file.size:
+        raise Malformed("it was compressed after torch had written it")
     state, _ = pickles.load(io.BytesIO(archive.read(entries["data.pkl"])), file.name, find)
     return Contents("torch.save", state, archives=[file])
 

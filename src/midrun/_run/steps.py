@@ -85,7 +85,7 @@ class Run:
         self.folder.sync()
 
     def finish_rollbacks(self) -> None:
-        for name, abandons in self._rollbacks(self.folder.list()):
+        for name, abandons in self._rollbacks(self.folder.list(), durably=True):
             for step in abandons:
                 self._copy_aside(step)
                 commit.remove(self.at(step))
@@ -114,7 +114,7 @@ class Run:
         status = "committed" if self.at(step).has(MANIFEST) else commit.status(self.at(step).list())
         return "headless" if status == "none" and self.at(step).is_link() else status
 
-    def _rollbacks(self, names: list[str]) -> list[tuple[str, list[int]]]:
+    def _rollbacks(self, names: list[str], *, durably: bool = False) -> list[tuple[str, list[int]]]:
         """Each note, with the steps that it hides: none, if its save did not commit."""
         notes = []
         for match in filter(None, map(_NOTE.fullmatch, names)):
@@ -123,6 +123,8 @@ class Run:
                 note = msgspec.json.decode(self.folder.read(match[0]), type=_Rollback)
                 if (head := commit.summary(self.at(note.step))) and head.token == match[1]:
                     abandons = note.abandons
+                    if durably:  # its writer may have failed just before that
+                        self.at(note.step).sync()
             notes.append((match[0], abandons))
         return notes
 

@@ -85,7 +85,7 @@ class Fills:
         """Allocate, plan the read, and find what damage can be found before the target changes."""
         rehearsal, later, self._device = read.ReadPlan(self._reader), read.ReadPlan(self._reader), device
         blank = (fill for fill in self._fills if fill.target.obj is None)
-        self._reader.check_claims([(fill.source, fill.info.shape) for fill in blank if isinstance(fill.source, int)])
+        self._reader.check_claims([(fill.source, None) for fill in blank if isinstance(fill.source, int)])
         for fill in self._fills:
             if fill.first is None and fill.target.swaps and isinstance(fill.source, int):
                 self._swaps.append(fill)

@@ -67,6 +67,8 @@ class Report:
             for closest in difflib.get_close_matches(name, candidates, 1):
                 rows[number] = (name, f"{_MISSING}; closest saved name: {closest}")
         self._advice |= {advice: None for at, advice in self._hints if any(name.startswith(at) for name, _ in rows)}
+        if missing and self._unused:
+            self._advice = {"If they only have other names, pass rename=.": None} | self._advice
         total = max(len(rows), sum(1 for _ in leaves) + len(self._unused))
         raise StateMismatch(
             f"{self.where} does not fit the given state ({len(rows)} of {total} leaves); nothing was changed.\n"

@@ -110,7 +110,7 @@ class _OptimizerNode(Group):
         saved_groups = _find(saved, "param_groups")
         listing = _find(saved, "param_groups/0/params")
         if type(saved_groups) is Value or (type(listing) is Value and type(listing.value) is list):
-            advice = "Load it into that optimizer's state_dict(); in future, put the optimizer itself in the state."
+            advice = "Load that with torch and opt.load_state_dict; in future, put the optimizer itself in the state."
             matcher.report.add(name, "saved from optimizer.state_dict(), whose slots have no names", advice)
             return lambda: None
         if type(saved_groups) is not Branch or len(saved_groups.items) != len(self.obj.param_groups):
