@@ -65,7 +65,7 @@ def test_kills_at_random_moments(place):
             time.sleep(rng.uniform(0, 0.3 if in_bucket else 0.05))
             os.kill(pid, signal.SIGKILL)
             # A server may carry out a request of the dead later still.
-            steps = next((each for each in unsure if each.get(step) == n), steps)
+            steps = next((each for each in unsure if max(each.items()) == (step, n)), steps)
             assert (step, n) == max(steps.items(), default=(0, 0))
             while (line := trainers.stdout.readline().split())[0] != "ended":
                 if line[0] == "failed":
