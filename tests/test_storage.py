@@ -85,7 +85,7 @@ def test_everything_is_synced_before_the_commit_and_the_commit_after(tmp_path, m
     midrun.save(folder, STATE)
     [pack], [index] = packs(folder), folder.glob("*.index.json")
     draft = folder / f"{pack.name[:8]}.pending"
-    expected = [tmp_path, folder.parent, folder, pack, index, folder, draft, "commit", folder]
+    expected = [tmp_path.parent, tmp_path, folder.parent, folder, pack, index, folder, draft, "commit", folder]
     assert events == list(map(str, expected))
 
 

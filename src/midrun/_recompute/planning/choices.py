@@ -18,7 +18,7 @@ from midrun._recompute.planning.trace import Call, Op, Value
 Choice = frozenset[str] | None
 
 _RUNGS = 24
-_TRIFLES = 24 << 10  # the table of `from_bits`, scalars and digests
+_TRIFLES = 40 << 10  # the table of `from_bits`, scalars and digests
 
 
 class Cost(NamedTuple):

@@ -168,10 +168,6 @@ def to_bits(mask: torch.Tensor) -> torch.Tensor:
 
 
 def from_bits(bits: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return _bytes_spelled_out(dtype, bits.device).index_select(0, bits.int())
-
-
-@functools.cache
-def _bytes_spelled_out(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    with unseen():
-        return (torch.arange(256, device=device)[:, None] >> torch.arange(8, device=device) & 1).to(dtype)
+    # Not cached: it would then be memory that no plan had counted.
+    rows = torch.arange(256, device=bits.device)[:, None] >> torch.arange(8, device=bits.device) & 1
+    return rows.to(dtype).index_select(0, bits.int())
