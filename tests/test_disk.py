@@ -183,3 +183,22 @@ def test_no_step_goes_on_the_word_of_a_commit_that_failed_to_sync(tmp_path, acti
         with Disk(root, lambda disk, worst=worst: worst.add(next(disk.cuts(bench.rng, 0))), number, "I/O error"):
             action(root)
         assert all(max(bench.view(tree), default=0) >= 3 for tree in worst)
+
+
+@pytest.mark.parametrize(("start", "step"), [(3, 4), (1, 4), (1, 2)])
+def test_the_same_checkpointer_can_try_a_failed_step_again(tmp_path, start, step):
+    def twice(root):
+        with midrun.Checkpointer(root / "runs/a") as ckpt:
+            ckpt.resume(state(0), step=start)
+            for n in (7, 8):
+                with suppress(*[midrun.CheckpointError] * (n == 7)):
+                    ckpt.save(step, state(n), force=True)
+                    ckpt.wait()
+
+    bench = Bench(tmp_path, Scenario(THREE, None, []))
+    bench.cuts(bench.start, save(step, 7, start))
+    assert bench.disk.sync_calls
+    for number in bench.disk.sync_calls:
+        with Disk(root := bench.fresh(bench.start), fail_at=number, fault="I/O error") as disk:
+            twice(root)
+        assert bench.view(next(disk.cuts(bench.rng, 0))) == {n: n for n in range(1, start + 1)} | {step: 8}

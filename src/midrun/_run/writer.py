@@ -33,6 +33,7 @@ class Writer:
         self._current: int | None = None  # the step last saved or resumed
         self._seen: list[int] | None = None  # the steps that `resume` found
         self._abandoned: list[int] = []  # those that the next commit hides
+        self._tries: dict[int, list[str]] = {}  # by step, the tokens of the saves since the last that succeeded
         self._spared: set[int] = set()  # steps that may be another run's
         self._metrics: dict[int, dict[str, float]] = {}
 
@@ -63,7 +64,9 @@ class Writer:
 
     def write(self, meeting: Meeting, step: int, snapshot: Snapshot, metrics: dict[str, float]) -> None:
         run = self._run
-        draft = commit.Draft(run.at(step), replace=step == self._current or step in self._abandoned)
+        replace = step == self._current or step in self._abandoned or self._is_failed_try(step)
+        draft = commit.Draft(run.at(step), replace=replace)
+        self._tries.setdefault(step, []).append(draft.token)
 
         def before() -> None:
             self._check_held()
@@ -86,8 +89,14 @@ class Writer:
         for gone in [step, *self._abandoned]:
             self._metrics.pop(gone, None)
         self._current, self._abandoned = step, []
+        self._tries.clear()
         meeting.action, meeting.outcome = f"clear away old steps of {run.folder}", f"Step {step} is saved."
         meeting.lead(self._clear)
+
+    def _is_failed_try(self, step: int) -> bool:
+        """Whether the step is there from a save of ours, whose manifest went in just before its error."""
+        head = commit.summary(self._run.at(step)) if step in self._tries else None
+        return head is not None and head.token in self._tries[step]
 
     def _claim(self) -> int | None:
         """Become the run's one writer, and return the step to count on from."""
