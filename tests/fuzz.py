@@ -163,6 +163,7 @@ TARGETS = {part: functools.partial(ours, part) for part in ("manifest", "index",
         ("npz", "arrays.npz", in_first_member),
         ("dcp", "dcp/.metadata", spliced),
         ("orbax", "orbax/_METADATA", in_json),
+        ("zarr", "orbax/w/.zarray", in_json),
     ]
 }
 _watching = []

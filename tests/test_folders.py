@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 
+import fuzz
 import numpy as np
 import pytest
 from support import TORTURE, contents, make_run, numbered, python, resumed
@@ -59,6 +60,36 @@ def test_copies(tmp_path, copy):
     subprocess.run(copy, shell=True, check=True, cwd=tmp_path)
     carries_on(tmp_path / "b", [1, 2, 3])
     assert copy.startswith(("mv", "ln")) or contents(tmp_path / "a") == before
+
+
+def test_a_run_of_links_goes_back_and_has_a_lock_of_its_own(tmp_path):
+    make_run(tmp_path / "a", [1, 2])
+    subprocess.run(["cp", "-rs", tmp_path / "a", tmp_path / "b"], check=True)
+    with midrun.Checkpointer(tmp_path / "a") as a, midrun.Checkpointer(tmp_path / "b") as b:
+        for ckpt, start in ((a, 2), (b, 1)):
+            ckpt.resume(numbered(0), step=start)
+            ckpt.save(3, numbered(3))
+    assert a.steps() == [1, 2, 3] and b.steps() == [1, 3]
+    assert midrun.load(next((tmp_path / "b").glob("abandoned-*")))["n"] == 2
+    assert "damaged" not in python("import midrun.__main__", "ls", tmp_path / "b").stdout
+
+
+@pytest.mark.parametrize("sample", ["format-1/step-00000002", "shards", "dcp", "orbax"])
+@pytest.mark.parametrize("blobs", ["models--a--b/blobs", "blobs/ab", "models--a--b/snapshots/1/inner/data"])
+def test_links_of_hugging_faces_cache_and_within_a_folder(tmp_path, sample, blobs):
+    folder = shutil.copytree(fuzz.SAMPLES / sample, tmp_path / "models--a--b/snapshots/1/inner")
+    (tmp_path / blobs).mkdir(parents=True)
+    for number, file in enumerate([each for each in folder.rglob("*") if each.is_file()]):
+        file.symlink_to(os.path.relpath(file.rename(tmp_path / blobs / f"blob{number}"), file.parent))
+    assert midrun.load(folder)["w"].sum() == 276
+
+
+def test_a_link_that_the_user_names_is_followed(tmp_path):
+    for folder in ("far", "here"):
+        (tmp_path / folder).mkdir()
+    np.savez(tmp_path / "far/3.npz", w=np.ones(5 << 20))
+    (tmp_path / "here/best.npz").symlink_to("../far/3.npz")
+    assert midrun.load(tmp_path / "here/best.npz")["w"].sum() == 5 << 20
 
 
 def test_stray_files(path):

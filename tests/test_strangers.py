@@ -1,6 +1,7 @@
 """Checkpoints that were made to do harm. The random ones come from fuzz.py."""
 
 import io
+import json
 import os
 import pickle
 import random
@@ -8,10 +9,11 @@ import shutil
 import zipfile
 
 import fuzz
+import h5py
 import numpy as np
 import pytest
 import torch
-from support import contents, packs, read_manifest, write_manifest
+from support import contents, make_run, numbered, packs, python, read_manifest, resumed, write_manifest
 
 import midrun
 from midrun._format import limits
@@ -71,6 +73,101 @@ def test_a_shape_is_not_taken_on_trust(path):
     write_manifest(path, manifest | {"arrays": [["float64", [1 << 14], "jax", 0]]})
     with pytest.raises(midrun.CheckpointError, match="would load as"):
         midrun.load(path)
+
+
+def linked_from(file, elsewhere):
+    file.rename(elsewhere)
+    file.symlink_to(os.path.relpath(elsewhere, file.parent))
+
+
+@pytest.mark.parametrize("sample", ["format-1/step-00000002", "shards", "dcp", "orbax"])
+def test_no_file_is_read_through_a_link_that_leads_out(tmp_path, sample):
+    for number, file in enumerate(sorted((fuzz.SAMPLES / sample).rglob("*"))):
+        folder = shutil.copytree(fuzz.SAMPLES / sample, tmp_path / f"{number}")
+        linked_from(file := folder / file.relative_to(fuzz.SAMPLES / sample), tmp_path / f"{number}-secret")
+        with pytest.raises(midrun.CheckpointError, match=f"{file.name} is a link to .*secret.* cp -rL"):
+            midrun.load(folder), midrun.load(folder, process=1)
+    assert number
+
+
+def test_a_conversion_copies_no_file_from_outside(tmp_path):
+    folder = shutil.copytree(fuzz.SAMPLES / "shards", tmp_path / "theirs")
+    (tmp_path / "secret").write_text("key")
+    (folder / "config.json").symlink_to("../secret")
+    assert midrun.load(folder)["w"].sum() == 276
+    with pytest.raises(midrun.CheckpointError, match=r"config\.json is a link"):
+        midrun.convert(folder, tmp_path / "ours", to="huggingface")
+    assert not (tmp_path / "ours").exists()
+
+
+def test_blobs_that_are_a_link_open_no_way_out(tmp_path):
+    folder = shutil.copytree(fuzz.SAMPLES / "shards", tmp_path / "models--a/snapshots/1")
+    (tmp_path / "home").mkdir()
+    (tmp_path / "models--a/blobs").symlink_to("../home")
+    linked_from(folder / "a.safetensors", tmp_path / "models--a/blobs/a")
+    with pytest.raises(midrun.CheckpointError, match="is a link"):
+        midrun.load(folder)
+
+
+def test_carrying_on_a_strangers_run_writes_nothing_outside(tmp_path):
+    make_run(run := tmp_path / "run", [1, 2, 3])
+    midrun.save(home := tmp_path / "home", {"mine": np.ones(3)})
+    (run / ".lock").unlink()
+    (run / ".lock").symlink_to(home / "new")
+    tokens = {step: read_manifest(run / f"step-{step:08d}")["token"] for step in (1, 3)}
+    (run / f"abandoned-step-00000003-{tokens[3]}").symlink_to(home)
+    (run / f"step-00000001/{tokens[1]}.trash").symlink_to(home / "manifest.json")
+    before = contents(home)
+    python("import midrun.__main__", "prune", run, "--keep", "2")
+    assert not (run / "step-00000001").exists()
+    with midrun.Checkpointer(run, keep=1) as ckpt:
+        ckpt.resume(numbered(0), step=2)
+        ckpt.save(4, numbered(4))
+    assert contents(home) == before and ckpt.steps() == [4] and resumed(run) == 4
+    assert midrun.load(run / f"abandoned-step-00000003-{tokens[3]}")["n"] == 3
+
+
+@pytest.mark.parametrize(
+    ("leaf", "claim", "finding"),
+    [
+        ("w", {"shape": [1 << 20, 1 << 20]}, "would load as"),
+        ("w", {"shape": [1 << 18, 1 << 18], "chunks": [1 << 18, 1 << 18]}, "would load as"),
+        ("w", {"chunks": [1 << 18, 1 << 18]}, "chunks of"),
+        ("list.0", {"shape": [1 << 40], "chunks": [1]}, "the number"),
+    ],
+)
+def test_orbax_arrays_that_unfold(tmp_path, leaf, claim, finding):
+    folder = shutil.copytree(fuzz.SAMPLES / "orbax", tmp_path / "orbax")
+    (folder / leaf / ".zarray").write_text(json.dumps(json.loads((folder / leaf / ".zarray").read_text()) | claim))
+    for read in (lambda: midrun.load(folder), lambda: midrun.open(folder)["w"][:1, :1]):
+        with pytest.raises(midrun.CheckpointError, match=finding):
+            read()
+
+
+@pytest.mark.parametrize(
+    ("claim", "finding"),
+    [
+        ({"shape": (1 << 40,), "chunks": (8,)}, "would load as"),
+        ({"shape": (4,), "maxshape": (None,), "chunks": (1 << 29,)}, "chunks of"),
+        ({"shape": (4,), "compression": 32015, "allow_unknown_filter": True}, "other than deflate"),
+    ],
+)
+def test_hdf5_arrays_that_unfold(tmp_path, claim, finding):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("w", data=np.arange(9.0), compression="gzip", shuffle=True, fletcher32=True)
+    assert midrun.load(tmp_path / "a.h5")["w"].sum() == 36
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("w", dtype="f4", **claim)
+    with pytest.raises(midrun.CheckpointError, match=finding):
+        midrun.load(tmp_path / "a.h5")
+
+
+def test_a_pipe_in_an_orbax_folder(tmp_path):
+    folder = shutil.copytree(fuzz.SAMPLES / "orbax", tmp_path / "orbax")
+    (folder / "w/0.0").unlink()
+    os.mkfifo(folder / "w/0.0")
+    with pytest.raises(midrun.CheckpointError, match="Not a regular file"):
+        midrun.load(folder)
 
 
 def test_a_pipe_in_a_files_place(path):

@@ -65,4 +65,4 @@ def check_free(folder: Folder, overwrite: bool) -> None:
 def _foreign_manifest(folder: Folder, names: list[str]) -> bool:
     if MANIFEST not in names or commit.settled_tokens(names):
         return False
-    return not manifest.looks_like_manifest(commit.read_json(folder, MANIFEST))
+    return not manifest.looks_like_manifest(commit.read_json(commit.home(folder), MANIFEST))

@@ -7,7 +7,7 @@ from typing import Any
 from midrun._api.paths import find
 from midrun._engine import commit, read
 from midrun._engine.reader import Reader
-from midrun._errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint, explained
+from midrun._errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint, Refusal, explained
 from midrun._format import values
 from midrun._interop import orbax
 from midrun._run.policy import Retention
@@ -52,10 +52,9 @@ def _entry(step: int | None, folder: Folder, status: str) -> dict[str, Any]:
     }
     if status == "Orbax":
         return entry
-    with suppress(FileNotFoundError):  # as it is being pruned
-        entry["bytes"] = sum(
-            folder.size(name) for name in folder.list() if commit.is_ours(name) or name == "manifest.json"
-        )
+    with suppress(FileNotFoundError, Refusal):  # as it is being pruned, or has a link that leads out
+        home = commit.home(folder)
+        entry["bytes"] = sum(home.size(name) for name in home.list() if commit.is_ours(name) or name == "manifest.json")
     with suppress(CorruptCheckpoint, ValueError):
         if head := commit.summary(folder):
             entry["step"] = head.step if step is None else step

@@ -14,7 +14,7 @@ from typing import Literal
 from midrun._errors import CheckpointError, CheckpointExists, Damaged
 from midrun._format import limits, manifest
 from midrun._format.manifest import DATA_FILE, MANIFEST, Summary
-from midrun._storage import Folder, LocalFolder
+from midrun._storage import Folder, LocalFolder, split
 
 _MARKER = re.compile(r"([0-9a-f]{8})\.(?:pending|trash)")
 
@@ -39,6 +39,14 @@ def settled_tokens(names: list[str]) -> set[str]:
     return _tokens(names, DATA_FILE) - _tokens(names, _MARKER)
 
 
+def home(folder: Folder) -> Folder:
+    """Where a checkpoint's files are. One whose manifest links to another's, as after `cp -rs`, is that other."""
+    if (link := folder.child(MANIFEST)).is_link():
+        parent, name = split(link.followed())
+        return parent if name == MANIFEST else folder
+    return folder
+
+
 def read_json(folder: Folder, name: str) -> bytes:
     if isinstance(folder, LocalFolder):  # in a bucket, asking first would double the requests
         limits.check_size(folder.size(name), f"{name} in {folder}")
@@ -48,7 +56,7 @@ def read_json(folder: Folder, name: str) -> bytes:
 def summary(folder: Folder) -> Summary | None:
     """The head of the folder's manifest; None if it has none."""
     try:
-        return manifest.decode_summary(read_json(folder, MANIFEST), str(folder))
+        return manifest.decode_summary(read_json(home(folder), MANIFEST), str(folder))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except ValueError as error:

@@ -35,7 +35,7 @@ class Reader:
     format = "midrun"
 
     def __init__(self, folder: Folder, rank: int = 0, size: int = 1, process: int | None = None) -> None:
-        self.folder = folder
+        self.folder = folder = commit.home(folder)
         try:
             decoded = manifest.decode_manifest(self._read(MANIFEST), str(folder))
         except ValueError as error:
@@ -114,23 +114,26 @@ class Reader:
 
     def check_claims(self, wanted: list[tuple[int, Box | None]]) -> None:
         """Call before allocating these parts of arrays on the checkpoint's word alone."""
-        wanted = [each for each in wanted if self.format != "midrun" or each[0] not in self.indirect]
-        sizes = [(array, self._size(array, box)) for array, box in wanted]
+        packed = [each for each in wanted if each[0] not in self.indirect]
+        sizes = [(array, self._size(array, box)) for array, box in packed]
         if (total := sum(size for _, size in sizes)) <= limits.ALLOWANCE:
             return
-        stored = self._stored([(array, box or boxes.whole(self.info(array).shape)) for array, box in wanted])
-        if self.format == "midrun" and sum(dict(sizes).values()) > stored:
+        stored = self._stored([(array, box or boxes.whole(self.info(array).shape)) for array, box in packed])
+        if sum(dict(sizes).values()) > stored:
             raise self.damaged(f"its arrays need more than the {stored:,} bytes of its packs")
         if total > limits.EXPANSION * stored:
-            raise CheckpointError(
-                f"{self.folder} has {stored:,} bytes, and would load as {total:,}. If you trust it, give load a target."
-            )
+            raise self._too_large(stored, total)
+
+    def _too_large(self, stored: int, total: int) -> CheckpointError:
+        return CheckpointError(
+            f"{self.folder} has {stored:,} bytes, and would load as {total:,}. If you trust it, give load a target."
+        )
 
     def _size(self, array: int, box: Box | None) -> int:
         info = self.info(array)
         return math.prod(info.shape if box is None else boxes.extent(box)) * dtypes.itemsize(info.dtype)
 
-    def _stored(self, claims: list[tuple[int, Box]]) -> float:
+    def _stored(self, claims: list[tuple[int, Box]]) -> int:
         """The bytes of the files that hold them."""
         cells = [
             (array, cell, self.layout(array).writers[cell])

@@ -69,7 +69,7 @@ class Sharing:
             reader = Reader(previous, process=process)
             for record in reader.index(process).packs:
                 header = b""
-                with suppress(EOFError, FileNotFoundError), closing(previous.reader(record.file)) as source:
+                with suppress(EOFError, FileNotFoundError), closing(reader.folder.reader(record.file)) as source:
                     header = bytes(source.read(0, record.header_size, memory.Scratch()))
                 if checksums.digest(header) == record.header_checksum:
                     listed = msgspec.json.decode(header[8:], type=dict[str, msgspec.Raw])

@@ -12,6 +12,7 @@ AXES = 64
 # Arrays that the reader has no target for may take this much, or this many times the size of their files.
 ALLOWANCE = 32 << 20
 EXPANSION = 1100  # a little more than deflate's best
+ZSTD_EXPANSION = 33_000  # and than zstd's; fresh optimizer state does shrink 15,000 times
 
 _OTHERS = bytes(set(range(256)) - set(b'"[]{}'))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")

@@ -12,10 +12,11 @@ from midrun._errors import CheckpointError
 from midrun._format import dtypes
 from midrun._format.boxes import strided
 from midrun._interop.files import File, Malformed
-from midrun._interop.foreign import Contents, indirect
+from midrun._interop.foreign import Contents, check_chunks, indirect
 
 _DTYPES = {code: name for name, code in dtypes.SAFETENSORS.items()}
 _HEADER_BYTES = 100_000_000  # the format's own limit
+_FILTERS = {1, 2, 3}  # of HDF5: deflate, shuffle and fletcher32
 
 
 def extra(module: str, where: object) -> Any:
@@ -94,10 +95,16 @@ def _read_hdf5(stream: Any, where: str) -> Contents:
             return {key: child for key, child in children.items() if child != {}}
         if node.external or node.is_virtual:
             raise Malformed(f"{node.name} has its data in another file")
+        # HDF5 would look for a plug-in, and a filter that is repeated expands without bound.
+        pipeline = node.id.get_create_plist()
+        filters = [pipeline.get_filter(number)[0] for number in range(pipeline.get_nfilters())]
+        if len(_FILTERS.intersection(filters)) < len(filters):
+            raise Malformed(f"{node.name} is compressed by a method other than deflate")
+        check_chunks(node.name, node.dtype.itemsize, node.shape, node.chunks or ())
         # HDF5 has no bfloat16, so Keras stores its bytes.
         dtype = dtypes.to_numpy("bfloat16") if node.attrs.get("dtype") == "bfloat16" else node.dtype
         return indirect(
-            dtype, node.shape, "numpy", lambda box: np.asarray(node[strided(box)]).view(dtype), coarse=False
+            dtype, node.shape, "numpy", lambda box: np.asarray(node[strided(box)]).view(dtype), coarse=bool(node.chunks)
         )
 
     try:

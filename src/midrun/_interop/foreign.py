@@ -4,17 +4,15 @@ import math
 import zipfile
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from midrun import _threads
 from midrun._engine.reader import Indirect, Reader
 from midrun._errors import CheckpointError, CorruptCheckpoint
-from midrun._format import dtypes, manifest, names, values
+from midrun._format import dtypes, limits, manifest, names, values
 from midrun._format.boxes import Box
 from midrun._format.manifest import ArrayInfo, Manifest
 from midrun._format.tree import Branch, Kind, Saved, Value
@@ -32,6 +30,7 @@ class Contents:
     metadata: dict[str, Any] = field(default_factory=dict)
     step: int | None = None
     archives: list[File] = field(default_factory=list)  # whose checksums `verify` can use
+    expansion: int = limits.EXPANSION  # the most that its compression can gain
 
 
 @contextmanager
@@ -60,6 +59,7 @@ class Foreign(Reader):
         self.format, self.archives = contents.format, contents.archives
         self._numbers: dict[int, int] = {}
         self._nodes = 0
+        self._expansion, self._allowed = contents.expansion, limits.ALLOWANCE
         head = {"token": "0" * 8, "time": 0.0, "step": contents.step, "metadata": values.encode(contents.metadata)}
         empty: Any = {"metrics": None, "block": 1, "tree": Value(None), "own": None, "arrays": [], "layouts": []}
         self._begin(folder, Manifest(**head, **empty, indexes=[""]), 0, 1, None)
@@ -91,23 +91,17 @@ class Foreign(Reader):
             return Value(listed if kind == "list" else {"tuple": listed})
         return Value(values.encode(obj))
 
-    def _stored(self, claims: list[tuple[int, Box]]) -> float:
-        # Its zstd has no useful bound: fresh optimizer state shrinks 15,000 times.
-        return math.inf if self.format == "Orbax" else self._bytes
-
-    @cached_property
-    def _bytes(self) -> int:
-        folder, files = self.folder, self.folder.list()
-        if not files:
-            folder, name = split(folder)
-            files = folder.list() if name.endswith(".json") else [name]  # an index stands for its shards
-
-        def size(name: str) -> int:
-            with suppress(OSError):
-                return folder.size(name)
-            return 0
-
-        return sum(_threads.each(size, files, folder.requests))
+    def check_claims(self, wanted: list[tuple[int, Box | None]]) -> None:
+        total = sum(self._size(array, None if self.is_coarse(array) else box) for array, box in wanted)
+        if total <= self._allowed:
+            return
+        stored = 0
+        for size in _sizes(self.folder):
+            # No further than needed: in a bucket each file costs a request.
+            if total <= self._expansion * (stored := stored + size):
+                self._allowed = self._expansion * stored
+                return
+        raise self._too_large(stored, total)
 
     def _guarded(self, get: Callable[[Box], Any]) -> Callable[[Box], Any]:
         def guarded(box: Box) -> Any:
@@ -115,6 +109,27 @@ class Foreign(Reader):
                 return get(box)
 
         return guarded
+
+
+def _sizes(path: Folder) -> Iterator[int]:
+    """Of the files of a checkpoint."""
+    if path.is_file():
+        parent, name = split(path)
+        yield from _sizes(parent) if name.endswith(".json") else [parent.size(name)]  # an index stands for its shards
+        return
+    folders = [path]
+    for folder in folders:
+        for name in folder.list():
+            try:
+                yield folder.size(name)
+            except OSError:
+                folders += [] if folder.child(name).is_link() else [folder.child(name)]
+
+
+def check_chunks(name: str, itemsize: int, shape: tuple[int, ...], chunk: tuple[int, ...]) -> None:
+    """A library that stores arrays in chunks allocates a whole one, however little of it is read."""
+    if (size := itemsize * math.prod(chunk)) > max(limits.ALLOWANCE, itemsize * math.prod(shape)):
+        raise Malformed(f"{name} has the shape {shape}, and chunks of {size:,} bytes")
 
 
 def indirect(

@@ -6,10 +6,11 @@ from collections import Counter
 from typing import Any
 
 from midrun._errors import CheckpointError, CheckpointNotFound
+from midrun._format import limits
 from midrun._format.boxes import strided
 from midrun._interop.arrays import extra
 from midrun._interop.files import Malformed
-from midrun._interop.foreign import Contents, indirect, nested
+from midrun._interop.foreign import Contents, check_chunks, indirect, nested
 from midrun._storage import Folder
 
 _STEP, _ITEM = "_CHECKPOINT_METADATA", "_METADATA"
@@ -33,6 +34,7 @@ def steps(folder: Folder, names: list[str]) -> dict[int, Folder]:
 
 
 def read(folder: Folder, step: int | None = None) -> Contents:
+    folder.check_readable()
     names = folder.list()
     head = json.loads(folder.read(_STEP)) if _STEP in names else {}
     if "orbax-checkpoint-tmp" in os.path.basename(folder.path) or not head.get("commit_timestamp_nsecs", True):
@@ -50,7 +52,7 @@ def read(folder: Folder, step: int | None = None) -> Contents:
         if len(state) == 1 and next(iter(state)) in _UNNAMED:
             [state] = state.values()
     custom = head.get("custom_metadata")
-    return Contents("Orbax", state, custom if isinstance(custom, dict) else {}, step)
+    return Contents("Orbax", state, custom if isinstance(custom, dict) else {}, step, expansion=limits.ZSTD_EXPANSION)
 
 
 def _item(folder: Folder) -> Any:
@@ -77,11 +79,16 @@ def _item(folder: Folder) -> Any:
     for path, kind, name, opening in pending:
         if opening is None:
             leaves.append((path, strings[name] if kind == "string" else _EMPTY[kind]))
-        elif kind == "scalar":
-            leaves.append((path, opening.result().read().result().item()))
-        else:
+            continue
+        array = opening.result()
+        check_chunks(name, array.dtype.numpy_dtype.itemsize, array.shape, array.chunk_layout.write_chunk.shape or ())
+        if kind != "scalar":
             origin = f"jax:key:{keys[name]}" if name in keys else "jax" if kind == "jax.Array" else "numpy"
-            leaves.append((path, _array(opening.result(), origin)))
+            leaves.append((path, _array(array, origin)))
+        elif array.size == 1:
+            leaves.append((path, array.read().result().item()))
+        else:
+            raise Malformed(f"the number {name} has the shape {array.shape}")
     return nested(leaves)
 
 

@@ -28,7 +28,11 @@ def foreign(path: Folder, names: list[str], step: int | None) -> Foreign | None:
                 raise CheckpointNotFound(f"{path} has no step {step}. Its steps are {', '.join(map(str, steps))}.")
             step = max(steps) if step is None else step
             return Foreign(steps[step], orbax.read(steps[step], step))
-        if (contents := _folder(path, names) if names or not path.is_file() else _file(File.at(path))) is None:
+        if not names and path.is_file():
+            contents: Contents | None = _file(File.at(path := path.followed()))
+        else:
+            contents = _folder(path, names)
+        if contents is None:
             return None
         if step is not None:
             raise CheckpointNotFound(f"{path} is one checkpoint, not a run. Leave out the step.")

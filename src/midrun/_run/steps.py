@@ -120,7 +120,7 @@ class Run:
         for match in filter(None, map(_NOTE.fullmatch, names)):
             abandons = []
             with suppress(msgspec.DecodeError, FileNotFoundError, CorruptCheckpoint):
-                note = msgspec.json.decode(self.folder.read(match[0]), type=_Rollback)
+                note = msgspec.json.decode(commit.read_json(self.folder, match[0]), type=_Rollback)
                 if (head := commit.summary(self.at(note.step))) and head.token == match[1]:
                     abandons = note.abandons
                     if durably:  # its writer may have failed just before that
@@ -138,6 +138,8 @@ class Run:
             if head := commit.summary(source):
                 token = head.token
         aside = self.folder.child(f"abandoned-step-{step:08d}-{token}")
+        if aside.is_link():
+            aside.remove()
         aside.create()
         _threads.each(lambda name: source.copy(name, aside), list(filter(DATA_FILE.fullmatch, names)), source.requests)
         aside.sync()

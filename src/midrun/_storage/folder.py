@@ -35,7 +35,10 @@ class Hold(Protocol):
 
 
 class Folder(ABC):
-    """File contents are durable when a call returns; new, renamed and deleted names after `sync`."""
+    """File contents are durable when a call returns; new, renamed and deleted names after `sync`.
+
+    No file is read through a link that leads out of the folder, and none is written through any link.
+    """
 
     atomic_markers = True  # whether `publish` is sure to fail once its marker has been renamed
     requests = 1  # how many calls to have in flight, to hide their latency
@@ -115,6 +118,13 @@ class Folder(ABC):
 
     def is_link(self) -> bool:
         return False
+
+    def followed(self) -> "Folder":
+        """Where this path leads, if it is a link that reading from the folder above would refuse."""
+        return self
+
+    def check_readable(self) -> None:  # noqa: B027
+        """Refuse, at any depth, the files that `read` would. For those that another library will open."""
 
     def create(self) -> bool:
         """Make the folder and its parents, durably. False if there was nothing to make."""

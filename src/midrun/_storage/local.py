@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 
 from midrun import _threads
-from midrun._storage import files, memory
+from midrun._storage import files, links, memory
 from midrun._storage.folder import Folder, Upload
 from midrun._storage.lock import Lock
 
@@ -30,6 +30,17 @@ class LocalFolder(Folder):
     def is_link(self) -> bool:
         return os.path.islink(self.path)
 
+    def followed(self) -> "LocalFolder":
+        leads_out = links.leads_out(self.path, os.path.dirname(self.path))
+        return LocalFolder(os.path.realpath(self.path)) if leads_out else self
+
+    def check_readable(self) -> None:
+        for parent, folders, names in os.walk(self.path):
+            for name in folders + names:
+                path = links.confined(os.path.join(parent, name), self.path)
+                if name not in folders and os.path.exists(path):
+                    files.require_regular(os.stat(path), path)
+
     def list(self) -> list[str]:
         try:
             return os.listdir(self.path)
@@ -37,7 +48,7 @@ class LocalFolder(Folder):
             return []
 
     def size(self, name: str) -> int:
-        return files.require_regular(os.stat(self._at(name)), self._at(name)).st_size
+        return files.require_regular(os.stat(self._readable(name)), self._at(name)).st_size
 
     def version(self, name: str) -> object:
         try:
@@ -46,12 +57,12 @@ class LocalFolder(Folder):
             return None
 
     def read(self, name: str) -> bytes:
-        files.require_regular(os.stat(self._at(name)), self._at(name))
-        with open(self._at(name), "rb") as file:
+        files.require_regular(os.stat(path := self._readable(name)), self._at(name))
+        with open(path, "rb") as file:
             return file.read()
 
     def reader(self, name: str) -> files.FileReader:
-        return files.FileReader(self._at(name))
+        return files.FileReader(self._readable(name))
 
     def create(self) -> bool:
         """Make the folder and its parents, durably. False if it was there."""
@@ -90,7 +101,9 @@ class LocalFolder(Folder):
                 yield partial(writers[-1].write, offset, view[: memory.round_up(size)])
 
     def write(self, name: str, data: bytes, mode: str = "wb") -> None:
-        with open(self._at(name), mode) as file:
+        if os.path.islink(path := self._at(name)) or (os.path.exists(path) and not os.path.isfile(path)):
+            self.delete(name)
+        with open(path, mode) as file:
             if data:
                 file.write(data)
                 file.flush()
@@ -116,6 +129,9 @@ class LocalFolder(Folder):
     def copy(self, name: str, target: Folder) -> None:
         assert isinstance(target, LocalFolder)
         target.delete(name)
+        if os.path.islink(self._at(name)):
+            os.symlink(os.path.realpath(self._at(name)), target._at(name))
+            return
         try:
             os.link(self._at(name), target._at(name))
         except OSError as error:
@@ -128,7 +144,7 @@ class LocalFolder(Folder):
     def share(self, name: str, target: Folder, new_name: str) -> bool:
         assert isinstance(target, LocalFolder)
         with suppress(OSError):
-            os.link(self._at(name), target._at(new_name))
+            os.link(self._readable(name), target._at(new_name))
             return True
         return False
 
@@ -157,7 +173,11 @@ class LocalFolder(Folder):
             os.close(descriptor)
 
     def lock(self, name: str) -> Lock:
-        return Lock(self._at(name))
+        # Removing a link could remove the lock that a rival has just put in its place.
+        return self.lock(f"{name}_") if os.path.islink(self._at(name)) else Lock(self._at(name))
+
+    def _readable(self, name: str) -> str:
+        return links.confined(self._at(name), self.path)
 
     def _at(self, name: str) -> str:
         return os.path.join(self.path, name)
