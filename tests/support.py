@@ -18,6 +18,8 @@ import midrun
 ROOT = Path(__file__).parent.parent
 
 TORTURE = bool(os.environ.get("MIDRUN_TORTURE"))  # `make torture`
+# Before a command. Root ignores permissions, until it gives up that right.
+UNPRIVILEGED = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (os.geteuid() == 0)
 
 
 def bits(array):

@@ -7,7 +7,7 @@ import subprocess
 import fuzz
 import numpy as np
 import pytest
-from support import TORTURE, contents, make_run, numbered, python, resumed
+from support import TORTURE, UNPRIVILEGED, contents, make_run, numbered, python, resumed
 
 import midrun
 
@@ -71,7 +71,7 @@ def test_a_run_of_links_goes_back_and_has_a_lock_of_its_own(tmp_path):
             ckpt.save(3, numbered(3))
     assert a.steps() == [1, 2, 3] and b.steps() == [1, 3]
     assert midrun.load(next((tmp_path / "b").glob("abandoned-*")))["n"] == 2
-    assert "damaged" not in python("import midrun.__main__", "ls", tmp_path / "b").stdout
+    assert "damaged" not in cli("ls", tmp_path / "b")
 
 
 @pytest.mark.parametrize("sample", ["format-1/step-00000002", "shards", "dcp", "orbax"])
@@ -82,6 +82,56 @@ def test_links_of_hugging_faces_cache_and_within_a_folder(tmp_path, sample, blob
     for number, file in enumerate([each for each in folder.rglob("*") if each.is_file()]):
         file.symlink_to(os.path.relpath(file.rename(tmp_path / blobs / f"blob{number}"), file.parent))
     assert midrun.load(folder)["w"].sum() == 276
+
+
+def cli(*args, status=0):
+    return python("import midrun.__main__", *args, status=status).stdout
+
+
+@pytest.mark.parametrize("where", ["outside", "inside", "nowhere"])
+def test_a_step_of_links_does_not_hold_up_its_run(tmp_path, where):
+    make_run(run := tmp_path / "run", [1, 2, 3])
+    for step in (1, 3):
+        folder = run / f"step-{step:08d}"
+        files, store = list(folder.iterdir()), folder / "data" if where == "inside" else tmp_path / f"store{step}"
+        store.mkdir()
+        for number, file in enumerate(files):
+            file.symlink_to(file.rename(store / str(number)))
+        if where == "nowhere":
+            shutil.rmtree(store)
+    assert "step-00000002: ok" in cli("verify", run, status=where != "inside")
+    with midrun.Checkpointer(run, keep_best=("loss", "min", 1)) as ckpt:
+        ckpt.resume(numbered(0), step=2)
+        for step in (3, 4):
+            ckpt.save(step, numbered(step), metrics={"loss": step})
+    assert ckpt.steps()[-2:] == [3, 4] and resumed(run) == 4
+    [aside] = run.glob("abandoned-*")
+    assert (aside / "manifest.json").is_symlink() if where != "inside" else midrun.load(aside)["n"] == 3
+
+
+@pytest.mark.parametrize("link", ["ln -s", "cp -rs"])
+def test_an_abandoned_step_that_a_link_brought_back_is_not_lost(path, link):
+    def go_back():
+        with midrun.Checkpointer(path) as ckpt:
+            ckpt.resume(numbered(0), step=1)
+            ckpt.save(2, numbered(2))
+
+    make_run(path, [1, 3])
+    go_back()
+    [aside] = path.glob("abandoned-*")
+    subprocess.run([*link.split(), aside, path / "step-00000003"], check=True)
+    cli("prune", path, "--abandoned")
+    assert resumed(path) == 3
+    go_back()
+    assert resumed(path) == 2 and midrun.load(aside)["n"] == 3
+
+
+@pytest.mark.parametrize("name", ["link", "link/run"])
+def test_a_link_to_a_disk_that_is_not_mounted_is_no_fresh_run(tmp_path, name):
+    (tmp_path / "link").symlink_to("unmounted")
+    for use in (resumed, midrun.load, lambda path: midrun.save(path, 1)):
+        with pytest.raises(midrun.CheckpointNotFound, match="link to unmounted, which does not exist"):
+            use(tmp_path / name)
 
 
 def test_a_link_that_the_user_names_is_followed(tmp_path):
@@ -115,8 +165,7 @@ def test_a_read_only_copy(tmp_path):
             with pytest.raises(midrun.CheckpointError, match="Check the permissions"):
                 ckpt.save(3, state)
     """
-    # Root ignores permissions, until it gives up that right.
-    python(code, tmp_path / "run", prefix=["setpriv", "--bounding-set=-dac_override"] * (os.geteuid() == 0))
+    python(code, tmp_path / "run", prefix=UNPRIVILEGED)
 
 
 def test_nothing_of_linuxs_own_is_needed(path):

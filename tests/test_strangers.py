@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from support import contents, make_run, numbered, packs, python, read_manifest, resumed, write_manifest
+from support import UNPRIVILEGED, contents, make_run, numbered, packs, python, read_manifest, resumed, write_manifest
 
 import midrun
 from midrun._format import limits
@@ -85,7 +85,7 @@ def test_no_file_is_read_through_a_link_that_leads_out(tmp_path, sample):
     for number, file in enumerate(sorted((fuzz.SAMPLES / sample).rglob("*"))):
         folder = shutil.copytree(fuzz.SAMPLES / sample, tmp_path / f"{number}")
         linked_from(file := folder / file.relative_to(fuzz.SAMPLES / sample), tmp_path / f"{number}-secret")
-        with pytest.raises(midrun.CheckpointError, match=f"{file.name} is a link to .*secret.* cp -rL"):
+        with pytest.raises(midrun.CheckpointError, match=f"{file.name} is a link to .*secret.*cp -rL"):
             midrun.load(folder), midrun.load(folder, process=1)
     assert number
 
@@ -107,6 +107,33 @@ def test_blobs_that_are_a_link_open_no_way_out(tmp_path):
     linked_from(folder / "a.safetensors", tmp_path / "models--a/blobs/a")
     with pytest.raises(midrun.CheckpointError, match="is a link"):
         midrun.load(folder)
+
+
+def test_no_way_out_through_a_folder_among_the_blobs(tmp_path):
+    folder = shutil.copytree(fuzz.SAMPLES / "orbax", tmp_path / "models--a/snapshots/1")
+    (blobs := tmp_path / "models--a/blobs").mkdir()
+    linked_from(folder / "w", blobs / "w")
+    linked_from(blobs / "w/0.0", tmp_path / "secret")
+    with pytest.raises(midrun.CheckpointError, match="is a link"):
+        midrun.load(folder)
+
+
+def test_no_way_out_through_a_folder_that_cannot_be_listed(tmp_path):
+    folder = shutil.copytree(fuzz.SAMPLES / "orbax", tmp_path / "orbax")
+    linked_from(folder / "w/0.0", tmp_path / "secret")
+    (folder / "w").chmod(0o311)
+    code = "import sys, midrun, pytest; pytest.raises(midrun.CheckpointError, midrun.load, sys.argv[1]).match('permis')"
+    python(code, folder, prefix=UNPRIVILEGED)
+    (folder / "w").chmod(0o755)
+
+
+def test_a_link_to_a_manifest_is_not_enough_to_stand_for_its_checkpoint(tmp_path):
+    midrun.save(tmp_path / "private", np.ones(3))
+    (tmp_path / "theirs").mkdir()
+    for name in ("manifest.json", "00000000-00000.index.json"):
+        (tmp_path / "theirs" / name).symlink_to("../private/manifest.json")
+    with pytest.raises(midrun.CheckpointError, match="is a link"):
+        midrun.load(tmp_path / "theirs")
 
 
 def test_carrying_on_a_strangers_run_writes_nothing_outside(tmp_path):
@@ -149,13 +176,15 @@ def test_orbax_arrays_that_unfold(tmp_path, leaf, claim, finding):
     [
         ({"shape": (1 << 40,), "chunks": (8,)}, "would load as"),
         ({"shape": (4,), "maxshape": (None,), "chunks": (1 << 29,)}, "chunks of"),
-        ({"shape": (4,), "compression": 32015, "allow_unknown_filter": True}, "other than deflate"),
+        ({"shape": (4,), "compression": 32015, "allow_unknown_filter": True}, "other than by gzip"),
     ],
 )
 def test_hdf5_arrays_that_unfold(tmp_path, claim, finding):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("w", data=np.arange(9.0), compression="gzip", shuffle=True, fletcher32=True)
-    assert midrun.load(tmp_path / "a.h5")["w"].sum() == 36
+        file.create_dataset("sparse", (1 << 30,), "f4", chunks=(1024,), compression="lzf")[:4] = 2
+    with midrun.open(tmp_path / "a.h5") as opened:
+        assert opened["w"][:].sum() == 36 and opened["sparse"][:8].sum() == 8
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("w", dtype="f4", **claim)
     with pytest.raises(midrun.CheckpointError, match=finding):

@@ -77,6 +77,14 @@ class Vanished(CheckpointNotFound):
     """A writer took the checkpoint away during the read."""
 
 
+class DanglingLink(CheckpointNotFound):
+    """As to a disk that is not mounted."""
+
+
+class OutsideLink(CheckpointError):
+    """A file of a checkpoint leads out of its folder. No damage, so it causes no fallback."""
+
+
 class CheckpointExists(CheckpointError, FileExistsError):
     """The save would replace something."""
 

@@ -38,6 +38,7 @@ def find(folder: Folder, names: list[str], step: int | None) -> Folder:
     if status == "unfinished":
         raise CheckpointNotFound(f"The save to {folder} is still running, or was killed. Wait for it, or save again.")
     if not folder.exists():
+        folder.check_not_dangling()
         raise CheckpointNotFound(f"{folder} does not exist. Check the path.")
     holds = f"It holds {', '.join(sorted(names)[:5])}{', ...' if len(names) > 5 else ''}" if names else "It is empty"
     raise CheckpointNotFound(f"{folder} is neither a checkpoint nor a run. {holds}. Check the path.")
@@ -45,6 +46,7 @@ def find(folder: Folder, names: list[str], step: int | None) -> Folder:
 
 def check_free(folder: Folder, overwrite: bool) -> None:
     """Refuse a path that `save` may not write to."""
+    folder.check_not_dangling()
     if folder.is_file():
         raise CheckpointExists(f"{folder} is a file, and a checkpoint is a folder. Choose another path.")
     names = folder.list()

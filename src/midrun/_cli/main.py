@@ -17,7 +17,7 @@ from midrun._cli import look, output, runs
 from midrun._cli.check import EXACT, Check
 from midrun._cli.output import progress, say, short, size
 from midrun._engine.reader import Reader
-from midrun._errors import CheckpointError, CorruptCheckpoint, Vanished
+from midrun._errors import CheckpointError, CorruptCheckpoint, DanglingLink, OutsideLink, Vanished
 from midrun._format import dtypes, names
 from midrun._run.policy import Retention
 from midrun._storage import folder_at
@@ -114,7 +114,9 @@ def verify(
             reader = open_reader(place, step)
             with progress("Verifying", look.total(reader, look.leaves(reader, own=True))) as advance:
                 results.append({"path": str(reader.folder), "ok": True, "checksums": look.verify(reader, advance)})
-        except CorruptCheckpoint as error:
+        except (CorruptCheckpoint, DanglingLink, OutsideLink) as error:
+            if not entries and not isinstance(error, CorruptCheckpoint):
+                raise
             results.append({"path": place, "ok": False, "problem": str(error)})
         except Vanished:  # pruned by the run's writer
             continue

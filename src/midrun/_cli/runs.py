@@ -1,5 +1,6 @@
 """`ls` and `prune`."""
 
+import os
 import re
 from contextlib import suppress
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from midrun._api.paths import find
 from midrun._engine import commit, read
 from midrun._engine.reader import Reader
-from midrun._errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint, Refusal, explained
+from midrun._errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint, OutsideLink, explained
 from midrun._format import values
 from midrun._interop import orbax
 from midrun._run.policy import Retention
@@ -52,10 +53,10 @@ def _entry(step: int | None, folder: Folder, status: str) -> dict[str, Any]:
     }
     if status == "Orbax":
         return entry
-    with suppress(FileNotFoundError, Refusal):  # as it is being pruned, or has a link that leads out
+    with suppress(FileNotFoundError, OutsideLink):  # as it is being pruned, or has a link that leads out
         home = commit.home(folder)
         entry["bytes"] = sum(home.size(name) for name in home.list() if commit.is_ours(name) or name == "manifest.json")
-    with suppress(CorruptCheckpoint, ValueError):
+    with suppress(CorruptCheckpoint, OutsideLink, ValueError):
         if head := commit.summary(folder):
             entry["step"] = head.step if step is None else step
             entry["status"] = status if head.step in (None, entry["step"]) else "misnamed"
@@ -80,6 +81,9 @@ def doomed(folder: Folder, retention: Retention, abandoned: bool) -> tuple[list[
         raise ValueError(f"No step has the metric {retention.metric!r}; nothing was deleted. `midrun ls` shows them.")
     old = retention.doomed(list(live), lambda step: live[step]["metrics"]) if retention.active else []
     gone = [live[step] for step in old] + [entry for entry in entries if abandoned and entry["status"] == "abandoned"]
+    # An abandoned step may have been brought back by a link.
+    needed = {os.path.realpath(commit.home(Run(folder).at(step)).path) for step in live.keys() - set(old)}
+    gone = [entry for entry in gone if os.path.realpath(entry["path"]) not in needed]
     return gone, Run(folder).at(max(live)) if live else None
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Literal
 
-from midrun._errors import CheckpointError, CheckpointExists, Damaged
+from midrun._errors import CheckpointError, CheckpointExists, Damaged, OutsideLink
 from midrun._format import limits, manifest
 from midrun._format.manifest import DATA_FILE, MANIFEST, Summary
 from midrun._storage import Folder, LocalFolder, split
@@ -40,11 +40,12 @@ def settled_tokens(names: list[str]) -> set[str]:
 
 
 def home(folder: Folder) -> Folder:
-    """Where a checkpoint's files are. One whose manifest links to another's, as after `cp -rs`, is that other."""
-    if (link := folder.child(MANIFEST)).is_link():
-        parent, name = split(link.followed())
-        return parent if name == MANIFEST else folder
-    return folder
+    """Where a checkpoint's files are. One made of links to another's, as by `cp -rs`, is that other."""
+    if not (link := folder.child(MANIFEST)).is_link():
+        return folder
+    parent, name = split(link.followed())
+    # A stranger could guess the path of a manifest, but not the token in the name of a file beside it.
+    return parent if name == MANIFEST and any(map(parent.has, filter(DATA_FILE.fullmatch, folder.list()))) else folder
 
 
 def read_json(folder: Folder, name: str) -> bytes:
@@ -69,7 +70,7 @@ def is_gone(folder: Folder, token: str | None) -> bool:
         return not folder.is_link()
     try:
         head = summary(folder)
-    except Damaged:
+    except (Damaged, OutsideLink):
         return False
     return head is not None and head.token != token
 

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from midrun._errors import CheckpointError
-from midrun._format import dtypes
+from midrun._format import dtypes, limits
 from midrun._format.boxes import strided
 from midrun._interop.files import File, Malformed
 from midrun._interop.foreign import Contents, check_chunks, indirect
 
 _DTYPES = {code: name for name, code in dtypes.SAFETENSORS.items()}
 _HEADER_BYTES = 100_000_000  # the format's own limit
-_FILTERS = {1, 2, 3}  # of HDF5: deflate, shuffle and fletcher32
+# HDF5's filters: shuffle and fletcher32; deflate and lzf.
+_PLAIN, _COMPRESSING = {2, 3}, {1, 32000}
 
 
 def extra(module: str, where: object) -> Any:
@@ -97,14 +98,17 @@ def _read_hdf5(stream: Any, where: str) -> Contents:
             raise Malformed(f"{node.name} has its data in another file")
         # HDF5 would look for a plug-in, and a filter that is repeated expands without bound.
         pipeline = node.id.get_create_plist()
-        filters = [pipeline.get_filter(number)[0] for number in range(pipeline.get_nfilters())]
-        if len(_FILTERS.intersection(filters)) < len(filters):
-            raise Malformed(f"{node.name} is compressed by a method other than deflate")
+        filters = [code for at in range(pipeline.get_nfilters()) if (code := pipeline.get_filter(at)[0]) not in _PLAIN]
+        if len(filters) > 1 or not _COMPRESSING.issuperset(filters):
+            raise CheckpointError(
+                f"{node.name} in {where} is compressed, other than by gzip or lzf. Load it with h5py."
+            )
         check_chunks(node.name, node.dtype.itemsize, node.shape, node.chunks or ())
         # HDF5 has no bfloat16, so Keras stores its bytes.
         dtype = dtypes.to_numpy("bfloat16") if node.attrs.get("dtype") == "bfloat16" else node.dtype
+        coarse = math.prod(node.chunks or ()) * dtype.itemsize > limits.ALLOWANCE
         return indirect(
-            dtype, node.shape, "numpy", lambda box: np.asarray(node[strided(box)]).view(dtype), coarse=bool(node.chunks)
+            dtype, node.shape, "numpy", lambda box: np.asarray(node[strided(box)]).view(dtype), coarse=coarse
         )
 
     try:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from midrun._engine.reader import Indirect, Reader
-from midrun._errors import CheckpointError, CorruptCheckpoint
+from midrun._errors import CheckpointError, CorruptCheckpoint, OutsideLink
 from midrun._format import dtypes, limits, manifest, names, values
 from midrun._format.boxes import Box
 from midrun._format.manifest import ArrayInfo, Manifest
@@ -122,7 +122,7 @@ def _sizes(path: Folder) -> Iterator[int]:
         for name in folder.list():
             try:
                 yield folder.size(name)
-            except OSError:
+            except (OSError, OutsideLink):
                 folders += [] if folder.child(name).is_link() else [folder.child(name)]
 
 

@@ -29,7 +29,9 @@ def foreign(path: Folder, names: list[str], step: int | None) -> Foreign | None:
             step = max(steps) if step is None else step
             return Foreign(steps[step], orbax.read(steps[step], step))
         if not names and path.is_file():
-            contents: Contents | None = _file(File.at(path := path.followed()))
+            # An index stands for the files beside it, so it stays where it is.
+            path = path if path.path.endswith(".json") else path.followed()
+            contents: Contents | None = _file(File.at(path))
         else:
             contents = _folder(path, names)
         if contents is None:

@@ -60,6 +60,7 @@ class Run:
         return self.at(step)
 
     def check_is_run(self) -> None:
+        self.folder.check_not_dangling()
         if self.folder.is_file():
             raise CheckpointError(f"{self.folder} is a file. Give the Checkpointer a folder.")
         names = self.folder.list()

@@ -123,6 +123,9 @@ class Folder(ABC):
         """Where this path leads, if it is a link that reading from the folder above would refuse."""
         return self
 
+    def check_not_dangling(self) -> None:  # noqa: B027
+        """Refuse a path that is, or lies below, a link to nothing."""
+
     def check_readable(self) -> None:  # noqa: B027
         """Refuse, at any depth, the files that `read` would. For those that another library will open."""
 

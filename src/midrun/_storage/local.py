@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 
 from midrun import _threads
+from midrun._errors import OutsideLink
 from midrun._storage import files, links, memory
 from midrun._storage.folder import Folder, Upload
 from midrun._storage.lock import Lock
@@ -34,8 +35,14 @@ class LocalFolder(Folder):
         leads_out = links.leads_out(self.path, os.path.dirname(self.path))
         return LocalFolder(os.path.realpath(self.path)) if leads_out else self
 
+    def check_not_dangling(self) -> None:
+        links.check_not_dangling(self.path)
+
     def check_readable(self) -> None:
-        for parent, folders, names in os.walk(self.path):
+        def fail(error: OSError) -> None:
+            raise error  # a folder that cannot be listed may still be entered
+
+        for parent, folders, names in os.walk(self.path, onerror=fail):
             for name in folders + names:
                 path = links.confined(os.path.join(parent, name), self.path)
                 if name not in folders and os.path.exists(path):
@@ -52,7 +59,7 @@ class LocalFolder(Folder):
 
     def version(self, name: str) -> object:
         try:
-            return os.stat(self._at(name))
+            return os.lstat(self._at(name))
         except (FileNotFoundError, NotADirectoryError):
             return None
 
@@ -128,22 +135,24 @@ class LocalFolder(Folder):
 
     def copy(self, name: str, target: Folder) -> None:
         assert isinstance(target, LocalFolder)
+        if (real := os.path.realpath(self._at(name))) == os.path.realpath(target._at(name)):
+            return
         target.delete(name)
-        if os.path.islink(self._at(name)):
-            os.symlink(os.path.realpath(self._at(name)), target._at(name))
+        if os.path.islink(self._at(name)) and (links.leads_out(self._at(name), self.path) or not os.path.exists(real)):
+            os.symlink(real, target._at(name))
             return
         try:
-            os.link(self._at(name), target._at(name))
+            os.link(real, target._at(name))
         except OSError as error:
             if error.errno not in _NO_LINKS:
                 raise
-            shutil.copyfile(self._at(name), target._at(name))
+            shutil.copyfile(real, target._at(name))
             with open(target._at(name), "r+b") as file:
                 files.sync(file.fileno())
 
     def share(self, name: str, target: Folder, new_name: str) -> bool:
         assert isinstance(target, LocalFolder)
-        with suppress(OSError):
+        with suppress(OSError, OutsideLink):
             os.link(self._readable(name), target._at(new_name))
             return True
         return False
@@ -173,7 +182,7 @@ class LocalFolder(Folder):
             os.close(descriptor)
 
     def lock(self, name: str) -> Lock:
-        # Removing a link could remove the lock that a rival has just put in its place.
+        # Not through a link; and removing it could remove the lock that a rival has just put in its place.
         return self.lock(f"{name}_") if os.path.islink(self._at(name)) else Lock(self._at(name))
 
     def _readable(self, name: str) -> str:
