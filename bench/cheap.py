@@ -21,7 +21,12 @@ from examples.distilgpt2_to_nnx import GPT2
 
 
 def measure(folder, rounds):
-    rows = [*_shared(folder, rounds), *_overlapped(folder, rounds), *_in_training(folder, rounds), *_scaled(folder)]
+    rows = [
+        *_shared(folder, rounds),
+        *_overlapped(folder, rounds),
+        *_in_training(folder, rounds),
+        *_scaled(folder, rounds),
+    ]
     cells = [
         [text, f"at most {most:g}", f"{value:.3g}" + " **missed**" * bool(value > most), note]
         for text, most, value, note in rows
@@ -61,27 +66,30 @@ def _shared(folder, rounds):
     state = workloads.tensors("gpt2")
     changing = [state[f"model.h.{n}.attn.c_attn.weight"] for n in range(2)]  # 0.95%
     peers = [kind(state, None) for kind in (tools.Safetensors, tools.Dcp)]
-    samples = {name: [] for name in ("shared", "plain", *(peer.name for peer in peers))}
+    samples = {name: [] for name in ("shared", "unstaged", "plain", *(peer.name for peer in peers))}
     with (
         midrun.Checkpointer(folder / "shared", keep=1, share_unchanged=True) as shared,
+        midrun.Checkpointer(folder / "unstaged", keep=1, share_unchanged=True, staging_limit=0) as unstaged,
         midrun.Checkpointer(folder / "plain") as plain,
     ):
         for step in range(rounds + 2):
             for tensor in changing:
                 tensor += 1
-            for name, ckpt in (("shared", shared), ("plain", plain)):
+            for name, ckpt in (("shared", shared), ("unstaged", unstaged), ("plain", plain)):
                 samples[name].append(_timed(lambda ckpt=ckpt, step=step: (ckpt.save(step, state), ckpt.wait())))
             for peer in peers:
                 samples[peer.name].append(_timed(lambda peer=peer: _by_peer(peer, folder / "peer")))
                 shutil.rmtree(folder / "peer")
     for peer in peers:
         peer.close()
-    assert workloads.equal(midrun.load(folder / "shared"), state)
-    shutil.rmtree(folder / "plain"), shutil.rmtree(folder / "shared")
-    (ours, _, sent), (_, cpu, _), *theirs = (np.median(each[2:], axis=0) for each in samples.values())
+    for name in ("shared", "unstaged", "plain"):
+        assert workloads.equal(midrun.load(folder / name), state)
+        shutil.rmtree(folder / name)
+    (ours, _, sent), (lean, _, _), (_, cpu, _), *theirs = (np.median(each[2:], axis=0) for each in samples.values())
     changed, best = sum(tensor.nbytes for tensor in changing), min(each[0] for each in theirs)
     yield "Shared: bytes written, less 1 MB / bytes changed", 1.1, (sent - 1e6) / changed, f"{sent / 1e6:.1f} MB"
     yield "Shared: durable / best peer", 0.125, ours / best, f"{ours:.3f} s, {best:.3f} s"
+    yield "The same with `staging_limit=0`", 0.125, lean / best, f"{lean:.3f} s, {best:.3f} s"
     yield "CPU time of a plain save / safetensors", 0.5, cpu / theirs[0][1], f"{cpu:.2f} s, {theirs[0][1]:.2f} s"
 
 
@@ -177,9 +185,23 @@ def _in_training(folder, rounds):
         yield f"Training time lost for a save / best peer, {framework}", 0.5, ours / min(theirs), note
 
 
-def _scaled(folder):
-    """One save of each size, after one to warm up."""
+def _raw(state, folder, times):
+    """A disk with a cache of its own is slower for each byte of a larger write."""
+    limit = tools.Limit(state, None)
+    limit.save(folder)
+    folder.mkdir()
 
+    def write():
+        for number in range(times):
+            limit.folder = folder / str(number)
+            limit.finish()
+
+    seconds = _timed(write)[0]
+    shutil.rmtree(folder)
+    return seconds
+
+
+def _scaled(folder, rounds):
     def save(state, **options):
         with midrun.Checkpointer(folder / "scaled", **options) as ckpt:
             ckpt.save(0, {"warm": np.ones(1)})
@@ -189,9 +211,12 @@ def _scaled(folder):
         shutil.rmtree(folder / "scaled")
         return seconds, extra
 
-    (few, _), (many, _) = (save({str(n): torch.rand(1024) for n in range(count)}) for count in (10_000, 100_000))
+    states = [{str(n): torch.rand(1024) for n in range(count)} for count in (10_000, 100_000)]
+    few, many = np.median([[save(each)[0] for each in states] for _ in range(rounds)], axis=0)
+    del states
     yield "100,000 arrays / 10,000, time for each", 1.3, many / few / 10, f"{many:.2f} s, {few:.2f} s"
     state = workloads.tensors("gpt2")
+    raw_small, raw_large = (_raw(state, folder / "scaled", times) for times in (1, 10))
     small, _ = save(state, staging_limit="1GiB")
     large, extra = save(
         {f"{name}{n}": tensor + n for n in range(10) for name, tensor in state.items()}, staging_limit="1GiB"
@@ -200,6 +225,6 @@ def _scaled(folder):
         "15 GB / 1.5 GB with a limit of 1 GiB, time for each byte",
         1.3,
         large / small / 10,
-        f"{large:.1f} s, {small:.2f} s",
+        f"{large:.1f} s, {small:.2f} s; raw writes take {raw_large:.1f} s, {raw_small:.2f} s",
     )
     yield "15 GB: MiB beyond the limit", 128, extra - 1024, f"{extra:.0f} MiB"
