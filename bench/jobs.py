@@ -96,3 +96,5 @@ if __name__ == "__main__":
     figures = arena.medians(contenders, Path(sys.argv[2]) / sys.argv[1], int(sys.argv[3]))
     if arena.first:
         (Path(sys.argv[2]) / "figures.json").write_text(json.dumps(figures))
+    if sys.argv[1] == "fsdp2":
+        launch.leave_torch()

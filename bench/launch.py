@@ -1,5 +1,6 @@
 """Starting the processes of a job on loopback, for the tests and the benchmark."""
 
+import atexit
 import os
 import subprocess
 import sys
@@ -30,6 +31,19 @@ def side_by_side(count, *arguments, timeout=300):
             stack.callback(process.kill)
             started.append((process, log))
         return [(process.wait(timeout), log.seek(0) or log.read()) for process, log in started]
+
+
+def leave_torch():
+    """The last call of a job that passed. Python then joins its threads, but skips its teardown.
+
+    Gloo's threads outlive their group while a mesh holds it, and now and then abort a process that is tearing down.
+    """
+    import torch.distributed as dist
+
+    dist.barrier()
+    dist.destroy_process_group()
+    sys.stdout.flush()
+    atexit.register(os._exit, 0)
 
 
 def join_jax(devices):

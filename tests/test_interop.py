@@ -20,7 +20,7 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from jax.sharding import NamedSharding, PartitionSpec
-from support import assert_same, bits, python
+from support import ROOT, assert_same, bits, python
 from torch import nn
 
 import midrun
@@ -233,13 +233,14 @@ def test_dcp_of_two_processes(tmp_path, path):
     script.write_text("""
 import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+from bench.launch import leave_torch
 dist.init_process_group("gloo")
 w = distribute_tensor(torch.arange(35.0).view(5, 7), init_device_mesh("cpu", (2,)), [Shard(1)])
 dcp.save({"model": {"fc.w": w}, "opt": {"groups": [{"lr": 0.1, "step": torch.tensor(3)}]}}, checkpoint_id=sys.argv[1])
-dist.destroy_process_group()
+leave_torch()
 """)
     command, environment = launch.torchrun(2, script, path)
-    subprocess.run(command, env=environment, check=True, timeout=120, capture_output=True)
+    subprocess.run(command, env=environment | {"PYTHONPATH": str(ROOT)}, check=True, timeout=120)
     whole = np.arange(35, dtype="float32").reshape(5, 7)
     assert_same(midrun.load(path), {"model": {"fc.w": whole}, "opt": {"groups": [{"lr": 0.1, "step": np.array(3)}]}})
     assert_same(midrun.open(path)["model/fc.w"][1:, 1::2], whole[1:, 1::2])

@@ -11,6 +11,7 @@ import pytest
 from common import RANK, SIZE
 
 import midrun
+from bench.launch import join_jax, leave_torch
 
 
 def log(folder, case, samples):
@@ -105,10 +106,7 @@ if __name__ == "__main__":  # Grain's workers import this file
 
         dist.init_process_group("gloo")
         common.main(globals())
-        dist.barrier()
-        dist.destroy_process_group()
+        leave_torch()
     else:
-        from bench.launch import join_jax
-
         join_jax(devices=1)
         common.main(globals())

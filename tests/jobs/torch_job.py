@@ -24,6 +24,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch_model import plain, state_of, train_step, whole
 
 import midrun
+from bench.launch import leave_torch
 
 
 def build(kind, seed=0, device="cpu"):
@@ -290,4 +291,4 @@ def restarted(folder):
 
 dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
 common.main(globals())
-dist.destroy_process_group()
+leave_torch()
