@@ -218,6 +218,10 @@ def _scaled(folder, rounds):
     state = workloads.tensors("gpt2")
     raw_small, raw_large = (_raw(state, folder / "scaled", times) for times in (1, 10))
     small, _ = save(state, staging_limit="1GiB")
+    needed, free = 10 * sum(tensor.nbytes for tensor in state.values()) / 2**20 + 1536, memory.available()
+    if free < needed:
+        print(f"The 15 GB rows are left out: they need {needed:.0f} MiB of free memory, and {free:.0f} are free.")
+        return
     large, extra = save(
         {f"{name}{n}": tensor + n for n in range(10) for name, tensor in state.items()}, staging_limit="1GiB"
     )
