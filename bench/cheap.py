@@ -6,6 +6,7 @@ import os
 import shutil
 import statistics
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -18,6 +19,7 @@ import midrun
 from bench import memory, tools, workloads
 from bench.report import table
 from examples.distilgpt2_to_nnx import GPT2
+from midrun._storage import headroom
 
 
 def measure(folder, rounds):
@@ -218,7 +220,8 @@ def _scaled(folder, rounds):
     state = workloads.tensors("gpt2")
     raw_small, raw_large = (_raw(state, folder / "scaled", times) for times in (1, 10))
     small, _ = save(state, staging_limit="1GiB")
-    needed, free = 10 * sum(tensor.nbytes for tensor in state.values()) / 2**20 + 1536, memory.available()
+    needed = 10 * sum(tensor.nbytes for tensor in state.values()) / 2**20 + 1536  # the limit, and some to spare
+    free = min(headroom._free(Path("/"))) / 2**20
     if free < needed:
         print(f"The 15 GB rows are left out: they need {needed:.0f} MiB of free memory, and {free:.0f} are free.")
         return

@@ -54,9 +54,5 @@ def peak():
     return _mebibytes("VmHWM")
 
 
-def available():
-    return _mebibytes("MemAvailable", "/proc/meminfo")
-
-
-def _mebibytes(field, file="/proc/self/status"):
-    return int(re.search(rf"{field}:\s+(\d+)", Path(file).read_text())[1]) / 1024
+def _mebibytes(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
