@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench torture fuzz installs finetune seaweedfs xla
+.PHONY: demo test lint bench table torture fuzz installs finetune seaweedfs xla
 
 demo: .venv/has-demo
 	$(BIN)/python examples/kill_and_resume.py
@@ -19,6 +19,9 @@ lint: .venv/has-dev
 bench: .venv/has-bench seaweedfs
 	$(BIN)/python -m bench $(ARGS)
 
+table: .venv/has-dev xla
+	MIDRUN_TABLE=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal tests/table tests/test_apart.py::test_vision_models
+
 torture: .venv/has-dev seaweedfs
 	MIDRUN_TORTURE=1 $(BIN)/python -m pytest -s tests/test_disk.py tests/test_torture.py tests/test_folders.py
 
@@ -31,19 +34,19 @@ installs: | $(BIN)/python
 	$(BIN)/python tests/installs.py $(PYTHONS)
 
 finetune: .venv/has-finetune
-	$(BIN)/python examples/finetune_distilgpt2.py runs/distilgpt2
+	$(BIN)/python examples/kill_and_resume.py examples/finetune_distilgpt2.py --kill-at 12 21 33
 
 # The S3 server of the tests. Without it or micromamba they are skipped, except in CI.
 seaweedfs: | $(BIN)/python
 	@if ! command -v weed >/dev/null && [ ! -x .venv/seaweedfs/bin/weed ] && command -v micromamba >/dev/null; then \
 		micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/seaweedfs" --channel conda-forge seaweedfs=4.18; fi
 
-# PyTorch/XLA needs an older torch, so an environment of its own. Without micromamba its tests are skipped, except in CI.
+# PyTorch/XLA and torchvision need another torch, so an environment of their own. Without micromamba their tests are skipped, except in CI.
 xla: | $(BIN)/python
-	@if [ ! -e .venv/xla/ready ] && command -v micromamba >/dev/null; then \
+	@if [ ! -e .venv/xla/has-vision ] && command -v micromamba >/dev/null; then \
 		micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/xla" --channel conda-forge --override-channels \
-			python=3.11 pytorch-cpu=2.9 pip numpy \
-		&& .venv/xla/bin/python -m pip install --quiet torch_xla==2.9.0 pytest --editable . && touch .venv/xla/ready; fi
+			python=3.11 pytorch-cpu=2.9 'torchvision=*=cpu*' pip numpy \
+		&& .venv/xla/bin/python -m pip install --quiet torch_xla==2.9.0 timm==1.0.32 pytest --editable . && touch .venv/xla/has-vision; fi
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

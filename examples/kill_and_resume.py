@@ -31,14 +31,15 @@ def run(script, folder, kill_at=None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("script", nargs="?", default=Path(__file__).with_name("torch_gpt.py"))
-    parser.add_argument("--kill-at", type=int, default=75, help="a step that the script prints")
+    parser.add_argument("--kill-at", type=int, nargs="+", default=[75], help="steps that the script prints")
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
         print("1. An unbroken run")
         unbroken = run(args.script, f"{folder}/unbroken")
-        print(f"2. The same run, killed with SIGKILL at step {args.kill_at}")
-        run(args.script, f"{folder}/killed", args.kill_at)
+        for step in args.kill_at:
+            print(f"2. The same run, killed with SIGKILL at step {step}")
+            run(args.script, f"{folder}/killed", step)
         print("3. The same command again")
         resumed = run(args.script, f"{folder}/killed")
 

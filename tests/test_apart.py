@@ -24,10 +24,19 @@ def test_torchax():
     run("torchax_state.py")
 
 
-def test_xla(tmp_path):
-    python = ROOT / ".venv/xla/bin/python"
-    if not python.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs PyTorch/XLA: run `make xla`")
+@pytest.fixture
+def python():
+    """That of the second environment, whose torch is conda-forge's."""
+    if not (python := ROOT / ".venv/xla/bin/python").exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs PyTorch/XLA and torchvision: run `make xla`")
+    return python
+
+
+def test_vision_models(python):
+    run("vision_models.py", python, PYTEST_ADDOPTS="--noconftest")
+
+
+def test_xla(tmp_path, python):
     # The first two keep it from asking a metadata address. The flags let the barrier show in the optimized program.
     flags = f"--xla_dump_to={tmp_path} --xla_disable_hlo_passes=cse_barrier_expander"
     environment = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "XLA_FLAGS": flags, "HLO": str(tmp_path)}

@@ -213,7 +213,7 @@ def test_at_exit_the_last_save_finishes_and_a_failure_is_printed(tmp_path):
     assert midrun.open(tmp_path / "good")[""][-1] == 9_999_999
     (tmp_path / "bad").mkdir()
     (tmp_path / "bad/step-00000001").write_text("in the way")
-    printed = python(code, tmp_path / "bad").stderr
+    printed = python(code, tmp_path / "bad", status=1).stderr
     assert "a background save failed" in printed and "Could not save step 1" in printed
 
 

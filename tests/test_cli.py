@@ -170,6 +170,30 @@ def test_check(tmp_path, flaw, verdict, step, words):
     assert contents(tmp_path) == before
 
 
+UNSAVED = """
+import itertools, sys, numpy as np, midrun
+
+class Model:
+    w, cache = np.zeros(3), 0
+    def __init__(self): self.noise = itertools.count()
+    def state_dict(self): return {"w": self.w}
+    def load_state_dict(self, state): self.w = state["w"]
+
+with midrun.Checkpointer("run", scratch="model/cache") as ckpt:
+    state, start = ckpt.resume({"model": (model := Model())})
+    for step in range(start + 1, 99):
+        model.cache += sys.argv[1] == "cache"
+        model.w = model.w + (model.cache or next(model.noise))
+        ckpt.save(step, state)
+"""
+
+
+@pytest.mark.parametrize("name", ["cache", "noise"])
+def test_check_names_the_attribute_that_differs_first(tmp_path, name):
+    found = cli("check", "--steps", 6, "--json", "--", sys.executable, "-c", UNSAVED, name, status=1, cwd=tmp_path)
+    assert (found["first_difference"], found["leaves"]) == (3, [f"model/{name}", "model/w"])
+
+
 def test_check_names_a_scheduler_that_is_left_out(tmp_path):
     script = (ROOT / "examples/torch_gpt.py").read_text()
     assert '"sched": sched, ' in script

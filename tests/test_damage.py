@@ -116,7 +116,7 @@ def test_a_mismatch_causes_no_fallback(path):
 
 def test_a_newer_format_causes_no_fallback(path):
     make_run(path, [1, 2])
-    write_manifest(path / "step-00000002", read_manifest(path / "step-00000002") | {"version": 2})
+    write_manifest(path / "step-00000002", read_manifest(path / "step-00000002") | {"version": 3})
     with pytest.raises(midrun.CheckpointError, match="Upgrade midrun"):
         resumed(path)
 

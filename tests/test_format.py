@@ -106,8 +106,8 @@ def test_a_reader_opens_only_the_indexes_that_it_needs(two_processes):
 
 def test_a_newer_format_says_to_upgrade(path):
     midrun.save(path, 1)
-    write_manifest(path, {"format": "midrun", "version": 2})
-    with pytest.raises(midrun.CheckpointError, match=r"version 2.*Upgrade midrun") as caught:
+    write_manifest(path, {"format": "midrun", "version": 3})
+    with pytest.raises(midrun.CheckpointError, match=r"version 3.*Upgrade midrun") as caught:
         midrun.load(path)
     assert not isinstance(caught.value, midrun.CorruptCheckpoint)
 

@@ -119,7 +119,7 @@ def test_a_resume_loads_no_skipped_sample(path):
 def test_after_break_the_pass_continues(kind):
     expected, loader = list(of_kind(kind)), of_kind(kind)
     assert_same([next(iter(loader)) for _ in expected], expected)
-    assert loader.epoch == 0 and list(loader) == [] and loader.epoch == 1
+    assert loader.epoch == 0 and len(list(loader)) == len(expected) and loader.epoch == 2
 
 
 def test_an_iterator_from_before_the_load_follows_it(path):

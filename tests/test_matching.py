@@ -41,14 +41,13 @@ def test_one_error_lists_every_mismatch_and_nothing_changes(path):
 @pytest.mark.parametrize(
     ("saved", "target"),
     [
-        (np.ones(2), None),
         (np.ones(2), 0),
         (None, np.zeros(2)),
         (np.ones(2), {"a": np.zeros(2)}),
         ({"a": np.ones(2)}, np.zeros(2)),
-        ([np.ones(2)], []),
+        ([np.ones(2)], [0]),
         ([np.ones(2)], [np.zeros(2), np.zeros(2)]),
-        ({"a": 1}, {}),
+        ({"a": 1, "b": 1}, {"a": 0}),
         ([1], 0),
         (0.1, np.float32(0)),
         (300, np.uint8(0)),
@@ -163,9 +162,9 @@ def test_damage_says_so_too_and_runs_no_hook(path):
     assert (target["hook"].loads, target["n"]) == (0, 0)
 
 
-@pytest.mark.parametrize(("saved", "target"), [(Path("x"), None), ([Path("x")], []), (torch.float32, "")])
+@pytest.mark.parametrize(("saved", "target"), [(Path("x"), ""), (torch.float32, "")])
 def test_an_object_never_comes_back_as_its_raw_value(path, saved, target):
-    with pytest.raises(midrun.StateMismatch, match="saved from an object"):
+    with pytest.raises(midrun.StateMismatch, match="target ''"):
         through(path, {"a": saved}, {"a": target})
 
 
@@ -219,7 +218,6 @@ def test_an_optimizers_state_dict_is_no_stand_in_for_it(path):
         through(path, {"opt": opt.state_dict()}, {"opt": opt})
 
 
-def test_what_grew_during_training_gets_advice(path):
-    with pytest.raises(midrun.StateMismatch, match=r"(?s)load_state_dict.*defaultdict"):
-        through(path, {"ema": {"w": np.ones(2)}, "log": {1: 0.5}}, {"ema": None, "log": {}})
-    assert midrun.load(path, {"ema": None}, allow_unused="ema") == {"ema": None}
+def test_what_grew_during_training_can_be_left_out(path):
+    midrun.save(path, {"ema": {"w": np.ones(2)}, "log": {1: 0.5}})
+    assert midrun.load(path, {"ema": None, "log": {}}, allow_unused=["ema", "log"]) == {"ema": None, "log": {}}

@@ -22,7 +22,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
 def unchecked(fn, *args):
-    """Without the check, a recompute also stops early."""
     return midrun.recomputed(fn, check=False)(*args)
 
 
@@ -188,7 +187,7 @@ def test_what_cannot_be_captured_is_caught():
     assert not midrun.is_recomputing()
 
 
-@pytest.mark.parametrize(("check", "caught"), [(None, [True, False]), (True, [True, True]), (False, [False, False])])
+@pytest.mark.parametrize(("check", "caught"), [(None, [True, True]), (True, [True, True]), (False, [False, False])])
 def test_when_values_are_compared(check, caught):
     def is_caught():
         try:
@@ -432,3 +431,121 @@ def test_the_wrapper_passes_attributes_on():
 def test_torch_func_is_refused():
     with pytest.raises(RecomputeMismatch, match="torch.func"):
         torch.func.grad(lambda x: recompute(torch.sin, x))(torch.ones(()))
+
+
+def test_a_region_runs_to_its_end():
+    lock, block = threading.Lock(), nn.Sequential(nn.Linear(8, 8), nn.RReLU())
+    block[1].register_forward_pre_hook(lambda *_: lock.acquire(blocking=False) and None)
+    block[1].register_forward_hook(lambda *_: lock.release())
+    for way in (recompute, unchecked, functools.partial(checkpoint, early_stop=True)):
+        assert_same(
+            train(lambda: copy.copy(block).apply(reset), plainly, way), train(lambda: block.apply(reset), plainly, call)
+        )
+        assert not lock.locked()
+
+
+def reset(module):
+    getattr(module, "reset_parameters", int)()
+
+
+SCALE, LOG = 1.0, []
+
+
+class ReadsGlobals(nn.Linear):
+    def forward(self, x):
+        global SCALE
+        LOG.append(len(LOG))
+        SCALE *= 0.9 if len(LOG) > 6 else 1
+        return (super().forward(x) * SCALE).tanh()
+
+
+def test_globals_that_a_module_changes_after_a_warm_up():
+    def run(way):
+        global SCALE
+        SCALE, LOG[:] = 1.0, []
+        return train(lambda: ReadsGlobals(8, 8), plainly, way, steps=6), SCALE, len(LOG)
+
+    assert_same(run(recompute), run(call))
+
+
+def moves_later(self, x):
+    if self.learning:
+        self.codes.data[:8] += x.detach().mean(0)
+    return x * self.codes[:8].clone() if self.is_read else x
+
+
+@pytest.mark.parametrize("is_read", [True, False])
+@pytest.mark.parametrize("size", [1 << 15, 1 << 19])
+def test_a_codebook_that_moves_after_a_warm_up_is_exact_or_refused(size, is_read):
+    def run(way):
+        steps = iter(range(99))
+        codes = nn.Parameter(torch.ones(size), requires_grad=False)
+        model = lambda: nn.Sequential(Block(moves_later, is_read=is_read))  # noqa: E731
+
+        def around(model):
+            model[0].codes, model[0].learning = codes, next(steps) >= 3
+            return plainly(model)
+
+        return train(model, around, way, steps=6, uses=1)
+
+    if size * 4 > 1 << 20:
+        with pytest.raises(RecomputeMismatch, match=r"\.data.*buffer"):
+            run(recompute)
+    else:
+        assert_same(run(recompute), run(call))
+
+
+def test_a_small_late_drift_in_bfloat16_is_caught():
+    region = midrun.recomputed(Block(Scaled()).bfloat16())
+    for _ in range(3):
+        forward_under_a_thread_local(lambda x: region(x.bfloat16()), 1.0).backward()
+    with pytest.raises(RecomputeMismatch):
+        forward_under_a_thread_local(lambda x: region(x.bfloat16()), 1.01).backward()
+
+
+@pytest.mark.parametrize("length", [0, 200_000])
+def test_what_a_region_adds_to_its_closure_is_there_once(length):
+    def run(way):
+        torch.manual_seed(0)
+        layer, extra, counts = nn.Linear(8, 8), [0.0] * length, {"deep": {"down": [torch.zeros(())]}}
+
+        def region(x):
+            hidden = layer(x).tanh()
+            extra.append(hidden.square().mean())
+            counts["deep"]["down"][0].add_(1)
+            counts[len(counts)] = True
+            return hidden.tanh()
+
+        for _ in range(4):
+            (way(region, torch.randn(4, 8)).sum() + extra[-1]).backward()
+        return layer.weight.grad, len(extra), counts
+
+    assert_same(run(recompute), run(call))
+
+
+def test_state_at_any_depth_is_replayed():
+    def counts(self, x):
+        inner = self.deep
+        while "n" not in inner:
+            inner = inner["next"][0]
+        inner["n"] += 1
+        return x / inner["n"]
+
+    def make():
+        return Block(counts, deep=functools.reduce(lambda inner, _: {"next": [inner]}, range(50), {"n": 0}))
+
+    assert_same(train(make, plainly, unchecked), train(make, plainly, call))
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_a_jax_ref_is_refused(given):
+    import jax
+
+    count = jax.new_ref(jax.numpy.zeros(()))
+
+    def region(w, count=count):
+        count[...] += 1
+        return (jax.numpy.sin(w) * count[...]).sum()
+
+    with pytest.raises(RecomputeMismatch, match="JAX ref"):
+        jax.jit(jax.grad(lambda w: recompute(region, w, *[count] * given)))(jax.numpy.ones(2))

@@ -1,10 +1,13 @@
 """A checkpoint of each released format, committed as it was written. These tests are never to be changed to pass."""
 
+import itertools
+import json
 import shutil
 
 import jax
 import numpy as np
 import pytest
+from samples import make_run
 from samples.make import Phase, Progress, objects, portable
 from support import ROOT, assert_same, bits
 
@@ -41,3 +44,10 @@ def test_format_1_is_verified_opened_and_carried_on(path):
         state, step = ckpt.resume({"w": np.zeros((4, 6))}, select="w")
         ckpt.save(step + 1, state)
     assert ckpt.steps() == [2, 3] and midrun.load(path)["w"].sum() == 276
+
+
+def test_a_run_of_format_1_resumes_with_the_same_batches():
+    state, step = midrun.Checkpointer(make_run.RUN).resume(make_run.build())
+    following = {kind: list(itertools.islice(make_run.endless(loader), 6)) for kind, loader in state["data"].items()}
+    assert following == json.loads((make_run.RUN / "following.json").read_text())
+    assert (step, state["sched"].last_epoch) == (5, 1)

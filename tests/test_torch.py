@@ -245,7 +245,7 @@ def freed():
     ("make", "message"),
     [
         (lambda: torch.ones(2, device="meta"), "meta device"),
-        (lambda: torch.eye(2).to_sparse(), "to_dense"),
+        (lambda: torch.eye(2).to_mkldnn(), "to_dense"),
         (lambda: nn.LazyLinear(2), "not initialized"),
         (freed, "memory freed"),
     ],

@@ -243,7 +243,7 @@ def test_an_owners_names_and_shapes_are_checked(path):
 
 def test_an_owner_is_not_handed_a_dict_for_an_object(path):
     with pytest.raises(midrun.StateMismatch, match="rng +saved from an object"):
-        through(path, Tracker(rng=random.Random(0)), Tracker(rng=None))
+        through(path, Tracker(rng=Tracker(n=1)), Tracker(rng=None))
 
 
 def test_one_owner_twice_needs_equal_values(path):

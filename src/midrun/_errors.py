@@ -130,11 +130,12 @@ def explained(action: str, outcome: str = "") -> Iterator[None]:
         raise error from cause
 
 
-def table(rows: Sequence[tuple[str, str]]) -> str:
+def table(rows: Sequence[tuple[str, str]], most: int | None = None) -> str:
     """One indented line for each leaf and what is wrong with it."""
-    rows = [(name or "(the state)", text) for name, text in rows]
+    more = [f"  and {len(rows) - most} more"] if most is not None and len(rows) > most else []
+    rows = [(name or "(the state)", text) for name, text in rows[:most]]
     width = min(60, max(len(name) for name, _ in rows))
-    return "\n".join(f"  {name:<{width}}   {text}" for name, text in rows)
+    return "\n".join([f"  {name:<{width}}   {text}" for name, text in rows] + more)
 
 
 def warn(message: str) -> None:

@@ -6,20 +6,20 @@ import threading
 import weakref
 from typing import Any
 
-SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
 
 _listeners: "weakref.WeakSet[Listener]" = weakref.WeakSet()
 _previous: dict[int, Any] = {}
 
 
 class Listener:
-    """While there is one, the signals only set `pending`."""
+    """While there is one, the signals only set `pending`. A second Ctrl-C interrupts as ever."""
 
     def __init__(self) -> None:
         if threading.current_thread() is not threading.main_thread():
             raise ValueError("preemption=True sets signal handlers, so make the Checkpointer in the main thread.")
         self.pending = 0
-        self._served = False
+        self._served = self._interrupted = False
         _listeners.add(self)
         self.arm()
 
@@ -27,6 +27,8 @@ class Listener:
         """May be called again: `jax.distributed.initialize` sets a native handler, which Python cannot see."""
         if threading.current_thread() is threading.main_thread():
             for number in SIGNALS:
+                if number == signal.SIGINT and signal.getsignal(number) is signal.SIG_IGN:
+                    continue  # a job in the background of a shell
                 _previous.setdefault(number, signal.signal(number, _handle) or signal.SIG_DFL)
 
     def serve(self) -> None:
@@ -65,8 +67,14 @@ def outlive_preemption() -> None:
 
 
 def _handle(number: int, frame: object) -> None:
+    if number == signal.SIGINT and _listeners:
+        if any(listener._interrupted for listener in _listeners):
+            for listener in _listeners:
+                listener.pending = 0
+            raise KeyboardInterrupt
+        os.write(2, b"midrun: saving and stopping at the end of this step. Press Ctrl-C again to stop at once.\n")
     for listener in _listeners:
-        listener.pending = number
+        listener.pending, listener._interrupted = number, listener._interrupted or number == signal.SIGINT
     if not _listeners:
         _restore()
         signal.raise_signal(number)

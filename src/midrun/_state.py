@@ -1,9 +1,10 @@
 """A whole state, to a snapshot and back from a checkpoint."""
 
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from midrun import _frameworks
@@ -13,13 +14,17 @@ from midrun._engine.snapshot import Snapshot
 from midrun._errors import Damaged, explained, warn
 from midrun._format import checksums, names, tree
 from midrun._format.tree import Saved
-from midrun._tree import host, nodes, regroup
+from midrun._tracking.resumption import Resumption
+from midrun._tree import host, nodes, recreate, regroup
 from midrun._tree.fill import Fills
 from midrun._tree.flatten import flatten
 from midrun._tree.match import Matcher
-from midrun._tree.nodes import Build
+from midrun._tree.nodes import Build, Node
 from midrun._tree.report import Report
 from midrun._tree.surgery import Surgery
+
+# What midrun adds to a state, from that state's nodes and its snapshot.
+Own = Callable[[Node, Snapshot], Node]
 
 
 @dataclass
@@ -58,9 +63,9 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def capture(state: Any, own: Any = None, *, alone: bool, step: int | None = None) -> Snapshot:
+def capture(state: Any, own: Own | None = None, *, alone: bool, step: int | None = None) -> Snapshot:
     root = _frameworks.walker().walk(state, "saved")
-    return flatten(root, None if own is None else _frameworks.walker().walk(own, "saved"), alone=alone, step=step)
+    return flatten(root, own and partial(own, root), alone=alone, step=step)
 
 
 def generator_digests(state: Any) -> dict[str, str]:
@@ -76,10 +81,11 @@ def generator_digests(state: Any) -> dict[str, str]:
     return digests
 
 
-def rehearse(state: Any) -> None:
+def rehearse(state: Any) -> Node:
     """Raise now for what a save would refuse."""
-    _frameworks.walker().walk(state, "saved")
+    root = _frameworks.walker().walk(state, "saved")
     _warn_of_copies(state)
+    return root
 
 
 def _warn_of_copies(state: Any) -> None:
@@ -99,14 +105,21 @@ def read_tree(reader: Reader, saved: Saved, name: str = "", place: Place | None 
             regroup.regroup(reader, None, report, *place, every_entry=True)
             report.check(tree.leaves(saved))
         fills = Fills(reader, report, cast=False)
-        build = Matcher(reader, report, fills, host.blank).as_saved(saved, name, records=True)
+        build = Matcher(reader, report, fills, host.blank, recreate.UNTARGETED).as_saved(saved, name, records=True)
         fills.prepare(None, verify_first=False)
         fills.read()
         fills.close()
         return build()
 
 
-def restore(reader: Reader, into: Any, matching: Matching, place: Place | None, resuming: Meeting | None = None) -> Any:
+def restore(
+    reader: Reader,
+    into: Any,
+    matching: Matching,
+    place: Place | None,
+    resuming: Meeting | None = None,
+    tracking: Resumption | None = None,
+) -> Any:
     """Check everything, then read everything, and only then run the owners' own code.
 
     When resuming, no process takes the next of these steps unless all have passed the one before. With no
@@ -120,13 +133,18 @@ def restore(reader: Reader, into: Any, matching: Matching, place: Place | None, 
         target = _frameworks.walker().walk(into, "restored")
         _warn_of_copies(into)
         with explained(f"read {reader.folder}", "Nothing was changed."):
+            fills.shardings = tracking.shardings(target) if tracking and matching.device is None else {}
             outcome = matching.surgery.apply(reader)
             report.allow(outcome.may_miss)
             if place is not None and place.size != reader.processes:
                 notes.extend(regroup.regroup(reader, target, report, *place, every_entry=every_entry))
-            build = Matcher(reader, report, fills, _frameworks.blank).root(
-                target, reader.tree, outcome.asked, every_entry=every_entry
-            )
+            changes = tracking.changes(target) if tracking else None
+            matcher = Matcher(reader, report, fills, _frameworks.blank, _frameworks.families(), changes)
+            build = matcher.root(target, reader.tree, outcome.asked, every_entry=every_entry)
+            if tracking:
+                tracking.plan(target, matcher)
+            if not report.clean:
+                reader.require_whole()  # the likely cause
             report.check(nodes.leaves(target))
             fills.check_values()
             report.check(nodes.leaves(target))
@@ -143,7 +161,10 @@ def restore(reader: Reader, into: Any, matching: Matching, place: Place | None, 
 
     def finish() -> Any:
         fills.close()
-        return build()
+        restored = build()
+        if tracking:
+            tracking.finish()
+        return restored
 
     build = meeting.together(check)
     try:

@@ -29,7 +29,7 @@ def checkpoint(
 ) -> R:
     """`midrun.recompute`, with the keywords of torch's, torch_xla's and Transformer Engine's `checkpoint`.
 
-    Other keywords go to `function`. `use_reentrant` and `preserve_rng_state` are accepted, and change nothing.
+    Other keywords go to `function`. `use_reentrant`, `preserve_rng_state` and `early_stop` change nothing.
     """
     if determinism_check not in ("default", "none"):
         raise ValueError(f"determinism_check is 'default' or 'none'; got {determinism_check!r}.")
@@ -39,4 +39,4 @@ def checkpoint(
         "get_rng_state_tracker": get_rng_state_tracker,
         "tp_group": tp_group,
     }
-    return run(function, args, kwargs, Options(check, early_stop, context_fn or no_contexts, engine))
+    return run(function, args, kwargs, Options(check, context_fn or no_contexts, engine))

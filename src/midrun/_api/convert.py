@@ -73,7 +73,7 @@ class Conversion:
         reader = self.reader = open_reader(source, step)
         self._surgery, self._sources = surgery, dict[int, int]()
         self.advance: Callable[[int], None] = lambda size: None
-        surgery.apply(reader)
+        surgery.apply_to_all(reader)
         warn_of_processes(reader)
         if not surgery.is_empty:
             reader.own = None

@@ -106,7 +106,7 @@ def load(
     def restore(reader: Reader) -> Any:
         place = _state.Place(ours.rank, ours.size) if chosen is None and ours.size > 1 and reader.per_process else None
         if into is None:
-            matching.surgery.apply(reader)
+            matching.surgery.apply_to_all(reader)
             return _state.read_tree(reader, reader.tree, place=place)
         return _state.restore(reader, into, matching, place)
 

@@ -65,7 +65,13 @@ class Check:
                 MISSING, "state is missing: after a kill, the script starts over.", steps, steps[0], [], [hint]
             )
         if (step := self._first_difference(straight, broken)) is None:
-            return Verdict(EXACT, f"exact over steps {steps[0]} to {steps[-1]}, with kills after {after}.", steps)
+            hints = [
+                f"{name} differs after a resume, though nothing that is saved does in these steps."
+                for name in self._attributes(straight, broken, straight, steps[-1])[:5]
+            ]
+            return Verdict(
+                EXACT, f"exact over steps {steps[0]} to {steps[-1]}, with kills after {after}.", steps, hints=hints
+            )
         again = broken if step <= steps[kills[0] - 1] else self._attempt("again", [len(steps)])
         if (early := self._first_difference(straight, again)) is not None:
             leaves = self._differing(straight.get(early, {}), again.get(early, {}))
@@ -83,10 +89,13 @@ class Check:
                 [],
                 [hint],
             )
-        leaves = self._differing(straight[step], broken[step])
+        causes = self._attributes(straight, broken, again, step)
+        leaves = causes + self._differing(straight[step], broken[step])
         hint = "Whatever the loop reads and changes belongs in the state: a data position, a generator, a counter."
         if any(name.rpartition("/")[2] in ("lr", "learning_rate") for name in leaves):
             hint = "The learning rate differs: put the scheduler in the state."
+        if causes:
+            hint = f"{causes[0]} is the first value to differ, and it is not saved: put it in the state."
         return Verdict(
             MISSING,
             f"state is missing: with kills after {after}, step {step} differs.",
@@ -121,12 +130,24 @@ class Check:
                 step[leaf] = step.get(leaf, "") + digest
         return steps
 
+    def _attributes(self, straight: _Steps, broken: _Steps, again: _Steps, last: int) -> list[str]:
+        """Those that a resume changes, the earliest first; but no timers, which differ in any two runs."""
+        found, unsteady = dict[str, None](), set[str]()
+        for step in (step for step in sorted(straight.keys() & broken.keys() & again.keys()) if step <= last):
+            for name in (name for name in straight[step] | broken[step] if name.startswith(probe.ATTRIBUTE)):
+                if straight[step].get(name) != again[step].get(name):
+                    unsteady.add(name)
+                elif straight[step].get(name) != broken[step].get(name):
+                    found[name] = None
+        bare = (name.removeprefix(probe.ATTRIBUTE) for name in found if name not in unsteady)
+        return [name for name in bare if not self._ignored(name)]
+
     def _first_difference(self, a: _Steps, b: _Steps) -> int | None:
         return next((n for n in sorted(a | b) if self._differing(a.get(n, {}), b.get(n, {}))), None)
 
     def _differing(self, a: dict[str, str], b: dict[str, str]) -> list[str]:
         """A global generator may be unseeded and unused; one that is used shows in the rest."""
-        unequal = (name for name in a | b if a.get(name) != b.get(name) and not name.startswith(_GLOBAL))
+        unequal = (name for name in a | b if a.get(name) != b.get(name) and not name.startswith(names.OWN))
         # Plain values first: they tend to be the cause, and arrays the effect.
         return sorted(
             (name for name in unequal if not self._ignored(name)), key=lambda name: a.get(name, "")[:1] == "["

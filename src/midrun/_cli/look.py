@@ -59,6 +59,7 @@ def verify(reader: Reader, advance: Advance) -> bool:
         if not isinstance(reader, Foreign):
             read.verify(reader, advance)
             return True
+        reader.require_whole()
         for file in reader.archives:
             with parsing(reader.folder), zipfile.ZipFile(file.stream()) as archive:
                 for entry in archive.infolist():

@@ -12,7 +12,7 @@ from midrun._errors import CheckpointError, CheckpointNotFound, CorruptCheckpoin
 from midrun._format import values
 from midrun._interop import orbax
 from midrun._run.policy import Retention
-from midrun._run.steps import Run, has_steps
+from midrun._run.steps import INTERRUPTED, Run, has_steps
 from midrun._storage import Folder
 
 _ABANDONED = re.compile(r"abandoned-step-(\d+)-[0-9a-f]{8}")
@@ -32,8 +32,8 @@ def listing(folder: Folder) -> list[dict[str, Any]]:
         run = Run(folder)
         found = [_entry(step, run.at(step), "ok") for step in run.scan()]
         return found + [
-            _entry(int(m[1]), folder.child(m[0]), "abandoned")
-            for m in map(_ABANDONED.fullmatch, sorted(names))
+            _entry(int(m[1]), folder.child(m[0]), m[0].partition("-")[0])
+            for m in (_ABANDONED.fullmatch(name) or INTERRUPTED.fullmatch(name) for name in sorted(names))
             if m and folder.child(m[0]).list()
         ]
 
@@ -80,7 +80,9 @@ def doomed(folder: Folder, retention: Retention, abandoned: bool) -> tuple[list[
     if retention.metric and not any(retention.metric in entry["metrics"] for entry in live.values()):
         raise ValueError(f"No step has the metric {retention.metric!r}; nothing was deleted. `midrun ls` shows them.")
     old = retention.doomed(list(live), lambda step: live[step]["metrics"]) if retention.active else []
-    gone = [live[step] for step in old] + [entry for entry in entries if abandoned and entry["status"] == "abandoned"]
+    gone = [live[step] for step in old] + [
+        entry for entry in entries if abandoned and entry["status"] in ("abandoned", "interrupted")
+    ]
     # An abandoned step may have been brought back by a link.
     needed = {os.path.realpath(commit.home(Run(folder).at(step)).path) for step in live.keys() - set(old)}
     gone = [entry for entry in gone if os.path.realpath(entry["path"]) not in needed]

@@ -24,7 +24,7 @@ class Choices:
             holders["sampler."] = SimpleNamespace(indices=sampler)
         if loader.batch_sampler is not None and loader.batch_sampler is not sampler:
             holders["batches."] = loader.batch_sampler
-        self._attributes = Attributes(holders, only=_NAMES.__contains__)
+        self._attributes = Attributes(holders, only=_NAMES.__contains__, whole=True)
         self._start: Changes = {}
         digest = xxhash.xxh3_64()
         for holder in holders.values():

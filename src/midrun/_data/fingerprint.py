@@ -1,58 +1,66 @@
 """Telling whether two batches are the same, without keeping one. Fingerprints are saved, so this is format."""
 
 import math
-import sys
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import xxhash
 
-_DEPTH = 12
+from midrun._introspect.kinds import is_a
+from midrun._introspect.walk import walk_tree
+
+_FORMAT_1_LEVELS = 12  # the first release looked no deeper, and its fingerprints must still match
 
 Fingerprint = tuple[str, float]
 
 
-def is_a(obj: Any, module: str, name: str) -> bool:
-    """Keras's data may come with no torch."""
-    return isinstance(obj, getattr(sys.modules.get(module), name, ()))
+def fingerprint(batch: Any, *, exact: bool = False, levels: float = math.inf) -> Fingerprint:
+    """A digest of all but the floats, and a weighted sum of those: another machine may round them otherwise.
 
-
-def fingerprint(batch: Any) -> Fingerprint:
-    """A digest of all but the floats, and a weighted sum of those: another machine may round them otherwise."""
+    With `exact`, the digest covers the floats too.
+    """
     digest, sums = xxhash.xxh3_64(), list[float]()
 
-    def visit(item: Any, depth: int) -> None:
+    def inside(level: int, item: Any) -> Iterable[tuple[int, Any]]:
+        if level >= levels or is_a(item, "torch", "Tensor"):
+            return ()
+        if _is_numeric(item):
+            array = np.asarray(item)
+            return [(level, array.tolist())] if array.dtype.hasobject else ()
+        listed = isinstance(item, list | tuple | deque)
+        parts = item if listed else item.items() if isinstance(item, Mapping) else _attributes(item)
+        return ((level + 1, part) for part in parts)
+
+    for _, item in walk_tree(0, batch, inside, cuts_cycles=levels == math.inf):
         if is_a(item, "torch", "Tensor"):
             if str(item.layout) != "torch.strided" or item.is_nested or item.is_quantized:
-                return
+                continue
             item = (item.float() if item.is_floating_point() and item.itemsize < 4 else item).numpy(force=True)
         if isinstance(item, str | bytes | int | None):
             digest.update(ascii(item).encode())
-        elif isinstance(item, float | np.ndarray | np.generic) or hasattr(type(item), "__array_interface__"):
+        elif exact and isinstance(item, set | frozenset):
+            digest.update(ascii(sorted(map(repr, item))).encode())
+        elif _is_numeric(item):
             array = np.asarray(item)
             digest.update(repr(array.shape).encode())
-            if array.dtype.kind in "fc":
+            if array.dtype.kind in "fc" and not exact:
                 values = np.nan_to_num(np.abs(array.reshape(-1)).astype(np.float64), posinf=0.0)
                 sums.append(float((values * np.linspace(1, 2, values.size)).sum()))
-            elif array.dtype.hasobject:
-                visit(array.tolist(), depth)
-            else:
+            elif not array.dtype.hasobject:
                 digest.update(array.tobytes())
-        elif depth:
-            listed = isinstance(item, list | tuple | deque)
-            parts = item if listed else item.items() if isinstance(item, Mapping) else _attributes(item)
-            for part in parts:
-                visit(part, depth - 1)
-
-    visit(batch, _DEPTH)
     return digest.hexdigest(), sum(value * (1 + number / len(sums)) for number, value in enumerate(sums, 1))
 
 
-def alike(a: Fingerprint, b: Fingerprint) -> bool:
-    return a[0] == b[0] and math.isclose(a[1], b[1], rel_tol=1e-5)
+def matches(batch: Any, saved: Fingerprint) -> bool:
+    options = (fingerprint(batch, levels=levels) for levels in (math.inf, _FORMAT_1_LEVELS))
+    return any(digest == saved[0] and math.isclose(total, saved[1], rel_tol=1e-5) for digest, total in options)
+
+
+def _is_numeric(item: Any) -> bool:
+    return isinstance(item, float | np.ndarray | np.generic) or hasattr(type(item), "__array_interface__")
 
 
 def _attributes(item: Any) -> Any:
-    return () if callable(item) else getattr(item, "__dict__", {}).items()
+    return () if callable(item) or isinstance(item, str | bytes | int) else getattr(item, "__dict__", {}).items()

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
@@ -12,9 +12,10 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from midrun._data.attributes import Attributes, Changes, differing, holders, is_data
-from midrun._data.fingerprint import Fingerprint, alike, fingerprint
+from midrun._data.dry_run import Irreversible, dry_run
+from midrun._data.fingerprint import Fingerprint, fingerprint, matches
 from midrun._data.seeding import Loan, derive, seed_globals, show_initial_seed
-from midrun._data.workers import Fetcher
+from midrun._data.workers import Fetcher, only_next
 
 # How a lane gets back to its place, as its trial has shown.
 BY_STATE, BY_REPLAY, DESPITE_STATE, NO_WAY = "state", "replay", "lossy", "none"
@@ -121,19 +122,26 @@ class Lane(Fetcher):
             self.attributes.restore(attributes)
         reading, count = self._open(start.epoch, mark), start.record["count"]
         for batch in itertools.islice(reading, count - reading.count):
-            if reading.count == 1 and not alike(fingerprint(batch), start.record["first"]):
+            if reading.count == 1 and not matches(batch, start.record["first"]):
                 return None
         return reading if reading.count == count else None
 
     def _trial(self, epoch: int) -> tuple[str, Fingerprint | None]:
         """Try resumes within the first few batches, and undo that. Returns the way, and the first batch to expect."""
+        try:
+            with dry_run(self.dataset, self._collate) as rewind:
+                return self._try_resumes(epoch, rewind)
+        except Irreversible as stopped:
+            return BY_STATE if _is_stateful(self.dataset) else NO_WAY if stopped.consumes else BY_REPLAY, None
+
+    def _try_resumes(self, epoch: int, rewind: Callable[[], None]) -> tuple[str, Fingerprint | None]:
         before, initial = self.attributes.now(), None
         if _is_stateful(self.dataset):
             with suppress(Exception):  # some have no state until they are iterated over
                 initial = copy.deepcopy(self.dataset.state_dict())
 
         def resumes(mark: dict[str, Any]) -> bool:
-            before.put_back()
+            rewind()
             with suppress(Exception):  # some cannot load their own state
                 rest, _ = self._sample(self._open(epoch, mark))
                 return rest == prints[mark["count"] :] and self._next_pass(epoch) == following
@@ -145,10 +153,14 @@ class Lane(Fetcher):
             lossy = any(type(holder).__name__ in _LOSSY for holder in holders(self.dataset).values())
             exact = not lossy and is_data(marks) and all(map(resumes, marks))
         finally:
-            if initial is not None:
+            if initial is not None:  # for state that is out of sight, as in a library's compiled code
                 self.dataset.load_state_dict(initial)
-            before.put_back()
-        return BY_REPLAY if not marks else BY_STATE if exact else DESPITE_STATE, next(iter(prints), None)
+        if marks:
+            return BY_STATE if exact else DESPITE_STATE, next(iter(prints), None)
+        # A checkpoint has the attributes, but no cursor that is kept in a closure or a global.
+        before.put_back()
+        repeats = self._sample(self._open(epoch))[0][:1] == prints[:1]
+        return BY_REPLAY if repeats else NO_WAY, next(iter(prints), None)
 
     def _next_pass(self, epoch: int) -> Fingerprint | None:
         """Its first batch. A dataset that is not told the epoch may apply a loaded state to every later pass."""
@@ -189,7 +201,7 @@ class _Reading:
     def __next__(self) -> Any:
         lane, size = self._lane, self._lane._size or 1
         self._seed(self.count)
-        samples = [] if self.ended else list(itertools.islice(self._samples, size))
+        samples = [] if self.ended else list(itertools.islice(only_next(self._samples), size))
         self.ended = len(samples) < size
         if not samples or (self.ended and lane._drop_last):
             raise StopIteration

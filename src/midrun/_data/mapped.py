@@ -12,12 +12,13 @@ from torch.utils.data import DataLoader, Subset
 
 from midrun._data.attributes import held_generators
 from midrun._data.choices import Choices
+from midrun._data.dry_run import Irreversible, dry_run
 from midrun._data.fingerprint import fingerprint
 from midrun._data.orders import Step, order_of
 from midrun._data.seeding import Loan, derive, seed_globals
 from midrun._data.workers import Fetcher, Workers
 from midrun._errors import warn
-from midrun._tree.nodes import Controls
+from midrun._introspect.rng import Controls
 
 
 class Mapped:
@@ -27,6 +28,7 @@ class Mapped:
         self._choices = Choices(loader, self._order.sampler)
         self.is_sharded = self._order.is_sharded
         self._repeatable = True
+        self._ahead = deque[Step]()  # asked for, and not yet given
 
     def facts(self) -> dict[str, Any]:
         whole = self._dataset
@@ -52,8 +54,18 @@ class Mapped:
                 "NumPy or torch, or from one that the dataset keeps in an attribute."
             )
 
+    def skip_failed(self) -> bool:
+        """Pass over the batch that raised. False if it was the sampler that did."""
+        if self._ahead:
+            self._order.advance(self._ahead[0])
+        return bool(self._ahead)
+
+    def cut_short(self) -> None:
+        self._order.finish()
+
     def batches(self, seed: int, epoch: int) -> Iterator[Any]:
         order, ahead = self._order, deque[Step]()
+        self._ahead = ahead
         on_trial = not epoch and not order.taken
         if not order.taken:
             self._choices.begin()
@@ -85,11 +97,15 @@ class _Batches(Fetcher):
 
     def __getitem__(self, task: tuple[int, Any, bool]) -> Any:
         seed, indices, twice = task
-        if twice:
-            first = fingerprint(self._lend(seed, indices))
-            batch = self._lend(seed, indices)
-            return batch, fingerprint(batch) == first
-        return self._lend(seed, indices)
+        if not twice:
+            return self._lend(seed, indices)
+        try:
+            with dry_run(self.dataset, self._collate):
+                repeats = fingerprint(self._lend(seed, indices)) == fingerprint(self._lend(seed, indices))
+        except Irreversible as stopped:
+            repeats = not stopped.consumes
+        self._held = None  # they may have been made in the dry run
+        return self._lend(seed, indices), repeats
 
     def _lend(self, seed: int, indices: Any) -> Any:
         if self._held is None:

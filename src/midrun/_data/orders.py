@@ -16,6 +16,7 @@ from midrun._data.attributes import Attributes, Changes
 from midrun._data.choices import LISTS
 from midrun._data.fingerprint import fingerprint
 from midrun._data.seeding import OwnStream, derive
+from midrun._data.workers import only_next
 from midrun._errors import POSITION_ADVICE, StateMismatch
 from midrun._tree.walk import Unsupported
 
@@ -140,7 +141,7 @@ class Replayed:
 
     def __init__(self, loader: data.DataLoader[Any], sampler: Any, batches: data.BatchSampler | None) -> None:
         self.sampler, self._batches = sampler, batches
-        self._attributes = Attributes(sampler, partial(_is_dataset, loader.dataset, sampler))
+        self._attributes = Attributes(sampler, partial(_is_dataset, loader.dataset, sampler), whole=True)
         self._first_batch_size = None if batches is not None else getattr(sampler, "batch_size", None)
         self._checked = self.taken = 0
         self._asked = 0  # how many indices the sampler was asked for, which with workers is more than were taken
@@ -170,14 +171,15 @@ class Replayed:
             return
         now = self._attributes.now()
         try:
+            self._attributes.put_back()  # as in a new process, which has only what is saved
             digest = self._replay(seed, epoch)[2].hexdigest()
         finally:
             now.put_back()
         if digest != self._digest:
             raise Unsupported(
                 f"has the sampler {type(self.sampler).__name__}, which gave other indices when it was run again from "
-                "the start of the pass; draw from the global generators or from one kept in an attribute, and change "
-                "the sampler only between passes"
+                "the start of the pass; keep its state as numbers, lists and arrays in attributes, draw from the "
+                "global generators or from one kept in an attribute, and change the sampler only between passes"
             )
         self._checked = self.taken
 
@@ -213,7 +215,7 @@ class Replayed:
             for sampler in _chain(self.sampler):
                 if hasattr(sampler, "set_epoch"):
                     sampler.set_epoch(epoch)
-            items = iter(self.sampler)
+            items = only_next(iter(self.sampler))
             for item in itertools.islice(items, self.taken):
                 digest.update(_spell(item).encode())
         return stream, items, digest

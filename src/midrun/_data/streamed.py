@@ -25,7 +25,7 @@ class Streamed:
         self._turn = 0
         self._start: Changes | None = None  # this process's dataset, at the start of a pass that has begun
         self._in_step = True  # whether the datasets stand where the records say
-        self._warned, self._length = False, _length(loader.dataset)
+        self._warned, self._length = False, length(loader.dataset)
 
     def facts(self) -> dict[str, Any]:
         loader, dataset = self._loader, self._loader.dataset
@@ -54,8 +54,9 @@ class Streamed:
         ways, name = {record["way"] for record in self._records}, type(self._loader.dataset).__name__
         if lane.NO_WAY in ways:
             raise Unsupported(
-                f"has the dataset {name}, whose first batch came out differently when it was read twice; let it start "
-                "over in __iter__, and draw from the global generators or from one kept in an attribute"
+                f"has the dataset {name}, whose first batch came out differently when it was read twice, or comes from "
+                "an iterator or queue that can be read only once; let it start over in __iter__, keep its state in "
+                "attributes, and draw from the global generators or from one kept in an attribute"
             )
         if lane.DESPITE_STATE in ways and not self._warned:
             self._warned = True
@@ -64,6 +65,15 @@ class Streamed:
                 "leaves out), outlasts its pass, or holds more than plain values and arrays. A resume is exact, but "
                 "reads the pass again up to its place."
             )
+
+    def skip_failed(self) -> bool:
+        """An error ends a stream's iterator."""
+        return False
+
+    def cut_short(self) -> None:
+        for record in self._records:
+            record.update(count=0, first=None, mark=None)
+        self._turn, self._start, self._in_step = 0, None, False
 
     def batches(self, seed: int, epoch: int) -> Iterator[Any]:
         now, in_workers = self._attributes.changes(), bool(self.workers.count)
@@ -106,7 +116,7 @@ class Streamed:
         self._turn, self._start, self._in_step = 0, None, True
 
 
-def _length(dataset: Any) -> int | None:
+def length(dataset: Any) -> int | None:
     try:
         return len(dataset)
     except (TypeError, NotImplementedError):

@@ -1,5 +1,6 @@
 """Running a loader's tasks: in this process, or on the workers of an inner `DataLoader`."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -80,6 +81,11 @@ class _Starter:
         object.__setattr__(info, "dataset", info.dataset.dataset)
         if self._worker_init_fn is not None:
             self._worker_init_fn(worker)
+
+
+def only_next(iterator: Iterator[Any]) -> Iterator[Any]:
+    """`islice` and `for` call `iter` again, which would make a dataset that is its own iterator start over."""
+    return map(next, itertools.repeat(iterator))
 
 
 def _unchanged(result: Any) -> Any:

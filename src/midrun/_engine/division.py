@@ -108,7 +108,7 @@ def report(snapshot: Snapshot, first: Outline) -> Report:
 
 def _alike(a: Branch, b: Branch) -> bool:
     """Whether they can be compared item by item. Mappings may each have string keys that the other lacks."""
-    if (a.kind, a.converted) != (b.kind, b.converted):
+    if (a.kind, a.converted, a.of) != (b.kind, b.converted, b.of):
         return False
     if a.kind == "ordered" or a.kind in tree.SEQUENCES:
         return list(a.items) == list(b.items)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +33,7 @@ class Reader:
     """Per-process nodes show the value of `process`; else of `rank`, if `size` processes saved; else process 0's."""
 
     format = "midrun"
+    unreadable: Sequence[str] = ()  # items of another tool's that its tree lacks
 
     def __init__(self, folder: Folder, rank: int = 0, size: int = 1, process: int | None = None) -> None:
         self.folder = folder = commit.home(folder)
@@ -67,6 +68,14 @@ class Reader:
         if commit.is_gone(self.folder, token):
             return Vanished(f"{self.folder} was deleted or replaced while it was being read. Read it again.")
         return self.damaged(f"{what} is missing")
+
+    def require_whole(self) -> None:
+        """For a read that is meant to cover everything."""
+        if self.unreadable:
+            raise CheckpointError(
+                f"{self.folder} has items that are damaged, or of a kind that midrun cannot read: "
+                f"{', '.join(self.unreadable)}. Use another copy, or name the leaves that you want in select=."
+            )
 
     def decode(self, encoded: Any) -> Any:
         try:

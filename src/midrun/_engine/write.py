@@ -30,6 +30,7 @@ class Label(Struct):
     step: int | None = None
     metadata: Any = None
     metrics: Any = None
+    aside: bool = False  # it is saved after an interruption, apart from the steps
 
 
 def write(
@@ -47,7 +48,8 @@ def write(
     folder = draft.folder
     arrays, layouts, records = list[ArrayInfo](), list[Layout](), list[Pack]()
 
-    def begin(steps: list[int | None]) -> tuple[str, Outline | None]:
+    def begin(labels: list[tuple[int | None, bool]]) -> tuple[str, Outline | None]:
+        steps = [f"{step} after an interruption" if aside else step for step, aside in labels]
         if other := next((rank for rank, step in enumerate(steps) if step != steps[0]), 0):
             raise CheckpointError(
                 f"Process 0 is saving step {steps[0]}, and process {other} step {steps[other]}; nothing was saved. "
@@ -91,7 +93,9 @@ def write(
         draft.commit(encode(token, label, roots, arrays, layouts, indexes))
 
     try:
-        token, outline = meeting.ask(lambda: label.step, begin, (int | None, tuple[str, Outline | None]))
+        token, outline = meeting.ask(
+            lambda: (label.step, label.aside), begin, (tuple[int | None, bool], tuple[str, Outline | None])
+        )
         if outline is None:
             packs, roots, own = snapshot.packs, snapshot.roots(), Index([])
             arrays, layouts = _undivided(snapshot)
@@ -154,7 +158,9 @@ def encode(
     record = Manifest(
         token=token,
         time=time.time(),
-        **structs.asdict(label),
+        step=label.step,
+        metadata=label.metadata,
+        metrics=label.metrics,
         block=checksums.BLOCK,
         tree=roots[""],
         own=roots.get(names.OWN),

@@ -9,10 +9,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from midrun._errors import CheckpointError, UnsupportedState
-from midrun._format import boxes, checksums, dtypes, limits, values
-from midrun._format.tree import Saved
+from midrun._format import boxes, checksums, dtypes, limits, names, values
+from midrun._format.tree import Branch, Saved
 
-VERSION = 1
+VERSION = 2  # the newest that can be read
 MANIFEST = "manifest.json"
 
 # Every file of a save but the manifest starts with that save's token.
@@ -47,7 +47,7 @@ class Envelope(Struct, kw_only=True):
     """The part of a manifest that no format version will change."""
 
     format: str = "midrun"
-    version: int = VERSION
+    version: int = 1
 
 
 class Summary(Envelope, kw_only=True):
@@ -91,6 +91,9 @@ _BODY = len(_OPENING) + checksums.DIGITS
 
 def encode_manifest(manifest: Manifest) -> bytes:
     _check_savable(manifest.arrays)
+    # A reader of version 1 would pass over these, and resume without them.
+    if type(manifest.own) is Branch and names.ATTRIBUTES in manifest.own.items:
+        manifest.version = 2
     body = b'",' + msgspec.json.encode(manifest)[1:] + b"\n"
     data = _OPENING + checksums.digest(body).encode() + body
     limits.check_json(data, "Nothing was saved: the manifest")

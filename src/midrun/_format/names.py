@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 OWN = "@midrun"
+ATTRIBUTES = "attributes"  # below that
 
 _SPECIAL = re.compile("^[#@]|[%/\ud800-\udfff]")
 

@@ -22,6 +22,7 @@ SEQUENCES: dict[str, Callable[[Any], Any]] = {"list": list, "tuple": tuple, "deq
 class Value(Struct, tag="value", gc=False, omit_defaults=True):
     value: Any  # as `values.encode` gives it
     converted: bool = False  # it stands for an object, such as an enum, that only a target can bring back
+    of: str | None = None  # or this label: see `_tree.recreate`
 
 
 class PerProcess(Struct, tag="per-process", gc=False):
@@ -33,6 +34,7 @@ class Branch(Struct, tag="branch", omit_defaults=True):
     items: "dict[str, Saved]"  # by segment
     keys: dict[str, Any] = {}  # the encoded keys of those segments that start with "#"
     converted: bool = False
+    of: str | None = None
 
     def key(self, segment: str) -> Any:
         return values.decode(self.keys[segment]) if segment in self.keys else names.string_key(segment)
@@ -57,6 +59,14 @@ def leaves(node: Saved, name: str = "") -> Iterator[tuple[str, Saved]]:
             yield from leaves(child, names.join(name, segment))
     else:
         yield name, node
+
+
+def find(node: Saved | None, path: str) -> Saved | None:
+    """The node at a name below this one, looking into plain containers too."""
+    for segment in path.split("/") if path else ():
+        branch = None if node is None else as_branch(node)
+        node = branch.items.get(segment) if branch else None
+    return node
 
 
 def as_branch(node: Saved) -> Branch | None:

@@ -1,8 +1,8 @@
 """One adapter for each framework. It is imported only if the user has imported that framework.
 
 An adapter offers any of: `rule` and `last_rule` (see `_tree.walk.Rule`; the second comes after `state_dict`),
-`blank(saved)`, a target for an array of its origin; `controls(obj)`, if that is a random generator; and for the
-global ones `get_generators()`, `set_generators(states)` and `seed_generators(seeds)`.
+`blank(saved)`, a target for an array of its origin; `families()`, see `_tree.recreate`; and for the global random
+generators `get_generators()`, `set_generators(states)` and `seed_generators(seeds)`.
 """
 
 import importlib
@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 from midrun._format.manifest import ArrayInfo
-from midrun._tree import builtin, host, registry
-from midrun._tree.nodes import Array, Controls
+from midrun._tree import builtin, host, recreate, registry
+from midrun._tree.nodes import Array
 from midrun._tree.walk import Handler, Walker
 
 # In order of precedence: the module whose presence wakes an adapter, and the adapter.
@@ -23,6 +23,7 @@ _ADAPTERS = [
     ("torchax", "torchax"),
     ("torch", "torch"),
     ("flax.nnx", "nnx"),
+    ("omegaconf", "omegaconf"),
     ("numpy", "grain"),
     ("jax", "jax"),
 ]
@@ -42,10 +43,10 @@ def blank(saved: ArrayInfo) -> Array:
     return host.blank(saved)
 
 
-def generator_finder() -> Callable[[Any], Controls | None]:
-    """A function that gives the controls of any random generator, and None for other objects."""
-    offered = _offered("controls")
-    return lambda obj: next(filter(None, (controls(obj) for controls in offered)), None)
+def families() -> dict[str, recreate.Family]:
+    """How to make each kind of object that a checkpoint may have a label for."""
+    offered = {name: family for get in _offered("families") for name, family in get().items()}
+    return recreate.FAMILIES | {"registered": registry.family} | offered
 
 
 def get_generators() -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from flax import nnx
 
-from midrun._tree.nodes import Mode, Node, Owner
+from midrun._tree.nodes import Mode, Node, Owner, Stateful
 from midrun._tree.walk import Handler, Walker
 
 
@@ -19,4 +19,4 @@ def _variable(walker: Walker, variable: Any, name: str) -> Node:
 
 
 def _graph(walker: Walker, obj: Any, name: str) -> Node:
-    return Owner(obj, walker.inner(obj, nnx.state(obj).raw_mapping, name), partial(nnx.update, obj), Mode.PURE)
+    return Stateful(obj, walker.inner(obj, nnx.state(obj).raw_mapping, name), partial(nnx.update, obj), Mode.PURE)

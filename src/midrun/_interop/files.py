@@ -4,7 +4,9 @@ import io
 import math
 import os
 import struct
+import threading
 import zipfile
+import zlib
 from contextlib import closing
 from typing import Any
 
@@ -27,6 +29,7 @@ class Malformed(Exception):
 
 class File:
     def __init__(self, folder: Folder, name: str, start: int = 0, size: int | None = None) -> None:
+        self._member: _Member | None = None  # of a zip archive, that this lies in
         if not name or os.path.basename(name) != name or name in (".", ".."):
             raise Malformed(f"it names the file {name!r}, which is outside its folder")
         self.folder, self.name, self._start = folder, name, start
@@ -45,14 +48,20 @@ class File:
             raise Malformed(
                 f"{self.name} is cut off: it has {self._start + self.size} of {self._start + start + size} bytes"
             )
-        return File(self.folder, self.name, self._start + start, size)
+        part = File(self.folder, self.name, self._start + start, size)
+        part._member = self._member
+        return part
 
     def member(self, entry: zipfile.ZipInfo) -> "File | None":
         """Of a zip archive; None if it is compressed."""
         if entry.compress_type != zipfile.ZIP_STORED:
             return None
         lengths = struct.unpack("<HH", self.part(entry.header_offset + 26, 4).read())
-        return self.part(entry.header_offset + 30 + sum(lengths), entry.file_size)
+        start = entry.header_offset + 30 + sum(lengths)
+        member = self.part(start, entry.file_size)
+        if entry.CRC:  # torch can be told to write none
+            member._member = _Member(self.part(start, entry.file_size), entry)
+        return member
 
     def archive(self) -> zipfile.ZipFile:
         archive = zipfile.ZipFile(self.stream())
@@ -78,6 +87,8 @@ class File:
                     source.read_into(start, part)
                 else:
                     memory.copy(part, source.read(start, start + len(part), _scratch))
+        if self._member is not None:
+            self._member.verify(out)
 
     def stream(self) -> io.BufferedReader:
         return io.BufferedReader(_Stream(self), 1 << 16)
@@ -108,6 +119,27 @@ class File:
         if all(shape):
             self.part(*span(boxes.whole(shape)))
         return Indirect(ArrayInfo(dtype, shape, origin), get)
+
+
+class _Member:
+    """A zip archive has one checksum for each member, so the first read of any part of it verifies all."""
+
+    def __init__(self, file: File, entry: zipfile.ZipInfo) -> None:
+        self._file, self._entry, self._lock = file, entry, threading.Lock()
+        self._checksum: int | None = None
+
+    def verify(self, just_read: memoryview) -> None:
+        with self._lock:
+            if self._checksum is None:
+                self._checksum = zlib.crc32(just_read) if len(just_read) == self._file.size else self._compute()
+        if self._checksum != self._entry.CRC:
+            raise Malformed(f"{self._entry.filename} fails its CRC-32")
+
+    def _compute(self) -> int:
+        checksum, size = 0, self._file.size
+        for start in range(0, size, _READ):
+            checksum = zlib.crc32(self._file.part(start, min(_READ, size - start)).read(), checksum)
+        return checksum
 
 
 class _Stream(io.RawIOBase):

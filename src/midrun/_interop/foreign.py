@@ -30,6 +30,7 @@ class Contents:
     metadata: dict[str, Any] = field(default_factory=dict)
     step: int | None = None
     archives: list[File] = field(default_factory=list)  # whose checksums `verify` can use
+    unreadable: list[str] = field(default_factory=list)  # items that `state` lacks
     expansion: int = limits.EXPANSION  # the most that its compression can gain
 
 
@@ -57,6 +58,7 @@ def parsing(where: object) -> Iterator[None]:
 class Foreign(Reader):
     def __init__(self, folder: Folder, contents: Contents) -> None:
         self.format, self.archives = contents.format, contents.archives
+        self.unreadable = contents.unreadable
         self._numbers: dict[int, int] = {}
         self._nodes = 0
         self._expansion, self._allowed = contents.expansion, limits.ALLOWANCE

@@ -39,6 +39,7 @@ def read(folder: Folder, step: int | None = None) -> Contents:
     head = json.loads(folder.read(_STEP)) if _STEP in names else {}
     if "orbax-checkpoint-tmp" in os.path.basename(folder.path) or not head.get("commit_timestamp_nsecs", True):
         raise CheckpointNotFound(f"Orbax has not finished its save to {folder}. Wait for it, or use another step.")
+    unreadable = []
     if _ITEM in names:
         state = _item(folder)
     else:
@@ -47,12 +48,22 @@ def read(folder: Folder, step: int | None = None) -> Contents:
         for name, files in listed.items():
             for file in {"metadata", "data.json"}.intersection(files) if name not in (*state, "metrics") else ():
                 state[name] = json.loads(folder.child(name).read(file))
+        handlers = head.get("item_handlers")
+        items = {name for name, files in listed.items() if files} | set(handlers if isinstance(handlers, dict) else ())
+        unreadable = sorted(items - state.keys() - {"metrics"})
         if not state:
             raise CheckpointError(f"{folder} has no item that midrun can read. Load it with Orbax.")
         if len(state) == 1 and next(iter(state)) in _UNNAMED:
             [state] = state.values()
     custom = head.get("custom_metadata")
-    return Contents("Orbax", state, custom if isinstance(custom, dict) else {}, step, expansion=limits.ZSTD_EXPANSION)
+    return Contents(
+        "Orbax",
+        state,
+        custom if isinstance(custom, dict) else {},
+        step,
+        unreadable=unreadable,
+        expansion=limits.ZSTD_EXPANSION,
+    )
 
 
 def _item(folder: Folder) -> Any:

@@ -24,7 +24,12 @@ _MAGIC = 0x1950A86A20F9469CFC6C
 
 def read_archive(file: File, archive: zipfile.ZipFile) -> Contents:
     entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
-    if "byteorder" in entries and archive.read(entries["byteorder"]) != b"little":
+
+    def read(name: str) -> bytes:
+        member = file.member(entries[name])
+        return archive.read(entries[name]) if member is None else member.read()
+
+    if "byteorder" in entries and read("byteorder") != b"little":
         raise Malformed("it is big-endian")
 
     def find(key: str) -> File:
@@ -34,7 +39,7 @@ def read_archive(file: File, archive: zipfile.ZipFile) -> Contents:
 
     if entries["data.pkl"].file_size > 8 * file.size:
         raise Malformed("it was compressed after torch had written it")
-    state, _ = pickles.load(io.BytesIO(archive.read(entries["data.pkl"])), file.name, find)
+    state, _ = pickles.load(io.BytesIO(read("data.pkl")), file.name, find)
     return Contents("torch.save", state, archives=[file])
 
 

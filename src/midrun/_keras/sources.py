@@ -17,6 +17,7 @@ import xxhash
 from midrun import _frameworks, _signals
 from midrun._api.functions import resumable
 from midrun._data.attributes import Attributes, held_generators
+from midrun._data.dry_run import Irreversible, dry_run
 from midrun._data.fingerprint import fingerprint
 from midrun._errors import warn
 from midrun._keras.parts import Fact, of_dataset
@@ -177,10 +178,17 @@ class _Indexed(Source):
             pool.shutdown(cancel_futures=True)
 
     def _draws(self) -> bool:
-        before = fingerprint((_frameworks.get_generators(), self._attributes.changes()))
-        for index in range(min(self._length or _PROBES, _PROBES)):
-            self._dataset[index]
-        return fingerprint((_frameworks.get_generators(), self._attributes.changes())) != before
+        generators = _frameworks.get_generators()
+        before = fingerprint((generators, self._attributes.changes()))
+        try:
+            with dry_run(self._dataset):
+                for index in range(min(self._length or _PROBES, _PROBES)):
+                    self._dataset[index]
+                return fingerprint((_frameworks.get_generators(), self._attributes.changes())) != before
+        except Irreversible:
+            return True
+        finally:
+            _frameworks.set_generators(generators)
 
 
 _worker: dict[str, Any] = {}

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, overload
 
-from midrun._data.fingerprint import is_a
+from midrun._introspect.kinds import is_a
 from midrun._recompute.options import Options, thread
 
 P = ParamSpec("P")
@@ -31,7 +31,8 @@ def recomputed(fn: Any = None, *, check: bool | None = None) -> Any:
     """`recompute` as a wrapper or decorator. A torch module gives a module; a Keras layer is changed in place.
 
     Args:
-        check: whether to compare recomputed values with the forward's. By default, in the first calls.
+        check: whether to compare recomputed values with the forward's. By default every call is checked, and the
+            first ones in detail; True checks all in detail.
     """
     options = Options(check)
     if fn is None:

@@ -2,7 +2,8 @@
 
 Version counters miss BatchNorm's statistics and whatever goes through `.data`, and a copy of everything would cost what
 recompute saves. So small buffers are copied, and other arrays are on trial: their copy is kept only if the region has
-changed them. Float buffers are on trial at each call, and the rest in a region's first calls.
+changed them. Float buffers and what is frozen and of moderate size are on trial at each call, and the rest in a
+region's first calls. After those, a change to the rest can only be refused: see `Check`.
 """
 
 from collections.abc import Iterator
@@ -14,7 +15,11 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
+from midrun._introspect.contents import digest
+
 _SMALL = 64 << 10
+_FEW = 64  # distant arrays; more are a log
+_MODERATE = 1 << 20
 _TRIAL_BYTES = 256 << 20  # for each call
 _changed_by_regions = WeakIdKeyDictionary()
 
@@ -37,13 +42,21 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 class Arrays:
-    def __init__(self, arrays: list[Any], inputs: list[torch.Tensor], *, is_new: bool, careful: bool) -> None:
-        """`inputs` are others at each call, so nothing can be learned of them."""
+    def __init__(
+        self, arrays: list[Any], distant: list[Any], inputs: list[torch.Tensor], *, is_new: bool, careful: bool
+    ) -> None:
+        """`inputs` are others at each call, so nothing can be learned of them. The `distant` arrays count only if
+        the region itself changes them."""
+        self.uncopied: list[Any] = []
         self._copies: list[tuple[Any, Any]] = []
         self._on_trial: list[tuple[Any, Any]] = []
         self._given, budget = set(map(id, inputs)), _TRIAL_BYTES
+        self._distant = {id(each) for each in distant if each not in _changed_by_regions}
         with quietly():
-            self._versions = {id(each): (each, each._version) for each in arrays if _has_version(each)}
+            self._versions = {id(each): (each, each._version) for each in arrays + distant if _has_version(each)}
+            arrays = arrays + [
+                each for each in distant if is_new or len(distant) <= _FEW or id(each) not in self._distant
+            ]
             self._trainable = [(each, each.requires_grad) for each, _ in self._versions.values() if each.is_leaf]
             for array in sorted(arrays, key=lambda each: isinstance(each, torch.nn.Parameter)):
                 frozen, changes = not getattr(array, "requires_grad", False), array in _changed_by_regions
@@ -51,13 +64,17 @@ class Arrays:
                     continue
                 # XLA's copies cost nothing, and comparing them would run its graph.
                 lazy = getattr(array, "is_xla", False)
-                if changes or (frozen and (array.nbytes <= _SMALL or lazy)):
+                if changes or (frozen and (array.nbytes <= _SMALL or lazy) and id(array) not in self._distant):
                     self._copies.append((array, _copy(array)))
                     continue
-                is_due = (is_new or (careful and _is_float_buffer(array))) and id(array) not in self._given
-                if is_due and not lazy and array.nbytes <= budget:
+                if lazy or id(array) in self._given:
+                    continue
+                is_due = is_new or (careful and (_is_float_buffer(array) or array.nbytes <= _MODERATE))
+                if is_due and array.nbytes <= budget:
                     budget -= array.nbytes
                     self._on_trial.append((array, _copy(array)))
+                elif frozen:
+                    self.uncopied.append(array)
 
     def end_forward(self) -> None:
         with quietly():
@@ -67,6 +84,11 @@ class Arrays:
                 pair for pair in self._copies if id(pair[0]) not in self._given or self._has_moved(pair[0])
             ]
             self._on_trial = []
+            copied = {id(array) for array, _ in changed}
+            for key in (self._distant - copied) & self._versions.keys():
+                if not self._has_moved(self._versions[key][0]):
+                    del self._versions[key]
+            self._trainable = [pair for pair in self._trainable if id(pair[0]) not in self._distant]
 
     def lost(self) -> Any:
         """A tensor that has changed and has no copy, if there is one."""
@@ -147,6 +169,19 @@ def _same(array: Any, copy: Any) -> bool:
         return bool(array.tobytes() == copy.tobytes())
     # Memory that is freed by now was gathered for this forward alone.
     return not _can_write(array) or torch.equal(*(_bits(each) for each in (array, copy)))
+
+
+def checksum(array: Any) -> torch.Tensor:
+    """Of an array's bits, as two floats on its device."""
+    with quietly():
+        if isinstance(array, np.ndarray):
+            total = torch.tensor(hash(digest(array)) & 0xFFFFFFFF, device="cpu")
+        elif _can_write(array) and not array.is_complex():
+            words = _bits(array.detach())
+            total = words.sum(dtype=words.dtype).long()  # it may wrap; a wider type would take a copy
+        else:
+            total = torch.tensor(0, device="cpu")
+        return torch.stack([total & 0xFFFF, total >> 16 & 0xFFFF]).float()
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:

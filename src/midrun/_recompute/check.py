@@ -1,4 +1,8 @@
-"""Comparing a region's recomputed values with those of its forward, through small samples."""
+"""Comparing a region's recomputed values with those of its forward, through small samples.
+
+A region's first calls are checked in detail, so that an error can name the module at fault. Every later call is checked
+by its outputs and the norm of each saved activation, since a cause may first act after a warm-up.
+"""
 
 import functools
 import itertools
@@ -11,20 +15,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.nn import Parameter
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from midrun._errors import RecomputeMismatch
-from midrun._recompute.arrays import is_plain, local, quietly
+from midrun._recompute.arrays import checksum, is_plain, local, quietly
 from midrun._recompute.options import FIRST_CALLS, enter_region
 
 _SAMPLES = 512
+_LAST_BITS = 2e-6  # the tolerance where kernels are deterministic
 _passed = WeakIdKeyDictionary()  # by region
 _lazy: dict[int, list[tuple["Check", list["_Sample"], list[torch.Tensor]]]] = {}  # by backward
 
 CAUSES = (
-    "It depends on something that midrun cannot capture: most likely a thread-local, a global, an iterator or the "
-    "clock, or a weight that was changed through .data. Pass that in as an argument, or keep it in an attribute."
+    "It depends on something that midrun cannot capture: most likely a thread-local, a closure's dict, an iterator or "
+    "the clock, or a large weight that was changed through .data. Pass that in as an argument, or keep it in an "
+    "attribute or a buffer."
 )
 
 
@@ -33,6 +40,9 @@ class _Sample(NamedTuple):
     tolerance: float
     decides: bool  # others may be scratch memory, and only help to find the place
     module: Any
+
+
+_NOTHING = _Sample(torch.empty(0, device="cpu"), 0, False, None)
 
 
 class History:
@@ -54,31 +64,44 @@ def forget(module: Any) -> None:
 class Check:
     """Of one call."""
 
-    def __init__(self, fn: Callable[..., Any], modules: list[Any], history: History) -> None:
-        self._fn, self._modules, self._history = fn, modules, history
+    def __init__(self, fn: Callable[..., Any], modules: list[Any], history: History, *, detailed: bool = True) -> None:
+        self._fn, self._modules, self._history, self._detailed = fn, modules, history, detailed
         self.causes, self.exact = CAUSES, False
         self._saved: list[_Sample] = []
         self._outputs: list[_Sample] = []
         self._again: list[_Sample] = []
+        self._uncopied: list[tuple[Any, _Sample]] = []
 
     def saved(self, tensor: torch.Tensor, *, again: bool) -> None:
-        (self._again if again else self._saved).append(_sample(tensor, tensor.requires_grad, current_module()))
+        samples = self._again if again else self._saved
+        if self._detailed:
+            samples.append(_sample(tensor, tensor.requires_grad, current_module()))
+        else:
+            # A weight shows in what is computed from it. What is no activation may be scratch memory.
+            is_activation = tensor.requires_grad and not isinstance(
+                tensor._base if tensor._is_view() else tensor, Parameter
+            )
+            samples.append(_sample(tensor, True, None, elements=False) if is_activation else _NOTHING)
 
     def returned(self, output: Any) -> None:
         self._outputs = _of_output(output)
 
-    def begin_again(self) -> None:
-        self._again = []
+    def begin_again(self, uncopied: list[Any]) -> None:
+        """If the replay changes one of the `uncopied` arrays, so did the forward, and it is now changed twice."""
+        self._again, self._uncopied = [], [(array, _of_bits(array)) for array in uncopied]
 
     def compare(self, output: Any) -> None:
-        then, now = self._saved + self._outputs, self._again + _of_output(output)
+        then = [*self._saved, *self._outputs, *(sample for _, sample in self._uncopied)]
+        now = [*self._again, *_of_output(output), *(_of_bits(array) for array, _ in self._uncopied)]
         if len(then) != len(now):
             raise mismatch(self._fn, "returned another number of tensors")
-        values = [sample.values for sample in then + now]
-        if torch._C._current_graph_task_id() == -1 or not any(each.device.type == "xla" for each in values):
+        pairs = [pair for pair in zip(then, now, strict=True) if pair[0] is not _NOTHING and pair[1] is not _NOTHING]
+        then = [sample for sample, _ in pairs]
+        values = [pair[side].values for side in (0, 1) for pair in pairs]
+        if torch._C._current_graph_task_id() == -1 or all(each.is_cpu for each in values):
             self._judge(then, _fetch(values))
             return
-        # XLA compiles a program for each fetch, so one serves the whole backward.
+        # Each fetch waits for the device, and on XLA compiles a program, so one serves the whole backward.
         if _lazy.keys() != {task := torch._C._current_graph_task_id()}:
             _lazy.clear()
             torch.autograd.Variable._execution_engine.queue_callback(functools.partial(_judge_lazy, task))
@@ -92,7 +115,8 @@ class Check:
         if worst := max((gap for gap, sample in zip(gaps, samples, strict=True) if sample.decides), default=0):
             first = next(number for number, gap in enumerate(gaps) if gap)
             place = self._place(samples[first - 1].module if first else None, samples[first].module)
-            raise mismatch(self._fn, f"gave other values, by {worst:.2g} of their size, first in {place}", self.causes)
+            where = f", first in {place}" if self._detailed else " (check=True finds the module)"
+            raise mismatch(self._fn, f"gave other values, by {worst:.2g} of their size{where}", self.causes)
         self._history.add()
 
     def _place(self, last_good: Any, first_bad: Any) -> str:
@@ -160,9 +184,15 @@ def _of_output(output: Any) -> list[_Sample]:
     return [_sample(leaf, True, None) for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)]
 
 
-def _sample(tensor: Any, decides: bool, module: Any) -> _Sample:
+def _of_bits(array: Any) -> _Sample:
+    return _Sample(checksum(array), 0, True, None)
+
+
+def _sample(tensor: Any, decides: bool, module: Any, *, elements: bool = True) -> _Sample:
     inexact = tensor.is_floating_point() or tensor.is_complex()
     tolerance = 0.3 * torch.finfo(tensor.dtype).eps ** 0.5 if inexact else 0.0
+    if tensor.is_cpu or torch.are_deterministic_algorithms_enabled():
+        tolerance = min(tolerance, _LAST_BITS)
     with quietly():
         tensor = (
             torch.from_numpy(np.array(tensor.jax(), np.float32)) if hasattr(tensor, "jax") else local(tensor).detach()
@@ -170,14 +200,16 @@ def _sample(tensor: Any, decides: bool, module: Any) -> _Sample:
         if not is_plain(tensor) or not tensor.numel() or (inexact and tensor.itemsize == 1):
             return _Sample(torch.empty(0, device="cpu"), 0, False, module)
         tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+        wide = torch.float64 if tensor.dtype == torch.float64 else torch.float32
+        norm = (torch.linalg.vector_norm(tensor) if inexact else tensor.count_nonzero()).to(wide).reshape(1)
+        if not elements:
+            return _Sample(norm, tolerance, decides, module)
         # A prime stride, so as not to keep to one column.
         places = torch.arange(min(_SAMPLES, tensor.numel()), device=tensor.device) * 2_147_483_647
         shape = tensor.shape or (1,)
         index = [places // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
-        wide = torch.float64 if tensor.dtype == torch.float64 else torch.float32
         some = torch.atleast_1d(tensor)[tuple(index)]
-        norm = torch.linalg.vector_norm(tensor).to(wide) if inexact else tensor.count_nonzero().to(wide)
-        return _Sample(torch.cat([some.to(wide), norm.reshape(1)]), tolerance, decides, module)
+        return _Sample(torch.cat([some.to(wide), norm]), tolerance, decides, module)
 
 
 def _judge_lazy(task: int) -> None:
@@ -202,10 +234,12 @@ def _gap(a: Any, b: Any, tolerance: float) -> float:
     """The relative difference, or 0 if it is within rounding."""
     if a.shape != b.shape or not a.size:
         return float(a.shape != b.shape)
+    if a.tobytes() == b.tobytes():
+        return 0.0
     x, y = (np.nan_to_num(each.astype(np.float64), posinf=0, neginf=0) for each in (a, b))
     with np.errstate(all="ignore"):
         gap = max(
             float(np.abs(x[part] - y[part]).max() / max(np.abs(x[part]).max(), np.abs(y[part]).max(), 1e-300))
-            for part in (slice(-1), slice(-1, None))
+            for part in (slice(-1), slice(-1, None))[len(x) == 1 :]
         )
     return gap if gap > tolerance else 0.0

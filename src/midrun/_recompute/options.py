@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-FIRST_CALLS = 2  # of a region, which are checked
+FIRST_CALLS = 2  # of a region, which are checked in detail
 
 Contexts = Callable[[], tuple[AbstractContextManager[Any], AbstractContextManager[Any]]]
 
@@ -18,13 +18,12 @@ def no_contexts() -> tuple[AbstractContextManager[Any], AbstractContextManager[A
 @dataclass(frozen=True)
 class Options:
     check: bool | None = None
-    early_stop: bool = True
     contexts: Contexts = no_contexts
     engine: dict[str, Any] = field(default_factory=dict)  # Transformer Engine's keywords
 
     def __post_init__(self) -> None:
         if self.check is not None and not isinstance(self.check, bool):
-            raise TypeError(f"check is True (always), False (never) or None (the first calls); got {self.check!r}.")
+            raise TypeError(f"check is True (in detail), False (not at all) or None (the default); got {self.check!r}.")
 
 
 class _Thread(threading.local):

@@ -1,176 +1,158 @@
-"""Finding what a region can read and change: from its callable and arguments, down.
+"""Finding what a region can read and change: from its callable and arguments, down, to any depth.
 
-Modules, arguments and what they hold are the region's *own*, and their contents are replayed. What a function merely
-refers to, in its closure or globals, is only searched for modules, generators and tensors; so a log that a hook
-appends to stays as the hook left it.
+Modules, arguments and what they hold are the region's *own*, and their contents are always replayed. What a function
+merely refers to, in its closure or globals, is *shared* with the rest of the program: it is replayed only if the
+forward has changed it. Whatever this misses is left to the check of each replay.
 """
 
 import functools
-import random
-import sys
-import threading
 import types
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
+from midrun._introspect import rng
+from midrun._introspect.kinds import SCALARS, Kind, is_a, is_framework, is_library, is_shared, kind_of, slots
+from midrun._introspect.walk import globals_of, members, sample, walk
 
-from midrun import _frameworks
-from midrun._data.fingerprint import is_a
-from midrun._tree.nodes import Controls
-
-_DEPTH = 5  # of containers and objects below a module
-_SEARCH_DEPTH = 3
-_LONG = 1000  # the items of a longer container are taken for data
-_HUGE = 100_000  # and a longer one for constant
-_ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, type, range, slice, types.ModuleType])
-# Machinery, which is not to be set back.
-_FOREIGN = sys.stdlib_module_names | {"torch", "torch_xla", "torchax", "jax", "jaxlib", "transformer_engine", "midrun"}
-_SHARED = (type(threading.Lock()), type(threading.RLock()), threading.Thread, threading.Condition, threading.Event)
+# The context of the walk is how many steps an object lies from a variable of a function; 0 for the region's own.
+_OWN, _VARIABLE, _NEAR = 0, 1, 2
+_LEFT_ALONE = 1 << 30  # added below code that asks `is_recomputing`, and so looks after its own side effects
 # Keras's ways from one layer to the whole model.
-_LINKS = ("_inbound_nodes", "_outbound_nodes", "_tracker", "entry_layer")
+_LINKS = frozenset(["_inbound_nodes", "_outbound_nodes", "_tracker", "entry_layer"])
 
-Visit = Callable[["Reach", Any, int, bool], None]
+Found = Iterable[tuple[int, Any]]
+Visit = Callable[["Reach", Any, int], Found]
 _visits: dict[type, Visit] = {}
-
-
-class _Slot:
-    """One of an object's `__slots__`, made to look like a closure's cell."""
-
-    def __init__(self, obj: Any, member: Any) -> None:
-        self._obj, self._member = obj, member
-
-    cell_contents = property(
-        lambda self: self._member.__get__(self._obj),
-        lambda self, value: self._member.__set__(self._obj, value),
-        lambda self: self._member.__delete__(self._obj),
-    )
-
-
-@functools.cache
-def _slots(kind: type) -> list[Any]:
-    declared = (base for base in kind.__mro__ if "__slots__" in vars(base))
-    return [member for base in declared for member in vars(base).values() if type(member) is types.MemberDescriptorType]
 
 
 class Reach:
     def __init__(self, *roots: Any) -> None:
         self.modules: list[Any] = []
         self.containers: list[Any] = []  # among them the `__dict__` of each object
-        self.cells: list[Any] = []
+        self.objects: list[Any] = []  # functions with closures, and objects with `__slots__`
+        self.shared: list[Any] = []  # containers and objects
         self.globals: list[tuple[dict[str, Any], str]] = []
         self.arrays: list[Any] = []  # tensors and NumPy arrays
+        self.distant_arrays: list[Any] = []  # deep in what is shared: more likely a record of outputs than an input
         self.holders: list[tuple[Any, str]] = []  # of JAX arrays, with the attribute
-        self.generators: list[Controls] = []
-        self._seen: dict[int, bool] = {}
-        self._todo: deque[tuple[Any, int, bool]] = deque()
+        self.generators: list[rng.Controls] = []
+        self._own: dict[int, Any] = {}
+        self._others: dict[int, Any] = {}
+        self._classes: set[type] = set()
         self.add(roots)
 
     def add(self, roots: Iterable[Any]) -> None:
-        self._push(roots, _DEPTH, True)
-        while self._todo:
-            obj, depth, own = self._todo.popleft()
-            before = self._seen.get(id(obj))
-            if before is None or own > before:
-                self._seen[id(obj)] = own
-                visit = _visits.get(type(obj)) or _visits.setdefault(type(obj), _visit_for(obj))
-                visit(self, obj, depth, own)
+        """The region's own first, since an object that is both counts as that. A module always is its own."""
+        own, others = [(_OWN, root) for root in roots], list[tuple[int, Any]]()
 
-    def _push(self, objects: Iterable[Any], depth: int, own: bool) -> None:
-        if depth >= 0:
-            self._todo.extend((obj, depth, own) for obj in objects if type(obj) not in _ATOMS)
+        def expand_own(_: int, obj: Any) -> Iterator[tuple[int, Any]]:
+            for found in _visit(obj)(self, obj, _OWN):
+                if found[0]:
+                    others.append(found)
+                else:
+                    yield found
 
-    def _once(self, obj: Any) -> None:
-        self._seen[id(obj)] = True
+        def expand_other(distance: int, obj: Any) -> Found:
+            if _visit(obj) in (Reach._module, Reach._holder, Reach._generator):
+                own.append((_OWN, obj))
+                return ()
+            return () if id(obj) in self._own else _visit(obj)(self, obj, distance)
 
-    def _container(self, obj: Any, depth: int, own: bool) -> None:
-        if own and len(obj) <= _HUGE and not isinstance(obj, tuple):
-            self.containers.append(obj)
-        if obj and len(obj) <= _LONG:
-            self._push(obj.values() if isinstance(obj, dict) else obj, depth - 1, own)
+        while own or others:
+            for pending, expand, seen in ((own, expand_own, self._own), (others, expand_other, self._others)):
+                start, pending[:] = list(pending), []
+                for _ in walk(start, expand, seen):
+                    pass
 
-    def _object(self, obj: Any, depth: int, own: bool) -> None:
-        # One with a lock is in use by other threads, which would see it set back.
-        attributes, slots = getattr(obj, "__dict__", None), [_Slot(obj, each) for each in _slots(obj.__class__)]
-        slotted = [getattr(slot, "cell_contents", None) for slot in slots]
-        if not any(isinstance(value, _SHARED) for value in (*(attributes or {}).values(), *slotted)):
-            if attributes is not None:
-                self._attributes(attributes, depth - 1, own)
-            self.cells += slots if own else []
-            self._push(slotted, depth - 1, own)
+    def _container(self, obj: Any, distance: int) -> Found:
+        if not isinstance(obj, tuple) and distance < _LEFT_ALONE:
+            (self.shared if distance else self.containers).append(obj)
+        if not obj:
+            return ()
+        items = (item for _, item in sample(obj)) if distance else obj.values() if isinstance(obj, dict) else obj
+        return _below(items, distance)
 
-    def _attributes(self, attributes: dict[str, Any], depth: int, own: bool, skip: tuple[str, ...] = _LINKS) -> None:
-        if own:
-            self.containers.append(attributes)
-        self._push((value for name, value in attributes.items() if name not in skip), depth, own)
+    def _object(self, obj: Any, distance: int) -> Found:
+        held = members(obj)
+        if is_shared(held.values()):
+            return ()
+        if not distance:
+            self.objects.append(obj) if slots(obj) else self.containers.append(held)
+        elif distance < _LEFT_ALONE:
+            self.shared.append(obj)
+        found = _below((value for name, value in held.items() if name not in _LINKS), distance)
+        return [*found, *self._of_class(type(obj))]
 
-    def _module(self, module: Any, depth: int, own: bool) -> None:
-        self._once(module)
+    def _module(self, module: Any, distance: int) -> Found:
         self.modules.append(module)
+        attributes = vars(module)
         if is_engine(module):
-            # Transformer Engine replays its own state.
-            hooks = module._forward_hooks, module._forward_pre_hooks
-            self._push((module._modules, module._buffers, *hooks, *module._parameters.values()), _DEPTH, True)
-            self._push(vars(module).values(), 0, False)  # for the generators of a subclass
-        elif "_is_fsdp_managed_module" in vars(module):
+            # Transformer Engine replays its own state. A subclass may have generators.
+            held = [module._modules, module._buffers, module._forward_hooks, module._forward_pre_hooks]
+            held += [*module._parameters.values(), *(each for each in attributes.values() if kind_of(each) is Kind.RNG)]
+            return _below(held, _OWN)
+        self.containers.append(attributes)
+        held = [value for name, value in attributes.items() if name not in _LINKS]
+        if "_is_fsdp_managed_module" in attributes:
             # FSDP2 swaps the parameters as it gathers and frees them.
-            self._attributes(vars(module), _DEPTH, True, (*_LINKS, "_parameters"))
-            self._push(module._parameters.values(), _DEPTH, True)
-        else:
-            self._attributes(vars(module), _DEPTH, True)
+            held = [*(value for value in held if value is not module._parameters), *module._parameters.values()]
+        return [*_below(held, _OWN), *self._of_class(type(module))]
 
-    def _function(self, function: types.FunctionType, depth: int, own: bool) -> None:
-        self._once(function)
-        depth = min(depth - 1, _SEARCH_DEPTH)
-        held = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        for cell in function.__closure__ or ():
-            try:
-                held.append(cell.cell_contents)
-            except ValueError:  # not assigned yet
-                continue
-            self.cells.append(cell)
-        if not _is_foreign(function.__globals__.get("__name__", "")):
-            names = [name for name in _names(function.__code__) if name in function.__globals__]
-            self.globals += [(function.__globals__, name) for name in names]
-            held += [function.__globals__[name] for name in names]
-        self._push(held, depth, False)
+    def _of_class(self, kind: type) -> Found:
+        if kind in self._classes:
+            return ()
+        self._classes.add(kind)
+        return self._variables(kind, [])
 
-    def _method(self, method: types.MethodType, depth: int, own: bool) -> None:
-        self._push((method.__self__, method.__func__), depth, own)
+    def _function(self, function: types.FunctionType, distance: int) -> Found:
+        if function.__closure__:
+            self.objects.append(function)
+        held = list(members(function).values())
+        # From one of a library's functions to the next, its globals would lead through all of it.
+        if is_framework(function) or (distance > _VARIABLE and is_library(function)):
+            return [(max(distance, _VARIABLE), value) for value in held]
+        return self._variables(function, held)
 
-    def _partial(self, partial: "functools.partial[Any]", depth: int, own: bool) -> None:
-        self._push((partial.func, *partial.args, *partial.keywords.values()), depth, own)
+    def _variables(self, code: Any, held: list[Any]) -> Found:
+        used = [(home, name) for home, name in globals_of(code) if name in home]
+        self.globals += used
+        distance = _VARIABLE + _LEFT_ALONE * _asks_if_recomputing(getattr(code, "__code__", None))
+        return [(distance, value) for value in (*held, *(home[name] for home, name in used))]
 
-    def _wrapper(self, wrapper: Any, depth: int, own: bool) -> None:
-        self._push([vars(wrapper).get("__wrapped__")], depth, own)
+    def _callable(self, obj: Any, distance: int) -> Found:
+        """A bound method or a partial adds no distance."""
+        held = (
+            [*obj.args, obj.func, *obj.keywords.values()]
+            if isinstance(obj, functools.partial)
+            else members(obj).values()
+        )
+        return [(distance, value) for value in held]
 
-    def _array(self, array: Any, depth: int, own: bool) -> None:
-        # Deeper in a closure, it is more likely a record of the outputs than an input.
-        if own or depth >= _SEARCH_DEPTH - 1:
-            self._once(array)
-            self.arrays.append(array)
+    def _wrapper(self, wrapper: Any, distance: int) -> Found:
+        return [(distance, vars(wrapper).get("__wrapped__"))]
 
-    def _holder(self, holder: Any, depth: int, own: bool) -> None:
-        self._once(holder)
+    def _array(self, array: Any, distance: int) -> Found:
+        (self.arrays if distance % _LEFT_ALONE <= _NEAR else self.distant_arrays).append(array)
+        return ()
+
+    def _holder(self, holder: Any, distance: int) -> Found:
         self.holders.append((holder, "_value" if is_a(holder, "keras", "Variable") else "_elem"))
-        self._push([vars(holder).get("_value")], _DEPTH, True)
+        return [(_OWN, vars(holder).get("_value"))]
 
-    def _view(self, view: Any, depth: int, own: bool) -> None:
-        self._push([view.parent], depth, own)
+    def _view(self, view: Any, distance: int) -> Found:
+        return [(distance, view.parent)]
 
-    def _generator(self, generator: Any, depth: int, own: bool) -> None:
-        self._once(generator)
-        self.generators.append(_frameworks.generator_finder()(generator))  # type: ignore[arg-type]
+    def _generator(self, generator: Any, distance: int) -> Found:
+        self.generators.append(rng.controls_of(generator))
+        return ()
 
-    def _builtin(self, method: Any, depth: int, own: bool) -> None:
-        if isinstance(
-            holder := getattr(method, "__self__", None), random.Random | np.random.Generator | np.random.RandomState
-        ):
-            self._push([holder], depth, own)
+    def _nothing(self, obj: Any, distance: int) -> Found:
+        return ()
 
-    def _nothing(self, obj: Any, depth: int, own: bool) -> None:
-        pass
+
+def _below(objects: Iterable[Any], distance: int) -> Found:
+    distance += bool(distance)
+    return [(distance, obj) for obj in objects if type(obj) not in SCALARS]
 
 
 def is_engine(module: Any) -> bool:
@@ -183,8 +165,13 @@ def _is_engine_type(kind: type) -> bool:
     return any(base.__module__.partition(".")[0] == "transformer_engine" for base in kind.__mro__)
 
 
-def _is_foreign(module_name: str) -> bool:
-    return module_name.partition(".")[0] in _FOREIGN and module_name != "torch.quasirandom"
+@functools.lru_cache(4096)
+def _asks_if_recomputing(code: types.CodeType | None) -> bool:
+    return code is not None and "is_recomputing" in code.co_names
+
+
+def _visit(obj: Any) -> Visit:
+    return _visits.get(type(obj)) or _visits.setdefault(type(obj), _visit_for(obj))
 
 
 def _visit_for(obj: Any) -> Visit:
@@ -192,31 +179,22 @@ def _visit_for(obj: Any) -> Visit:
         return Reach._holder
     if is_a(obj, "torchax.view", "View"):
         return Reach._view
-    if is_a(obj, "torch", "Tensor") or isinstance(obj, np.ndarray):
-        return Reach._array
     if is_a(obj, "torch.nn", "Module") or is_a(obj, "keras", "Layer"):
         return Reach._module
-    if _frameworks.generator_finder()(obj):
-        return Reach._generator
-    for kind, visit in [
-        (dict | list | tuple | set | deque, Reach._container),
-        (types.FunctionType, Reach._function),
-        (types.MethodType, Reach._method),
-        (types.BuiltinMethodType, Reach._builtin),
-        (functools.partial, Reach._partial),
-        (types.SimpleNamespace, Reach._object),
-    ]:
-        if isinstance(obj, kind):
-            return visit
+    if isinstance(obj, types.FunctionType):
+        return Reach._function
+    by_kind: dict[Kind, Visit] = {
+        Kind.ARRAY: Reach._array,
+        Kind.RNG: Reach._generator,
+        Kind.CONTAINER: Reach._container,
+        Kind.CODE: Reach._callable,
+    }
+    if kind_of(obj) in by_kind:
+        return by_kind[kind_of(obj)]
     if "__wrapped__" in getattr(obj, "__dict__", ()):
         return Reach._wrapper
-    plain = isinstance(getattr(obj, "__dict__", None), dict) or _slots(obj.__class__)
-    if isinstance(obj, threading.local | types.ModuleType) or is_a(obj, "torch.utils.data", "Dataset") or not plain:
-        return Reach._nothing
-    return Reach._nothing if _is_foreign(type(obj).__module__) else Reach._object
-
-
-@functools.lru_cache(4096)
-def _names(code: types.CodeType) -> tuple[str, ...]:
-    inner = (name for constant in code.co_consts if isinstance(constant, types.CodeType) for name in _names(constant))
-    return tuple({*code.co_names, *inner})
+    return (
+        Reach._object
+        if kind_of(obj) is Kind.OBJECT and not is_a(obj, "torch.utils.data", "Dataset")
+        else Reach._nothing
+    )

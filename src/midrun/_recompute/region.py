@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch._compile import _disable_dynamo
 from torch.autograd.graph import saved_tensors_hooks
 
@@ -47,8 +46,12 @@ def run_outside_compile(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: d
         reach.arrays = [each for each in reach.arrays if id(each) not in kept]
     history = History(fn, reach.modules)
     world = World(reach, inputs, options, is_new=history.is_new)
-    check = Check(fn, reach.modules, history) if (history.is_new if options.check is None else options.check) else None
-    if check is None:
+    detailed = history.is_new or bool(options.check)
+    # On XLA a check would cut each step's graph in two.
+    if options.check is not False and (detailed or not any(each.device.type == "xla" for each in inputs)):
+        check = Check(fn, reach.modules, history, detailed=detailed)
+    else:
+        check = None
         history.add()
     del reach
     if through_engine:
@@ -63,7 +66,7 @@ def _is_unbuilt(module: Any) -> bool:
 
 
 class _Stop(Exception):
-    """All that backward needs has been computed."""
+    """A backward within the region needs what has been computed so far, and the forward has gone no further."""
 
 
 class _Holder:
@@ -97,8 +100,6 @@ class _Region:
         self._fn, self._check, self._lock = fn, check, threading.RLock()
         self._world: World | None = world
         self._first_context, self._context = options.contexts()
-        overruled = torch.utils.checkpoint._enable_checkpoint_early_stop
-        self._early_stop = options.early_stop if overruled is None else overruled
         self._saved: list[tuple[weakref.ref[_Holder], Any, torch.dtype]] = []
         self._barrier: xla.Barrier | None = None
         self._complete = False
@@ -182,13 +183,14 @@ class _Region:
             _spent.add(self)
 
     def _recompute(self) -> None:
-        if self._world is None:
+        if (world := self._world) is None:
             raise RecomputeMismatch(
                 f"{describe(self._fn)} has had its backward, and another forward has begun since. "
                 "Pass retain_graph=True to the first backward."
             )
         check = self._check if self._complete else None
-        stops, count, wanted = not self._complete or (self._early_stop and not check), 0, len(self._saved)
+        # Otherwise it runs to its end: a last operation may fill a tensor that it has saved, or a hook release a lock.
+        stops, count, wanted = not self._complete, 0, len(self._saved)
 
         def pack(tensor: torch.Tensor) -> torch.Tensor:
             nonlocal count
@@ -215,6 +217,8 @@ class _Region:
             kwargs = {name: tensors[each] if type(each) is _Input else each for name, each in self._kwargs.items()}
             if self._barrier:
                 args, kwargs = self._barrier.through((args, kwargs))
+            if check:
+                check.begin_again(world.uncopied())
             try:
                 with saved_tensors_hooks(partial(_outside_compile, pack), _unchanged), self._context:
                     output = enter_region(self._fn, args, kwargs)
@@ -230,9 +234,7 @@ class _Region:
 
         # Detached, or a hook that the region puts on its input would be there twice.
         tensors = list(map(_stand_in, self._inputs()))
-        if check:
-            check.begin_again()
-        self._world.replay(work)
+        world.replay(work)
 
     def _inputs(self) -> tuple[torch.Tensor, ...]:
         try:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import jax
 
+from midrun._errors import RecomputeMismatch
 from midrun._recompute.reach import Reach
 
 R = TypeVar("R")
@@ -43,7 +44,13 @@ def run(fn: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         exits[:] = [(array, put, isinstance(array, jax.core.Tracer) and id(array) not in outer) for array, put in found]
         return [array for array, _, is_inner in exits if is_inner]
 
-    results = iter(jax.checkpoint(region)())
+    program = jax.make_jaxpr(region)()
+    if any(isinstance(getattr(each, "aval", None), jax.ref.AbstractRef) for each in program.jaxpr.constvars):
+        raise RecomputeMismatch(
+            "The region uses a JAX ref from outside it, which backward would read or update a second time. "
+            "Read it before the region and pass in the value, and update it after."
+        )
+    results = iter(jax.checkpoint(partial(jax.core.eval_jaxpr, program.jaxpr, program.consts))())
     # The others too: a mask from outside belongs on an output from within.
     for array, put, is_inner in exits:
         if array is not None:

@@ -1,12 +1,11 @@
 """Everything that a region can see, as it was when the region began."""
 
 import contextvars
-import operator
+import itertools
 import pickle
 import threading
-from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,6 +13,8 @@ import torch
 
 from midrun import _frameworks
 from midrun._errors import RecomputeMismatch
+from midrun._introspect.contents import Contents, holds
+from midrun._introspect.walk import set_items
 from midrun._recompute.arrays import Arrays, quietly
 from midrun._recompute.options import Options, thread
 from midrun._recompute.reach import Reach, is_engine
@@ -22,6 +23,7 @@ from midrun._recompute.settings import Settings
 R = TypeVar("R")
 
 _ABSENT = object()
+_HUGE = 100_000  # a shared list or dict beyond this is not copied at each call, and only its growth is replayed
 _one_at_a_time = threading.RLock()  # backward has a thread for each device, and much of a world is global
 
 
@@ -29,24 +31,47 @@ class World:
     def __init__(self, reach: Reach, inputs: list[torch.Tensor], options: Options, *, is_new: bool) -> None:
         self._settings, self._context = Settings(), contextvars.copy_context()
         reach.add(self._settings.objects())
-        self.modules, self._containers, self._cells = reach.modules, reach.containers, reach.cells
+        self.modules, self._containers, self._objects = reach.modules, reach.containers, reach.objects
+        huge = {id(each): each for each in reach.shared if isinstance(each, list | dict) and len(each) > _HUGE}
+        self._lengths = [(each, len(each)) for each in huge.values()]
+        self._shared = [Contents(each) for each in reach.shared if id(each) not in huge]
         self._slots = reach.globals + [(vars(holder), name) for holder, name in reach.holders]
         self._slots += [(vars(module), "training") for module in self.modules if is_engine(module)]
         self._generators: list[tuple[Any, Any]] = [(controls.get, controls.set) for controls in reach.generators]
         if (tracker := options.engine.get("get_rng_state_tracker")) is not None:
             self._generators.append((partial(_tracker_states, tracker()), partial(_set_tracker_states, tracker())))
         self._generators.append((_frameworks.get_generators, _frameworks.set_generators))
-        self._arrays = Arrays(reach.arrays, inputs, is_new=is_new, careful=options.check is not False)
+        self._arrays = Arrays(
+            reach.arrays, reach.distant_arrays, inputs, is_new=is_new, careful=options.check is not False
+        )
         self._then = self._read()
         self._unlink(self._then[0])
 
     def end_forward(self) -> None:
         self._arrays.end_forward()
+        self._adopt_shared()
         # The others are left alone, since a loader's thread or another device's may be drawing from them.
         then, now = self._then[3][-1], _frameworks.get_generators()
         drawn_from = [name for name in then if pickle.dumps(then[name]) != pickle.dumps(now.get(name))]
         self._then[3][-1] = {name: then[name] for name in drawn_from}
         self._generators[-1] = partial(_global_states, drawn_from), _frameworks.set_generators
+
+    def _adopt_shared(self) -> None:
+        """Replay what the forward has changed, such as a list of auxiliary losses. The rest may be another thread's."""
+        for each in self._shared:
+            if not each.is_same():
+                self._objects.append(each.obj)
+                self._then[1].append(each)
+                self._unlink([each.then])
+        for container, length in self._lengths:
+            if len(container) > length:
+                self._containers.append(container)
+                self._then[0].append(_start_of(container, length))
+        self._shared, self._lengths = [], []
+
+    def uncopied(self) -> list[Any]:
+        """The arrays that a change through `.data` would leave without a trace."""
+        return self._arrays.uncopied
 
     def replay(self, work: Callable[[], R]) -> R:
         """Run `work` in this world, and leave the present one as it is."""
@@ -66,6 +91,7 @@ class World:
 
     def restore(self) -> None:
         """Go back to this world, for good."""
+        self._adopt_shared()
         self._write(*self._then)
         self._arrays.restore()
         if (tensor := self._arrays.lost()) is not None:
@@ -87,22 +113,18 @@ class World:
 
     def _read(self) -> tuple[list[Any], list[Any], list[Any], list[Any]]:
         return (
-            [(dict(each) if isinstance(each, dict) else list(each)) if each else None for each in self._containers],
-            [_contents(cell) for cell in self._cells],
+            list(map(_copy, self._containers)),
+            list(map(Contents, self._objects)),
             [holder.get(name, _ABSENT) for holder, name in self._slots],
             [get() for get, _ in self._generators],
         )
 
-    def _write(self, contents: list[Any], cells: list[Any], slots: list[Any], states: list[Any]) -> None:
+    def _write(self, contents: list[Any], objects: list[Contents], slots: list[Any], states: list[Any]) -> None:
         for container, items in zip(self._containers, contents, strict=True):
-            if (items or container) and not _holds(container, items or ()):
-                _refill(container, items or ())
-        for cell, value in zip(self._cells, cells, strict=True):
-            if value is not _ABSENT:
-                cell.cell_contents = value
-            else:
-                with suppress(AttributeError, ValueError):
-                    del cell.cell_contents
+            if (items or container) and not holds(container, items or ()):
+                set_items(container, items or ())
+        for each in objects:
+            each.put_back()
         for (holder, name), value in zip(self._slots, slots, strict=True):
             if value is not _ABSENT:
                 holder[name] = value
@@ -148,28 +170,11 @@ def _set_tracker_states(tracker: Any, states: dict[str, Any]) -> None:
     )
 
 
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except (AttributeError, ValueError):
-        return _ABSENT
+def _copy(container: Any) -> Any:
+    return (dict(container) if isinstance(container, dict) else list(container)) if container else None
 
 
-def _holds(container: Any, items: Any) -> bool:
-    if len(container) != len(items) or not all(map(operator.is_, container, items)):
-        return False
-    return not isinstance(container, dict) or all(map(operator.is_, container.values(), items.values()))
-
-
-def _refill(container: Any, items: Any) -> None:
-    """By the built-in type's own methods: those of a subclass may track or refuse changes."""
-    if type(container) is dict and list(container) == list(items):
-        container.update(items)  # never empty, for another thread that reads an object's attributes
-        return
-    base: Any = next(kind for kind in (OrderedDict, dict, list, set, deque) if isinstance(container, kind))
-    base.clear(container)
+def _start_of(container: Any, length: int) -> Any:
     if isinstance(container, dict):
-        for key in items:
-            base.__setitem__(container, key, items[key])
-    else:
-        (base.update if base is set else base.extend)(container, items)
+        return dict(itertools.islice(container.items(), length))
+    return list(itertools.islice(container, length))

@@ -1,5 +1,6 @@
 """One job at a time on another thread, whose failure is never lost."""
 
+import ctypes
 import multiprocessing
 import os
 import sys
@@ -17,7 +18,7 @@ class Background:
         self._failures: list[BaseException] = []
         self._process = os.getpid()
         # At exit this runs after Python has waited for the thread.
-        weakref.finalize(self, _print, self._failures, self._process)
+        weakref.finalize(self, _report, self._failures, self._process)
 
     def start(self, job: Callable[[], None]) -> None:
         done = threading.Event()
@@ -29,7 +30,7 @@ class Background:
                 self._failures.append(error)
                 if multiprocessing.parent_process() is not None:
                     # Such a process may end without running any exit handler.
-                    _print([error], os.getpid())
+                    threading.Thread(target=self._end_child, name="midrun-exit").start()
             finally:
                 done.set()
 
@@ -41,6 +42,13 @@ class Background:
                 return
         work()
         self.raise_failure()
+
+    def _end_child(self) -> None:
+        threading.main_thread().join()
+        if self._failures:
+            _print(self._failures)
+            sys.stdout.flush()
+            os._exit(1)
 
     def wait(self) -> None:
         # A forked child has the event, but not the thread that would set it.
@@ -56,8 +64,17 @@ class Background:
         return self._done.is_set() or self._process != os.getpid()
 
 
-def _print(failures: list[BaseException], process: int) -> None:
-    if process == os.getpid():
-        for error in failures:
-            print("midrun: a background save failed:", file=sys.stderr)
-            traceback.print_exception(error)
+def _report(failures: list[BaseException], process: int) -> None:
+    """Of failures that no call is left to raise. The process must then not end as if it had saved."""
+    if failures and process == os.getpid():
+        _print(failures)
+        # No handler of Python's can set the status without skipping the others. C's run after all of them.
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)
+
+
+def _print(failures: list[BaseException]) -> None:
+    for error in failures:
+        print("midrun: a background save failed:", file=sys.stderr)
+        traceback.print_exception(error)
+    sys.stderr.flush()

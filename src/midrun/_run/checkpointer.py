@@ -1,9 +1,11 @@
 """The training loop's view of a run."""
 
 import math
+import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property, partial, wraps
 from typing import Any, Self, TypeVar, cast
 
@@ -13,21 +15,27 @@ from midrun._cluster.channel import Channel
 from midrun._cluster.meeting import convene
 from midrun._engine.reader import Reader
 from midrun._engine.sharing import Sharing
-from midrun._errors import CheckpointError, Preempted, explained, warn
-from midrun._run import resume
+from midrun._engine.snapshot import Snapshot
+from midrun._errors import CheckpointError, Preempted, UnsupportedState, explained, warn
+from midrun._format import names, values
+from midrun._run import interruption, request, resume, strays
 from midrun._run.background import Background
 from midrun._run.handover import Handover
 from midrun._run.policy import Retention, Schedule, as_bytes, as_metrics, flags, seconds, whole_number
-from midrun._run.probe import Probe
+from midrun._run.probe import Probe, is_checking
 from midrun._run.steps import Run
 from midrun._run.trigger import Agreement, Trigger
 from midrun._run.writer import Writer
 from midrun._signals import Listener
 from midrun._storage import TIMEOUT, PathLike, folder_at
+from midrun._tracking.tracker import Tracker
+from midrun._tree.nodes import Group, Node, Plain
 from midrun._tree.surgery import Rename, Select, Surgery
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
+
+_open: "weakref.WeakSet[Checkpointer]" = weakref.WeakSet()
 
 
 def _alone(method: Method) -> Method:
@@ -60,11 +68,14 @@ class Checkpointer:
         keep_every: save and keep each step that is a multiple of this.
         keep_best: (metric, "min" or "max", count); keep that many of the steps with the best metric.
         timeout: how long to wait for another process, or to retry a bucket; seconds or a duration.
-        preemption: after SIGTERM or SIGUSR1 to any process, save a step just ahead and raise `Preempted`.
+        preemption: after SIGTERM, SIGUSR1 or Ctrl-C to any process, save a step just ahead and raise `Preempted`.
         share_unchanged: write arrays that do not change once, and share their files between steps.
         overlap: copy torch's parameters and optimizer state during the next forward and backward.
         staging_limit: the most memory for the copy of the state, in bytes or as "8GiB"; a save waits for the rest
             to be written. By default it follows the memory that is free.
+        scratch: patterns for attributes that training changes and a resume does not need, such as "model/*.cache".
+            They are neither saved nor warned of.
+        new_settings: let a learning rate or other setting that was changed in the script replace the saved one.
 
     With none of the three `keep` rules every step is kept; with any, the newest and those that a rule names.
     """
@@ -84,8 +95,11 @@ class Checkpointer:
         share_unchanged: bool = False,
         overlap: bool = False,
         staging_limit: int | str | None = None,
+        scratch: str | Iterable[str] = (),
+        new_settings: bool = False,
     ) -> None:
-        flags(preemption=preemption, share_unchanged=share_unchanged, overlap=overlap)
+        flags(preemption=preemption, share_unchanged=share_unchanged, overlap=overlap, new_settings=new_settings)
+        self._tracker = Tracker(names.patterns(scratch, "scratch"), new_settings=new_settings, audits=is_checking())
         self._timeout = seconds(timeout, "timeout is a number of seconds")
         # Retries end first, so that the other processes hear the storage's error.
         self._run = Run(folder_at(directory, self._timeout / 2, writes=True))
@@ -97,6 +111,9 @@ class Checkpointer:
         self._trigger, self._resumes = Trigger(self._schedule.seconds, self._listener), 0
         self._probe: Probe | None = None
         self._resumed: int | None = None
+        self._request: request.Request = {}
+        self._handled = sys.exception()
+        _open.add(self)
 
     def __enter__(self) -> Self:
         return self
@@ -127,16 +144,26 @@ class Checkpointer:
             self._listener.arm()
         with convene(self._channel, f"read {self._run.folder}") as meeting:
             self.wait()
+            select = None if select is None else names.patterns(select, "select")
             matching = _state.Matching(allow_missing, allow_unused, cast, device, Surgery(select, rename))
-            wanted = None if step is None else whole_number(step, "step", 0)
-            steps, step = meeting.ask(lambda: wanted, self._survey, (int | None, tuple[list[int], int | None]))
-            if step is not None:
-                state = resume.restore(meeting, self._run, step, state, matching)
+            step = None if step is None else whole_number(step, "step", 0)
+            asked = request.describe(step, select, rename)
+            steps, done = meeting.ask(
+                lambda: step, partial(self._survey, asked), (int | None, tuple[list[int], list[str]])
+            )
+            matching.surgery = Surgery() if "surgery" in done else matching.surgery
+            if step is not None and "step" not in done:
+                state = resume.restore(meeting, self._run, step, state, matching, self._tracker)
             elif steps:
-                state, step = resume.restore_newest(meeting, self._run, steps, state, matching)
+                state, step = resume.restore_newest(meeting, self._run, steps, state, matching, self._tracker)
             else:
                 # Better now than at the first save, which may be hours away.
-                meeting.together(lambda: _state.rehearse(state))
+                meeting.together(lambda: self._begin(_state.rehearse(state)))
+        if done:
+            request.announce(asked, done, step or 0)
+        if self._is_new():
+            self._request = asked
+        self._handled = sys.exception()
         self._resumed = step or 0
         Probe.any_resumed = True
         self._writer.resumed(step, steps)
@@ -162,6 +189,7 @@ class Checkpointer:
             )
         if self._writer.first_step is None:
             self._first_call(step)
+        self._tracker.on_step(step)
         if Probe.is_wanted(self._resumed):
             # It saves each step, and needs only the newest.
             self._probe, self._writer.retention = Probe(self._resumed, step), Retention(1, None, None)
@@ -170,6 +198,9 @@ class Checkpointer:
         triggered = self._trigger.check(step)
         if not (self._schedule.is_due(step) | self._retention.wants(step, metrics) or force or triggered):
             self._background.raise_failure()
+            if not self._tracker.is_watching and step == self._writer.first_step:
+                with suppress(UnsupportedState):  # a due save will say so
+                    self._tracker.watch(_frameworks.walker().walk(state, "saved"), step)
             return False
         signal = triggered.signal if triggered else 0
         try:
@@ -217,9 +248,12 @@ class Checkpointer:
     def _save_for_check(self, probe: Probe, step: int, state: Any, metrics: Mapping[str, Any] | None) -> bool:
         started = self._start(step, state, metrics, force=True)
         self.wait()
+        if interruption.cause(self._handled):
+            return started
+        attributes = self._tracker.audit.digests() if self._tracker.audit else {}
         with convene(self._channel, f"read {self._run.folder}") as meeting:
             reader = Reader(self._run.at(step), meeting.rank, meeting.size)
-            is_last = meeting.together(lambda: probe.note(reader, step, state))
+            is_last = meeting.together(lambda: probe.note(reader, step, state, attributes))
         if is_last:
             probe.die()
         return started
@@ -242,19 +276,39 @@ class Checkpointer:
             name = f"agree/{self._resumes}"
             self._trigger = Agreement(self._schedule.seconds, self._listener, self._channel, step, name)
 
-    def _survey(self, wanted: list[int | None]) -> tuple[list[int], int | None]:
+    def _is_new(self) -> bool:
+        return self._resumed is None and self._writer.first_step is None
+
+    def _begin(self, root: Node) -> None:
+        self._tracker.begin(root)
+        self._tracker.watch(root, 0)
+
+    def _own(self, step: int, root: Node, snapshot: Snapshot) -> Node:
+        """What a checkpoint has besides the state."""
+        own = _frameworks.walker().walk({"random": _frameworks.get_generators()}, "saved")
+        assert isinstance(own, Group)
+        own.children |= self._tracker.additions(root, snapshot, step)
+        if self._request:
+            own.children[request.KEY] = Plain(None, values.encode(self._request))
+        return own
+
+    def _survey(self, asked: request.Request, wanted: list[int | None]) -> tuple[list[int], list[str]]:
+        """The steps, and the parts of the request that an earlier start has fulfilled."""
         if len(set(wanted)) > 1:
             raise CheckpointError(f"The processes ask to resume different steps: {set(wanted)}. Pass the same to each.")
         self._run.check_is_run()
         steps = list(self._run.scan())
-        if wanted[0] is not None:
+        done = request.fulfilled(self._run, steps, asked) if self._is_new() else []
+        if wanted[0] is not None and "step" not in done:
             self._run.require(wanted[0], steps)
+        if not steps:
+            strays.check_empty(self._run.folder, [each._run.folder.path for each in _open])
         for empty in [] if steps else self._run.empty_steps():
             warn(
                 f"starting from step 0, though {empty} exists. It is empty: "
                 "its save was killed at once, or its files were deleted."
             )
-        return steps, wanted[0]
+        return steps, done
 
     def _start(self, step: int, state: Any, metrics: Mapping[str, Any] | None, force: bool) -> bool:
         if self._channel.size == 1 < job.current().size:
@@ -268,13 +322,19 @@ class Checkpointer:
             meeting = stack.enter_context(convene(self._channel, action, "Earlier steps are intact."))
             numbers = as_metrics(metrics)
             self.wait()
-            own = {"random": _frameworks.get_generators()}
-            snapshot = _state.capture(state, own, alone=meeting.size == 1, step=step)
+            snapshot = _state.capture(state, partial(self._own, step), alone=meeting.size == 1, step=step)
+            snapshot.watched = []
+            cause = interruption.cause(self._handled)
             if not self._writer.admit(meeting, step, snapshot, numbers, force):
                 return False
-            for task in snapshot.tasks:
+            if cause is not None:
+                warn(
+                    f"save was called {cause}, so the state may hold half a step. It goes to "
+                    f"{self._run.interrupted(step)}, which loads by its path; resume takes the last regular step. "
+                    "To save a whole step on Ctrl-C or SIGTERM, pass preemption=True."
+                )
+            for task in snapshot.tasks if cause is None else ():
                 task()
-            self._handover.start(
-                snapshot, self._background, stack, partial(self._writer.write, meeting, step, snapshot, numbers)
-            )
+            write = self._writer.write if cause is None else self._writer.write_aside
+            self._handover.start(snapshot, self._background, stack, partial(write, meeting, step, snapshot, numbers))
         return True

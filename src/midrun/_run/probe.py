@@ -16,6 +16,7 @@ from midrun._storage.scratch import VARIABLE
 from midrun._tree import nodes
 
 LIMIT, KILLED_AT = "MIDRUN_CHECK_STEPS", "MIDRUN_CHECK_KILLED_AT"
+ATTRIBUTE = f"{names.OWN}/{names.ATTRIBUTES}/"  # before the name of one that training has changed
 KILLED, STARTED_OVER = "killed", "started-over"
 
 # What people forget, though it shows only many steps later.
@@ -29,6 +30,10 @@ class Note(msgspec.Struct):
     process: int
     digests: dict[str, str]  # by leaf; those of arrays start with "["
     left_out: list[str]
+
+
+def is_checking() -> bool:
+    return VARIABLE in os.environ
 
 
 def notes(root: Path) -> list[Note]:
@@ -52,14 +57,18 @@ class Probe:
 
     @staticmethod
     def is_wanted(resumed: int | None) -> bool:
-        return not Probe.taken and (resumed is not None or not Probe.any_resumed) and VARIABLE in os.environ
+        return not Probe.taken and (resumed is not None or not Probe.any_resumed) and is_checking()
 
-    def note(self, reader: Reader, step: int, state: Any) -> bool:
+    def note(self, reader: Reader, step: int, state: Any, attributes: dict[str, str]) -> bool:
         """Returns whether it is time to die."""
         file = self._root / f"note-{step}-{reader.process}.json"
         if not file.exists():
-            leaves = [*tree.leaves(reader.tree), *tree.leaves(reader.own or 0, names.OWN)]
+            leaves = [
+                *tree.leaves(reader.tree),
+                *tree.leaves(tree.find(reader.own, "random") or 0, f"{names.OWN}/random"),
+            ]
             digests = {name: _digest(reader, leaf) for name, leaf in leaves}
+            digests |= {ATTRIBUTE + name: digest for name, digest in attributes.items()}
             first = not any(self._root.glob(f"note-*-{reader.process}.json"))
             file.write_bytes(
                 msgspec.json.encode(Note(step, reader.process, digests, _left_out(state) if first else []))

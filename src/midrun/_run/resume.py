@@ -6,21 +6,25 @@ from midrun import _frameworks, _state
 from midrun._cluster.meeting import Meeting
 from midrun._engine.reader import Reader
 from midrun._errors import CheckpointError, CorruptCheckpoint, Damaged, warn
-from midrun._format import names
+from midrun._format import names, tree
 from midrun._format.tree import Branch
 from midrun._run.steps import Run
+from midrun._tracking.resumption import Resumption
+from midrun._tracking.tracker import Tracker
 from midrun._tree import regroup
 
 T = TypeVar("T")
 
 
-def restore_newest(meeting: Meeting, run: Run, steps: list[int], state: T, matching: _state.Matching) -> tuple[T, int]:
+def restore_newest(
+    meeting: Meeting, run: Run, steps: list[int], state: T, matching: _state.Matching, tracker: Tracker
+) -> tuple[T, int]:
     damage: list[Damaged] = []
     for step in reversed(steps):
         if damage:
             warn(f"passing over a damaged step, and trying step {step}. {damage[-1].finding}")
         try:
-            return restore(meeting, run, step, state, matching), step
+            return restore(meeting, run, step, state, matching, tracker), step
         except Damaged as error:
             damage.append(error.with_traceback(None))
         except CheckpointError as error:
@@ -34,7 +38,7 @@ def restore_newest(meeting: Meeting, run: Run, steps: list[int], state: T, match
     )
 
 
-def restore(meeting: Meeting, run: Run, step: int, state: T, matching: _state.Matching) -> T:
+def restore(meeting: Meeting, run: Run, step: int, state: T, matching: _state.Matching, tracker: Tracker) -> T:
     opened: list[Reader] = []
 
     def open_step() -> str:
@@ -48,22 +52,24 @@ def restore(meeting: Meeting, run: Run, step: int, state: T, matching: _state.Ma
 
     meeting.ask(open_step, lambda tokens: _check_same(run, tokens), (str, None))
     [reader] = opened
-    own: dict[str, Any] = meeting.together(
-        lambda: {} if reader.own is None else _state.read_tree(reader, reader.own, names.OWN)
+    random = tree.find(reader.own, "random")
+    generators: dict[str, Any] = meeting.together(
+        lambda: {} if random is None else _state.read_tree(reader, random, f"{names.OWN}/random")
     )
     if reader.processes == 1 < meeting.size:
         # One process could not show which generators are per-process, but the way they are seeded now does.
         apart = meeting.ask(lambda: _state.generator_digests(state), _differing, (dict[str, str], list[str]))
         saved = Branch("dict", {names.OWN: reader.own or 0} | getattr(reader.tree, "items", {}))
         reader.per_process += [name for name in apart if regroup.find(saved, name.split("/")) is not None]
-    seeds = _fresh_seeds(meeting, reader) if "random" in own and reader.processes != meeting.size else {}
+    seeds = _fresh_seeds(meeting, reader) if generators and reader.processes != meeting.size else {}
     place = _state.Place(meeting.rank, meeting.size)
     with _state.collector_paused():
-        restored: T = _state.restore(reader, state, matching, place, meeting)
+        restored: T = _state.restore(
+            reader, state, matching, place, meeting, Resumption(tracker, reader, step, meeting.size)
+        )
     # Last, since the objects' own loading code may draw numbers.
-    if "random" in own:
-        _frameworks.set_generators(own["random"])
-        _frameworks.seed_generators(seeds)
+    _frameworks.set_generators(generators)
+    _frameworks.seed_generators(seeds)
     regroup.announce(reader, meeting.size, ["the global random generators are derived afresh"] * bool(seeds))
     return restored
 

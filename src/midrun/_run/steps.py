@@ -18,6 +18,7 @@ from midrun._format.manifest import DATA_FILE, MANIFEST
 from midrun._storage import Folder
 
 _STEP = re.compile(r"step-(\d{8}|[1-9]\d{8,})", re.ASCII)
+INTERRUPTED = re.compile(r"interrupted-step-(\d{8,})", re.ASCII)
 _NOTE = re.compile(r"rollback-([0-9a-f]{8})\.json")
 
 
@@ -32,6 +33,12 @@ class Run:
 
     def at(self, step: int) -> Folder:
         return self.folder.child(f"step-{step:08d}")
+
+    def interrupted(self, step: int) -> Folder:
+        return self.folder.child(f"interrupted-step-{step:08d}")
+
+    def all_interrupted(self) -> list[Folder]:
+        return [self.folder.child(name) for name in self.folder.list() if INTERRUPTED.fullmatch(name)]
 
     def scan(self) -> dict[int, commit.Status]:
         """The steps that were ever committed and are not abandoned, ascending."""

@@ -13,7 +13,8 @@ from midrun._engine.sharing import Sharing
 from midrun._engine.snapshot import Snapshot
 from midrun._engine.write import Label, write
 from midrun._errors import CheckpointError, CheckpointExists, CorruptCheckpoint, warn
-from midrun._format import values
+from midrun._format import names, tree, values
+from midrun._format.tree import Value
 from midrun._run.policy import Retention
 from midrun._run.steps import Run
 from midrun._storage.folder import Hold
@@ -92,6 +93,19 @@ class Writer:
         self._tries.clear()
         meeting.action, meeting.outcome = f"clear away old steps of {run.folder}", f"Step {step} is saved."
         meeting.lead(self._clear)
+
+    def write_aside(self, meeting: Meeting, step: int, snapshot: Snapshot, metrics: dict[str, float]) -> None:
+        """A state that may hold half a step. It is no step of the run, and with retention only the last is kept."""
+        folder = self._run.interrupted(step)
+        label = Label(step=step, metrics=values.encode(metrics), aside=True)
+        write(meeting, commit.Draft(folder, replace=True), snapshot, label, before=self._check_held)
+
+        def clear() -> None:
+            for other in self._run.all_interrupted() if self.retention.active else ():
+                if other.path != folder.path:
+                    commit.remove(other)
+
+        meeting.lead(clear)
 
     def _is_failed_try(self, step: int) -> bool:
         """Whether the step is there from a save of ours, whose manifest went in just before its error."""
@@ -174,7 +188,12 @@ class Writer:
                 return False
             read.check_files(reader)
             reader.folder.sync()  # its writer may have died just before that
-            pairs = [(snapshot.tree, reader.tree), (snapshot.own, reader.own)]
+            # The rest of midrun's own is about how the run began.
+            own = (
+                [tree.find(each, key) or Value(None) for each in (snapshot.own, reader.own)]
+                for key in ("random", names.ATTRIBUTES)
+            )
+            pairs = [[snapshot.tree, reader.tree], *own]
             return all(compare.same(a, snapshot, b, reader) for a, b in pairs)
         except (CorruptCheckpoint, FileNotFoundError):
             return False

@@ -11,6 +11,7 @@ from midrun._storage.local import LocalFolder
 PathLike = str | os.PathLike[str]
 
 TIMEOUT = 600
+_MANGLED_URL = re.compile(r"(?:^|[/\\])(s3[an]?|gs|gcs|az|abfss?|wasbs?|r2|hdfs|hf|https?):[/\\](.*)", re.IGNORECASE)
 
 __all__ = ["TIMEOUT", "Folder", "LocalFolder", "PathLike", "folder_at", "split"]
 
@@ -37,8 +38,12 @@ def folder_at(path: PathLike, patience: float = TIMEOUT, *, writes: bool = False
         return bucket_at(text, patience)
     if "://" in text:
         raise CheckpointError(f"{text} is a URL that midrun cannot reach. Pass a path, or s3://, gs:// or az://.")
-    if re.match(r"(s3|gs|az):[/\\]", text):
-        raise ValueError(f"{text} looks like a URL that lost a slash, as it does in a Path. Pass URLs as strings.")
+    # What was written to such a folder by mistake can still be read.
+    if (url := _MANGLED_URL.search(text)) and (writes or not os.path.exists(full)):
+        raise ValueError(
+            f"{text} looks like the URL {url[1]}://{url[2]} after it lost a slash, as it does in Path, abspath or "
+            "normpath. Pass the URL as a string, as it is."
+        )
     return LocalFolder(full)
 
 

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import enum
 import functools
-import pathlib
 import types
 from argparse import Namespace
 from collections import Counter, OrderedDict, deque
@@ -15,8 +14,13 @@ import numpy as np
 
 from midrun._format import dtypes, names, values
 from midrun._format.tree import Kind
+from midrun._introspect.contents import Contents
+from midrun._introspect.kinds import Kind as ObjectKind
+from midrun._introspect.kinds import is_a, kind_of
+from midrun._introspect.walk import members
+from midrun._tree import recreate
 from midrun._tree.host import HostArray
-from midrun._tree.nodes import Code, Group, Mode, Node, Owner, Plain
+from midrun._tree.nodes import Code, Group, Mode, Node, Owner, Plain, Stateful
 from midrun._tree.walk import Handler, Unsupported, Walker, type_name
 
 _LARGE_BYTES = 1 << 16
@@ -42,9 +46,15 @@ def general(obj: Any) -> Handler:
     if isinstance(obj, np.ndarray | np.generic):
         return _numpy
     if isinstance(obj, enum.Enum):
-        return lambda walker, obj, name: _converted(walker, obj, obj.value, name)
-    if isinstance(obj, pathlib.PurePath):
-        return lambda walker, obj, name: _converted(walker, obj, str(obj), name)
+        return lambda walker, obj, name: converted(
+            walker, obj, obj.value, type(obj), recreate.label("enum", type(obj)), name
+        )
+    if of := next((of for of, each in recreate.EVERYDAY.items() if isinstance(obj, each.kind)), None):
+        return functools.partial(_everyday, of)
+    if isinstance(obj, np.dtype):
+        return _dtype
+    if isinstance(obj, str | int | float) or is_a(obj, "packaging.version", "Version"):
+        return _subclassed
     if isinstance(obj, tuple) and hasattr(obj, "_fields"):
         return _named_tuple
     if isinstance(obj, MutableMapping):
@@ -71,7 +81,19 @@ def _attributes(obj: Any) -> list[str]:
 def state_dict_owner(walker: Walker, obj: Any, name: str, *, closed: bool = False) -> Node:
     if isinstance(obj, type):
         raise Unsupported(f"is the class {obj.__qualname__}; pass an instance of it")
-    return Owner(obj, walker.inner(obj, obj.state_dict(), name), obj.load_state_dict, Mode.OWNED, closed=closed)
+    if walker.helpers_of is not None:
+        return _unknown(walker, obj, name)
+    # Asked for its state before its first batch, a loader may start an iterator, which then ignores what is loaded.
+    before = (
+        Contents(obj)
+        if walker.action == "restored" and hasattr(type(obj), "__iter__") and kind_of(obj) is ObjectKind.OBJECT
+        else None
+    )
+    state = obj.state_dict()
+    if before is not None:
+        before.put_back()
+    of = recreate.label("class", type(obj)) if closed else None
+    return Stateful(obj, walker.inner(obj, state, name), obj.load_state_dict, Mode.OWNED, closed=closed, of=of)
 
 
 def mapping(walker: Walker, obj: MutableMapping[Any, Any], name: str) -> Node:
@@ -87,7 +109,7 @@ def mapping(walker: Walker, obj: MutableMapping[Any, Any], name: str) -> Node:
 
     kind: Kind = "ordered" if isinstance(obj, OrderedDict) else "counter" if isinstance(obj, Counter) else "dict"
     children = walker.children(obj, zip(by_segment, obj.values(), strict=True), name)
-    return Group(obj, kind, children, rebuild, encoded)
+    return Group(obj, kind, children, rebuild, encoded, of=recreate.container_label(obj))
 
 
 def segments(keys: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -145,7 +167,8 @@ def _sequence(walker: Walker, obj: Any, name: str) -> Node:
     children = walker.children(obj, ((str(i), item) for i, item in enumerate(obj)), name)
     if kind == "list" and children and (whole := children["0"].as_list(obj, list(children.values()))):
         return whole
-    return Group(obj, kind, children, lambda restored, in_place: refill(obj, restored.values(), in_place))
+    of = recreate.container_label(obj)
+    return Group(obj, kind, children, lambda restored, in_place: refill(obj, restored.values(), in_place), of=of)
 
 
 def refill(container: Any, items: Any, in_place: bool) -> Any:
@@ -164,25 +187,68 @@ def refill(container: Any, items: Any, in_place: bool) -> Any:
 
 def _named_tuple(walker: Walker, obj: Any, name: str) -> Node:
     children = walker.children(obj, zip(obj._fields, obj, strict=True), name)
-    return Group(obj, "record", children, lambda restored, _: obj._make(restored.values()))
+    return Group(
+        obj,
+        "record",
+        children,
+        lambda restored, _: obj._make(restored.values()),
+        of=recreate.label("namedtuple", type(obj)),
+    )
 
 
-def _record(walker: Walker, obj: Any, fields: list[str], name: str) -> Node:
+def _record(walker: Walker, obj: Any, fields: list[str], name: str, family: str = "record") -> Node:
     by_segment, _ = segments(field for field in fields if hasattr(obj, field))
     frozen = dataclasses.is_dataclass(obj) and obj.__dataclass_params__.frozen  # type: ignore[union-attr]
 
     def rebuild(children: dict[str, Any], in_place: bool) -> Any:
         result = obj if in_place and not frozen else copy.copy(obj)
         for segment, child in children.items():
-            object.__setattr__(result, by_segment[segment], child)
+            object.__setattr__(result, by_segment.get(segment, names.string_key(segment)), child)
+        for segment in by_segment.keys() - children.keys():
+            object.__delattr__(result, by_segment[segment])
         return result
 
     children = walker.children(obj, ((segment, getattr(obj, field)) for segment, field in by_segment.items()), name)
-    return Group(obj, "record", children, rebuild)
+    is_known = type(obj) in (Namespace, types.SimpleNamespace) or (
+        (family != "record" or dataclasses.is_dataclass(obj)) and recreate.is_fillable(type(obj))
+    )
+    return Group(obj, "record", children, rebuild, of=recreate.label(family, type(obj)) if is_known else None)
 
 
-def _converted(walker: Walker, obj: Any, state: Any, name: str) -> Node:
-    return Owner(obj, walker.inner(obj, state, name), type(obj), Mode.OPAQUE, in_place=False)
+def converted(walker: Walker, obj: Any, state: Any, make: recreate.Make, of: str | None, name: str) -> Node:
+    """An immutable value that is saved as another."""
+    return Owner(obj, walker.inner(obj, state, name), make, Mode.OPAQUE, in_place=False, of=of)
+
+
+def _everyday(of: str, walker: Walker, obj: Any, name: str) -> Node:
+    kind, to_state, from_state = recreate.EVERYDAY[of]
+    if to_state is str:
+        from_state = type(obj)
+    elif type(obj) is not kind:
+        raise Unsupported(
+            f"is a {type_name(obj)}; convert it to a {kind.__name__}, or call midrun.register for its type"
+        )
+    return converted(walker, obj, to_state(obj), from_state, of, name)
+
+
+def _dtype(walker: Walker, obj: Any, name: str) -> Node:
+    if walker.pytree_depth:
+        return Code(obj)
+    if (stored := dtypes.from_numpy(obj)) is None:
+        raise Unsupported(f"is the dtype {obj}, which has no name to be saved under; leave it out")
+    return converted(walker, obj, stored, dtypes.to_numpy, "numpy.dtype", name)
+
+
+def _subclassed(walker: Walker, obj: Any, name: str) -> Node:
+    """A string or number of another class, such as `torch.__version__`. It is saved as a plain one."""
+    plain = (
+        int(obj)
+        if isinstance(obj, int)
+        else float(obj)
+        if isinstance(obj, float)
+        else str.__str__(obj if isinstance(obj, str) else str(obj))
+    )
+    return converted(walker, obj, plain, type(obj), "plain", name)
 
 
 def _numpy(walker: Walker, obj: Any, name: str) -> Node:
@@ -197,10 +263,14 @@ def _numpy(walker: Walker, obj: Any, name: str) -> Node:
 def _unknown(walker: Walker, obj: Any, name: str) -> Node:
     # Functions, classes and what wraps them (jit, custom_jvp) have a name; objects with state do not.
     is_code = callable(obj) and (hasattr(obj, "__name__") or isinstance(obj, functools.partial))
-    if walker.pytree_depth and (is_code or isinstance(obj, np.dtype)):
+    if walker.pytree_depth and is_code:
         return Code(obj)
     if is_code:
         raise Unsupported("is a function or a class, and a checkpoint holds no code; leave it out")
+    if walker.helpers_of is not None:
+        if recreate.is_helper(walker.helpers_of, type(obj)):
+            return _record(walker, obj, list(members(obj)), name, "helper")
+        raise Unsupported(recreate.lacking(obj))
     raise Unsupported(
         f"is a {type_name(obj)}; give it state_dict() and load_state_dict(), or call midrun.register for its type"
     )

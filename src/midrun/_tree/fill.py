@@ -46,10 +46,14 @@ class Fills:
         self._plan = read.ReadPlan(reader)
         self._swaps: list[_Fill] = []
         self._device: Any = None
+        self._in_place: dict[int, _Fill] | None = None
+        self.shardings: dict[int, Any] = {}  # by saved array, JAX's that its target is to take
 
     def add(self, name: str, target: Array, source: Source, info: ArrayInfo) -> Build:
         fill = _Fill(name, target, source, info)
         self._fills.append(fill)
+        if self.shardings and isinstance(source, int) and source in self.shardings:
+            target.take_sharding(self.shardings[source])
         if info.shape != target.shape:
             self._differs(fill, "")
         elif objection := target.objection(info):
@@ -65,6 +69,15 @@ class Fills:
                 problem = "the target is an expanded view, and the saved values differ along it"
                 self._checks.append((partial(self._repeats, fill), name, problem, "Give the target its own memory."))
         return fill
+
+    def in_place_or(self, array: int, build: Build) -> Any:
+        """An array with no target of its own may have been the same memory as one that has, such as a parameter."""
+        if self._in_place is None:
+            filled = (
+                each for each in reversed(self._fills) if each.target.in_place and each.info.dtype == each.target.dtype
+            )
+            self._in_place = {each.source: each for each in filled if isinstance(each.source, int)}
+        return self._in_place.get(array, build)()
 
     def require_equal(self, first_name: str, first: Saved | Source, name: str, saved: Saved | Source) -> None:
         def equal() -> bool:

@@ -1,7 +1,7 @@
 """From nodes to what is saved."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from midrun._engine.snapshot import Snapshot
 from midrun._engine.window import Window
@@ -13,12 +13,16 @@ from midrun._tree.nodes import Array, Group, Node, Owner, Plain
 from midrun._tree.walk import Unsupported, refuse
 
 
-def flatten(root: Node, own: Node | None, *, alone: bool, step: int | None = None) -> Snapshot:
-    """The snapshot still looks at the live arrays. A process that saves `alone` must hold each one whole."""
+def flatten(root: Node, own: Callable[[Snapshot], Node] | None, *, alone: bool, step: int | None = None) -> Snapshot:
+    """The snapshot still looks at the live arrays. A process that saves `alone` must hold each one whole.
+
+    `own` gives what midrun adds by itself, once it has seen the rest.
+    """
     flattener = _Flattener(alone, step)
     snapshot = flattener.snapshot
     snapshot.tree = flattener.saved(root, "")
-    snapshot.own = None if own is None else flattener.saved(own, names.OWN)
+    refuse(flattener.problems, "saved")
+    snapshot.own = None if own is None else flattener.saved(own(snapshot), names.OWN)
     refuse(flattener.problems, "saved")
     snapshot.seal()
     return snapshot
@@ -34,6 +38,8 @@ class _Flattener:
     def saved(self, node: Node, name: str) -> Saved:
         if isinstance(node, Array):
             return self._array(node, name)
+        if node.is_watched:
+            self.snapshot.watched.append((name, node))
         if isinstance(node, Group):
             try:
                 if task := node.on_save(self._step):
@@ -44,13 +50,15 @@ class _Flattener:
                 self.snapshot.optimizers.append(node.obj)
             prefix = names.join(name, "")
             items = {segment: self.saved(child, prefix + segment) for segment, child in node.children.items()}
-            return Branch(node.kind, items, node.keys)
+            return Branch(node.kind, items, node.keys, of=node.of)
         if isinstance(node, Owner):
             inner = self.saved(node.inner, name)
             if type(inner) is Branch and inner.kind in ("dict", "ordered") and node.obj is not node.inner.obj:
                 inner.kind = "record"
             elif isinstance(inner, Value | Branch) and not node.in_place and node.obj is not node.inner.obj:
                 inner.converted = True
+            if node.of is not None and isinstance(inner, Value | Branch):
+                inner.of = node.of
             return inner
         if isinstance(node, Blob):
             return self._array(node.array(), name)
@@ -68,6 +76,8 @@ class _Flattener:
             except Unsupported as problem:
                 self.problems.append((name, str(problem)))
                 return Value(None)
+            if (sharding := node.sharding()) is not None:
+                self.snapshot.shardings.setdefault(sharding, []).append(name)
             if node.alias is not None:
                 self._stored[node.alias] = number
         return number

@@ -44,6 +44,9 @@ class HostArray(Array):
     def like(self, dtype: str, shape: Shape) -> Array:
         return HostArray(None, dtype, shape, self._origin)
 
+    def reshaped(self, dtype: str, shape: Shape) -> Array:
+        return HostArray(None, dtype, shape, "numpy" if shape else self._origin)
+
     def open(self, saved: ArrayInfo, device: Any) -> Sequence[Window]:
         self._values: NDArray[Any] = (
             np.asarray(self.obj) if self.in_place else np.empty(self.shape, dtypes.to_numpy(self.dtype))

@@ -1,7 +1,7 @@
 """Matching a target's nodes to a saved tree, by name. Nothing is read from the packs, or changed, here."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from midrun._engine.reader import Reader
 from midrun._format import dtypes, names, tree
 from midrun._format.manifest import ArrayInfo
 from midrun._format.tree import Branch, Saved, Value
-from midrun._tree import compare, nodes
+from midrun._tree import compare, growth, nodes, recreate
 from midrun._tree.builtin import refill
 from midrun._tree.fill import Fills
 from midrun._tree.nodes import Array, Build, Code, Fixed, Group, Mode, Node, Owner, Plain
@@ -20,10 +20,6 @@ from midrun._tree.report import Report
 Place = Callable[[str, ArrayInfo], Array]
 
 _OPEN = (Mode.OWNED, Mode.OPAQUE)
-_GROWING = (
-    "Each saved array needs one in the target. Arrays that are made during training can live in an object with "
-    "state_dict() and load_state_dict()."
-)
 _FAMILIES = [
     (bool, int, float, complex),
     (str,),
@@ -37,8 +33,23 @@ _FAMILIES = [
 class Matcher:
     """Each method notes what does not fit, and returns what will build the restored value once all is read."""
 
-    def __init__(self, reader: Reader, report: Report, fills: Fills, blank: Callable[[ArrayInfo], Array]) -> None:
-        self.reader, self.report, self.fills, self.blank = reader, report, fills, blank
+    def __init__(
+        self,
+        reader: Reader,
+        report: Report,
+        fills: Fills,
+        blank: Callable[[ArrayInfo], Array],
+        families: dict[str, recreate.Family],
+        changes: Iterable[growth.Change] | None = None,
+    ) -> None:
+        """`changes` are those that training made to the structure of the state, if they are known."""
+        self.reader, self.report, self.fills, self.blank, self.families = reader, report, fills, blank, families
+        self.knows_changes = changes is not None
+        self._changes: dict[str, set[tuple[str, str]]] = {}
+        for name, signature, how in changes or ():
+            self._changes.setdefault(name, set()).add((signature, how))
+        self._makers: dict[tuple[Any, ...], recreate.Make | None] = {}
+        self._is_owned = False  # within an object that is handed its state, and so shares no memory with others
         self._owners: dict[int, tuple[str, Saved, Build]] = {}
         self._filled: dict[int, Any] = {}
         self._made: dict[int, Build] = {}  # the arrays made so far for the current owner
@@ -57,7 +68,21 @@ class Matcher:
                 saved = Branch(saved.kind, asked, saved.keys)
         return self.match(target, saved, "", Mode.LIVE)
 
+    def was(self, how: str, target: Node, name: str) -> bool:
+        """Whether the run began with a node like this one, and training changed it so."""
+        return name in self._changes and (growth.signature(target), how) in self._changes[name]
+
+    def _is_replaced(self, target: Node, saved: Saved, name: str) -> bool:
+        if self.was(growth.REVERSED, target, name):
+            return type(saved) is not (int if isinstance(target, Array) else Branch) or isinstance(target, Plain)
+        return self.was(growth.REPLACED, target, name)
+
     def match(self, target: Node, saved: Saved, name: str, mode: Mode) -> Build:
+        if self._changes and self._is_replaced(target, saved, name):
+            branch = tree.as_branch(saved)
+            if isinstance(target.obj, list | deque) and branch is not None and branch.kind in tree.SEQUENCES:
+                return self._replace_contents(target.obj, saved, name, mode)
+            return self.as_saved(saved, name)
         if isinstance(target, Array):
             return self._array(target, saved, name, mode)
         if isinstance(target, Fixed):
@@ -110,6 +135,8 @@ class Matcher:
                 return self._made[saved]
             info = self.reader.info(saved)
             build = self.fills.add(name, place(name, info) if place else self.blank(info), saved, info)
+            if not self._is_owned:
+                build = partial(self.fills.in_place_or, saved, build)
             # What was one mutable array stays one; JAX's each get their own.
             if info.origin == "numpy" or info.origin.startswith("torch"):
                 self._made[saved] = build
@@ -117,16 +144,39 @@ class Matcher:
         if not isinstance(saved, Value | Branch):
             raise self.reader.damaged(f"{name} is a per-process leaf within another")
         from_object = saved.converted or (type(saved) is Branch and saved.kind == "record")
-        if from_object and not records:
-            problem = "saved from an object, and the target has none there to give its type"
-            self.report.add(name, problem, "Put an object of that type in the target, or save plain values.")
+        make = self._maker(saved)
+        if from_object and make is None and not records:
+            what = "an object" if saved.of is None else f"an object ({saved.of.rpartition(':')[2]})"
+            problem = f"saved from {what}, and the target has none there to give its type"
+            self.report.add(
+                name, problem, "Put an object of that type in the target, or define its class before the load."
+            )
         if isinstance(saved, Value):
-            return partial(_constant, self.reader.decode(saved.value))
-        builds = {
-            segment: self.as_saved(child, names.join(name, segment), place, records=records or from_object)
-            for segment, child in saved.items.items()
-        }
-        return lambda: saved.container(_run(builds))
+            build = partial(_constant, self.reader.decode(saved.value))
+        else:
+            builds = {
+                segment: self.as_saved(
+                    child, names.join(name, segment), place, records=records or (from_object and make is None)
+                )
+                for segment, child in saved.items.items()
+            }
+            build = lambda: saved.container(_run(builds))  # noqa: E731
+        return build if make is None else partial(self._made_by, make, build, name)
+
+    def _maker(self, saved: Value | Branch) -> recreate.Make | None:
+        if saved.of is None:
+            return None
+        family, _, rest = saved.of.partition(":")
+        fields = list(saved.items) if family == "namedtuple" and type(saved) is Branch else []
+        find = self.families.get(family)
+        if (key := (find, rest, *fields)) not in self._makers:
+            self._makers[key] = None if find is None else find(rest, fields)
+        return self._makers[key]
+
+    def _made_by(self, make: recreate.Make, build: Build, name: str) -> Any:
+        state = build()
+        with self.report.calling(name):
+            return make(state)
 
     def new_scope(self) -> None:
         """Arrays that are made from here on share no memory with earlier ones."""
@@ -152,9 +202,15 @@ class Matcher:
             # An empty array is how objects commonly say "nothing yet".
             if mode is Mode.OPAQUE or 0 in target.shape or 0 in info.shape:
                 return self.as_saved(saved, name, lambda _, info: target.like(info.dtype, info.shape))
+            if self.was(growth.RESIZED, target, name):
+                return self.as_saved(saved, name, lambda _, info: target.like(info.dtype, info.shape))
             target = target.like(target.dtype, target.shape)
         if type(saved) is int:
-            return self.fills.add(name, target, saved, self.reader.info(saved))
+            info = self.reader.info(saved)
+            is_empty = info.shape != target.shape and 0 in target.shape and target.is_ordinary
+            if is_empty or (self._changes and self.was(growth.RESIZED, target, name)):
+                target = target.reshaped(info.dtype, info.shape) or target
+            return self.fills.add(name, target, saved, info)
         if type(saved) is Value and not target.shape:
             number = compare.as_array(self.reader.decode(saved.value), target.dtype, rounded=self.fills.cast)
             if number is not None:
@@ -166,7 +222,15 @@ class Matcher:
         if not self._is_data(saved):
             if obj is None and self.report.may_skip(name):
                 return partial(_constant, None)
-            return self._differs(name, saved, _short(obj), _GROWING)
+            # None within a pytree says that the model has no such part.
+            if obj is None and mode is Mode.LIVE:
+                return self.as_saved(saved, name)
+            is_sequence = (
+                type(saved) is Branch and saved.kind in tree.SEQUENCES and isinstance(obj, list | tuple | deque)
+            )
+            if is_sequence and (not obj or isinstance(obj, deque)):
+                return self._replace_contents(obj, saved, name, mode)
+            return self._differs(name, saved, _short(obj))
         if type(saved) is int:
             info = self.reader.info(saved)
             category = dtypes.category(info.dtype)
@@ -182,7 +246,8 @@ class Matcher:
             sample = self.reader.decode(saved.value) if type(saved) is Value else None
         if obj is None or sample is None:
             return self.as_saved(saved, name)
-        if not any(isinstance(obj, family) and isinstance(sample, family) for family in _FAMILIES):
+        stands_for_object = type(saved) is Value and saved.converted and saved.of != "plain"
+        if stands_for_object or not any(isinstance(obj, family) and isinstance(sample, family) for family in _FAMILIES):
             return self._differs(name, saved, _short(obj))
         if isinstance(obj, int | float | complex | str):
             return self.as_saved(saved, name)
@@ -225,11 +290,34 @@ class Matcher:
             return self._differs(name, saved, f"a {type(target.obj).__name__}")
         if target.children.keys() != branch.items.keys() and _is_log(target, branch) and self._is_data(saved):
             return self._replace_contents(target.obj, saved, name, mode)
-        if type(target.obj) is dict and branch.items.keys() - target.children.keys() and self._is_data(saved):
-            self.report.hint(name, "A dict that grows during training can be a defaultdict, which takes any keys.")
+        if target.children.keys() != branch.items.keys() and target.resize_problems(None) is None:
+            is_empty = (
+                not target.children and target.kind != "record" and branch.kind not in (*tree.SEQUENCES, "record")
+            )
+            if is_empty or self.was(growth.RESIZED, target, name):
+                return self._resized(target, branch, name, mode)
+            if isinstance(target.obj, deque) and branch.kind in tree.SEQUENCES:
+                return self._replace_contents(target.obj, saved, name, mode)
         if target.mode is not None and not (target.mode is Mode.PURE and mode in _OPEN):
             mode = target.mode
         return target.restore(self, branch, name, mode)
+
+    def _resized(self, target: Group, saved: Branch, name: str, mode: Mode) -> Build:
+        """The container gets the saved keys. What it has under those is filled as ever."""
+        builds = {
+            segment: self.match(target.children[segment], child, names.join(name, segment), mode)
+            if segment in target.children
+            else self.as_saved(child, names.join(name, segment))
+            for segment, child in saved.items.items()
+            if segment in target.children or not self.report.may_skip(names.join(name, segment))
+        }
+        obj = target.obj
+        if target.kind == "record":
+            return lambda: self._fill(obj, _run(builds), target.rebuild, mode)
+        if not isinstance(obj, Mapping):
+            return lambda: self._fill(obj, list(_run(builds).values()), partial(refill, obj), mode)
+        keys = dict(zip(target.children, obj, strict=True))
+        return lambda: self._fill(obj, _by_key(_run(builds), keys, saved), partial(refill, obj), mode)
 
     def _open_group(self, target: Group, saved: Branch, name: str, mode: Mode, kept: tuple[str, ...] = ()) -> Build:
         builds = {
@@ -245,22 +333,20 @@ class Matcher:
         # The target's own key objects, such as enums, and its own kind of mapping.
         keys = dict(zip(target.children, target.obj, strict=True))
         builds |= {segment: partial(_constant, target.children[segment].obj) for segment in kept}
-        return lambda: refill(
-            target.obj,
-            {keys[s] if s in keys else saved.key(s): value for s, value in _run(builds).items()},
-            False,
-        )
+        return lambda: refill(target.obj, _by_key(_run(builds), keys, saved), False)
 
     def _owner(self, target: Owner, saved: Saved, name: str) -> Build:
         if target.in_place and id(target.obj) in self._owners:
             first_name, first, build = self._owners[id(target.obj)]
             self.fills.require_equal(first_name, first, name, saved)
             return build
-        outer, self._made = self._made, {}
-        if isinstance(saved, Value | Branch) and saved.converted:
-            saved = structs.replace(saved, converted=False)
-        inner = self._owned(target, saved, name)
-        self._made = outer
+        outer, self._made = (self._made, self._is_owned), {}
+        self._is_owned = self._is_owned or target.mode in _OPEN
+        of = saved.of if isinstance(saved, Value | Branch) else None
+        if isinstance(saved, Value | Branch) and not target.is_placeholder and (saved.converted or (of and target.of)):
+            saved = structs.replace(saved, converted=False, of=None)
+        inner = self._owned(target, saved, name, of)
+        self._made, self._is_owned = outer
 
         @cache
         def restore() -> Any:
@@ -273,7 +359,7 @@ class Matcher:
             self._owners[id(target.obj)] = (name, saved, restore)
         return restore
 
-    def _owned(self, owner: Owner, saved: Saved, name: str) -> Build:
+    def _owned(self, owner: Owner, saved: Saved, name: str, of: str | None) -> Build:
         target, branch = owner.inner, tree.as_branch(saved)
         if owner.mode is not Mode.OWNED or not isinstance(target, Group) or not isinstance(target.obj, Mapping):
             return self.match(target, saved, name, owner.mode)
@@ -281,13 +367,21 @@ class Matcher:
             return self._differs(name, saved, f"a {type(owner.obj).__name__}")
         # An object may make entries as it goes, but those that it has must be restored.
         kept = tuple(segment for segment in target.children if segment not in branch.items)
+        # But another version of a scheduler may have more entries or fewer.
+        same_class = owner.closed and of is not None and of == owner.of and bool(target.children and branch.items)
+        if self.was(growth.RESIZED, target, name):
+            return self._open_group(target, branch, name, Mode.OWNED)
         for segment in kept:
-            self.missing(target.children[segment], names.join(name, segment))
+            if not same_class and not (owner.closed and of is None and branch.items and segment.startswith("_")):
+                self.missing(target.children[segment], names.join(name, segment))
         if owner.closed:
             for segment, child in branch.items.items():
-                if segment not in target.children:
+                if segment not in target.children and not same_class:
                     self.unused(child, names.join(name, segment))
-            branch = Branch(branch.kind, {s: n for s, n in branch.items.items() if s in target.children}, branch.keys)
+            if not same_class:
+                branch = Branch(
+                    branch.kind, {s: n for s, n in branch.items.items() if s in target.children}, branch.keys
+                )
         return self._open_group(target, branch, name, Mode.OWNED, kept)
 
     def _fill(self, obj: Any, contents: Any, rebuild: Callable[[Any, bool], Any], mode: Mode) -> Any:
@@ -304,6 +398,10 @@ def _constant(value: Any) -> Any:
 
 def _run(builds: dict[str, Build]) -> dict[str, Any]:
     return {segment: build() for segment, build in builds.items()}
+
+
+def _by_key(restored: dict[str, Any], keys: dict[str, Any], saved: Branch) -> dict[Any, Any]:
+    return {keys[segment] if segment in keys else saved.key(segment): value for segment, value in restored.items()}
 
 
 def _short(value: Any) -> str:

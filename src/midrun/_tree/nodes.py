@@ -2,19 +2,24 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from enum import Enum
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from midrun._engine.snapshot import Holding
 from midrun._engine.window import Window
 from midrun._format import names
 from midrun._format.boxes import Box, Shape
 from midrun._format.manifest import ArrayInfo
-from midrun._format.tree import Branch, Kind
+from midrun._format.tree import SEQUENCES, Branch, Kind
+from midrun._introspect.rng import Controls
 
 if TYPE_CHECKING:
     from midrun._tree.match import Matcher
 
 Build = Callable[[], Any]
+
+
+class StepListener(Protocol):
+    def __call__(self, step: int, *, resumed: bool) -> None: ...
 
 
 class Mode(Enum):
@@ -38,6 +43,8 @@ class Node:
     __slots__ = ("obj",)
 
     obj: Any
+    is_watched: ClassVar[bool] = False  # for changes to its object's attributes
+    holds_dataset: ClassVar[bool] = False
 
     @property
     def is_generator(self) -> bool:
@@ -49,6 +56,14 @@ class Node:
 
         A node with a rule for that gets ready to apply it, and returns what to tell the user, if anything.
         """
+        return None
+
+    def watched(self) -> Sequence[tuple[str, Any]]:
+        """If `is_watched`: the objects whose attributes may hold more than this node shows, by their names below it."""
+        return [("", self.obj)]
+
+    def step_listener(self) -> StepListener | None:
+        """If `is_watched`: what to call at each step, whether it is saved or not."""
         return None
 
     def as_list(self, obj: Any, nodes: "list[Node]") -> "Node | None":
@@ -119,6 +134,27 @@ class Array(Node):
     def holding(self) -> Holding:
         return "own"
 
+    @property
+    def order(self) -> tuple[int, ...]:
+        """Its axes from the slowest in memory to the fastest; empty for the usual order."""
+        return ()
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether its dtype, shape and origin are enough to make it again."""
+        return True
+
+    def reshaped(self, dtype: str, shape: Shape) -> "Array | None":
+        """This target, for a saved array of another dtype or shape. None if it cannot take one."""
+        return None
+
+    def sharding(self) -> Hashable | None:
+        """How JAX lays it out on a mesh, which a resume on that mesh brings back. See `jax/shardings.py`."""
+        return None
+
+    def take_sharding(self, saved: Any) -> None:
+        """As a target, on a resume."""
+
     def sources(self) -> Sequence[Window]:
         """Windows that tile what this process has of the array, for saving. Raises `Unsupported`."""
         raise NotImplementedError
@@ -155,7 +191,9 @@ class Array(Node):
 class Group(Node):
     """Named children. `rebuild` takes their restored values by segment, and whether it may change `obj`."""
 
-    __slots__ = ("children", "keys", "kind", "mode", "rebuild")
+    __slots__ = ("children", "keys", "kind", "mode", "of", "rebuild")
+
+    adapts: ClassVar[bool] = False  # it has its own way to restore what has grown below it
 
     def __init__(
         self,
@@ -165,9 +203,21 @@ class Group(Node):
         rebuild: Callable[[dict[str, Any], bool], Any],
         keys: dict[str, Any] | None = None,
         mode: Mode | None = None,
+        *,
+        of: str | None = None,
     ) -> None:
+        self.of = of  # its label: see `recreate`
         self.obj, self.kind, self.children, self.rebuild, self.mode = obj, kind, children, rebuild, mode
         self.keys = keys or {}  # the encoded keys of the segments that start with "#"
+
+    def structure(self) -> Hashable:
+        """What a target must have in common with it."""
+        return None if self.adapts else len(self.children) if self.kind in SEQUENCES else tuple(sorted(self.children))
+
+    def resize_problems(self, start: Any) -> list[tuple[str, str]] | None:
+        """Why a target of that `structure` could not take this one, by segment. None for an ordinary container."""
+        is_ordinary = self.mode is None and not hasattr(self.obj, "_fields")
+        return None if is_ordinary else [("", "has other keys than it had at resume")]
 
     def on_save(self, step: int | None) -> Callable[[], object] | None:
         """Called when the group is the source of a save. It may raise `Unsupported`, or return a further task for
@@ -187,7 +237,9 @@ class Group(Node):
 class Owner(Node):
     """An object that shows its state as another tree, and takes it back through `accept`. Adds no name."""
 
-    __slots__ = ("accept", "closed", "in_place", "inner", "mode")
+    __slots__ = ("accept", "closed", "in_place", "inner", "mode", "of")
+
+    is_placeholder: ClassVar[bool] = False  # it takes whatever was saved
 
     def __init__(
         self,
@@ -198,18 +250,31 @@ class Owner(Node):
         *,
         in_place: bool = True,
         closed: bool = False,
+        of: str | None = None,
     ) -> None:
+        self.of = of  # its label: see `recreate`
         self.obj, self.inner, self.accept, self.mode = obj, inner, accept, mode
         self.in_place = in_place  # otherwise `accept` returns a replacement
         self.closed = closed  # it makes no entries lazily, so one that only the checkpoint has is a mismatch
 
 
-class Controls(NamedTuple):
-    """Of one random generator. Its state is made of plain values and arrays, and shares nothing with it."""
+class Stateful(Owner):
+    """An object that may keep more than it shows."""
 
-    get: Callable[[], Any]
-    set: Callable[[Any], Any]
-    seed: Callable[[int], Any]
+    __slots__ = ()
+
+    is_watched = True
+
+
+class Anything(Owner):
+    """Takes whatever was saved in its place. The node within only lends its types and devices."""
+
+    __slots__ = ()
+
+    is_placeholder = True
+
+    def __init__(self, inner: Node) -> None:
+        super().__init__(inner.obj, inner, lambda value: value, Mode.OPAQUE, in_place=False)
 
 
 class Generator(Owner):
@@ -218,7 +283,7 @@ class Generator(Owner):
     __slots__ = ("_reseed",)
 
     def __init__(self, obj: Any, inner: Node, controls: Controls, mode: Mode) -> None:
-        super().__init__(obj, inner, controls.set, mode, closed=True)
+        super().__init__(obj, inner, controls.set, mode, closed=True, of="rng")
         self._reseed = controls.seed
 
     @property
@@ -248,6 +313,19 @@ def generators(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:
     elif isinstance(node, Group):
         for segment, child in node.children.items():
             yield from generators(child, names.join(name, segment))
+
+
+def every(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:
+    """This node and all below it, in order."""
+    stack = [(name, node)]
+    while stack:
+        yield (found := stack.pop())
+        name, node = found
+        if isinstance(node, Owner):
+            stack.append((name, node.inner))
+        elif isinstance(node, Group):
+            prefix = names.join(name, "")
+            stack += [(prefix + segment, child) for segment, child in reversed(node.children.items())]
 
 
 def leaves(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:

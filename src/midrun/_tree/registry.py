@@ -4,13 +4,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from midrun._tree import builtin
+from midrun._tree import builtin, recreate
 from midrun._tree.nodes import Mode, Node, Owner
 from midrun._tree.walk import Handler, Unsupported, Walker
 
 T = TypeVar("T")
 
 _registered: dict[type, Handler] = {}
+_from_state: dict[type, recreate.Make] = {}
 
 
 def register(type: type[T], *, to_state: Callable[[T], Any], from_state: Callable[[Any], T]) -> None:
@@ -30,10 +31,15 @@ def register(type: type[T], *, to_state: Callable[[T], Any], from_state: Callabl
         state = to_state(obj)
         if isinstance(state, type):
             raise Unsupported(f"to_state returned another {type.__name__}; return plain values or arrays")
-        return Owner(obj, walker.inner(obj, state, name), from_state, Mode.OWNED, in_place=False)
+        return Owner(obj, walker.inner(obj, state, name), from_state, Mode.OWNED, in_place=False, of=of)
 
-    _registered[type] = handler
+    of = recreate.label("registered", type)
+    _registered[type], _from_state[type] = handler, from_state
 
 
 def rule(obj: Any) -> Handler | None:
     return next((_registered[base] for base in type(obj).__mro__ if base in _registered), None)
+
+
+def family(name: str, _: list[str]) -> recreate.Make | None:
+    return _from_state.get(recreate.find_class(object, name, _from_state.__contains__))

@@ -72,6 +72,12 @@ class Surgery:
         self.gives_names = bool(self._function or self._renames or self._derivations)
         self.is_empty = not (self._select or self.gives_names)
 
+    def apply_to_all(self, reader: Reader) -> None:
+        """With no target to say what is wanted."""
+        if not self._select:
+            reader.require_whole()
+        self.apply(reader)
+
     def apply(self, reader: Reader) -> Outcome:
         if self.is_empty:
             return Outcome()
@@ -255,7 +261,7 @@ def _rebuild(original: Saved, leaves: dict[str, tuple[str | None, Saved]]) -> Sa
     def branch_at(name: str, old: str | None) -> Branch:
         if name not in branches:
             model = before.get(old, Branch("dict", {})) if old is not None else Branch("dict", {})
-            branches[name] = Branch(model.kind, {}, {}, model.converted)
+            branches[name] = Branch(model.kind, {}, {}, model.converted, model.of)
             if name:
                 insert(name, old, branches[name])
         return branches[name]

@@ -23,10 +23,12 @@ class Walker:
         self._ancestors: set[int] = set()
         self._problems: list[tuple[str, str]] = []
         self._deferred: list[tuple[str, Callable[[Node], None]]] = []
-        self.pytree_depth = 0
+        self.pytree_depth, self.action = 0, ""
+        self.helpers_of: Any = None  # while in the state of this optimizer: see `recreate.is_helper`
 
     def walk(self, state: Any, action: str) -> Node:
         """The state's nodes, or one error that lists every leaf that has none."""
+        self.action = action
         try:
             root = self.node(state, "")
             while self._deferred:
@@ -66,6 +68,9 @@ class Walker:
             return self.node(state, name)
         finally:
             self._ancestors.remove(id(owner))
+
+    def refuse(self, name: str, problem: str) -> None:
+        self._problems.append((name, problem))
 
     def defer(self, name: str, finish: Callable[[Node], None]) -> None:
         """Call `finish` with the root once everything else has its name."""

@@ -3,11 +3,11 @@
 import json
 import re
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from midrun._introspect.walk import walk
 from midrun._tree.walk import Unsupported
 
 
@@ -31,7 +31,7 @@ def of_loader(state: bytes) -> dict[str, Any]:
 
 def of_pipeline(iterator: Any) -> dict[str, Any]:
     """Read from Grain's private attributes; one that cannot be seen is None, and is not compared."""
-    stages = list(_stages(iterator, set()))
+    stages = [stage for _, stage in walk([(None, iterator)], _parents, depth_first=True)]
     maps = [stage for stage in stages if is_a(stage, "MapDataset")]
     slices = [stage for stage in maps if type(stage).__name__ == "SliceMapDataset"]
     found: dict[str, set[Any]] = {
@@ -64,14 +64,9 @@ def _seed(stage: Any) -> Any:
     return seed if isinstance(seed, int | np.integer) else None
 
 
-def _stages(stage: Any, seen: set[int]) -> Iterator[Any]:
-    if id(stage) in seen:
-        return
-    seen.add(id(stage))
-    yield stage
-    # Datasets and declared parents only: the other iterators that a stage holds come and go.
+def _parents(_: None, stage: Any) -> list[tuple[None, Any]]:
+    """Datasets and declared parents only: the other iterators that a stage holds come and go."""
     interleaved = getattr(stage, "_datasets", None)
     attributes = [*vars(stage).values(), *(interleaved if isinstance(interleaved, list | tuple) else ())]
     held = [value for value in attributes if is_a(value, "MapDataset", "IterDataset")]
-    for parent in (*getattr(stage, "_parents", ()), *held):
-        yield from _stages(parent, seen)
+    return [(None, parent) for parent in (*getattr(stage, "_parents", ()), *held)]

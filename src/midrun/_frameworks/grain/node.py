@@ -28,6 +28,8 @@ def _leaf(value: Any) -> Plain:
 class _Local(Group):
     __slots__ = ("_host",)
 
+    adapts = True
+
     def __init__(self, obj: Any, host: Host) -> None:
         positions = [msgspec.structs.asdict(position) for position in host.capture()]
         super().__init__(obj, "record", {_POSITIONS: _leaf(positions)}, lambda *_: obj, mode=Mode.LIVE)

@@ -57,12 +57,13 @@ def _key_facts(dtype: Any) -> tuple[Any, Shape]:
 class JaxArray(Array):
     """A typed key counts as its uint32 data. With no `obj`, a target that is yet to be made."""
 
-    __slots__ = ("_buffers", "_impl", "_place", "_salt", "_weak")
+    __slots__ = ("_buffers", "_impl", "_place", "_salt", "_saved_sharding", "_weak")
 
     def __init__(self, obj: Any, dtype: str, shape: Shape, impl: Any = None) -> None:
         self.obj, self.dtype, self.shape, self._impl = obj, dtype, shape, impl
         self.alias = None if obj is None else id(obj)
         self._salt: int | None = None
+        self._saved_sharding: Any = None
 
     @property
     def origin(self) -> str:
@@ -115,12 +116,29 @@ class JaxArray(Array):
     def like(self, dtype: str, shape: Shape) -> Array:
         return self if (dtype, shape) == (self.dtype, self.shape) else blank(ArrayInfo(dtype, shape, "jax"))
 
+    def reshaped(self, dtype: str, shape: Shape) -> Array | None:
+        return None if self._impl else self.like(dtype, shape)
+
+    def sharding(self) -> Any:
+        sharding = getattr(self.obj, "sharding", None)
+        return (
+            sharding
+            if isinstance(sharding, jax.sharding.NamedSharding) and isinstance(sharding.mesh, jax.sharding.Mesh)
+            else None
+        )
+
+    def take_sharding(self, saved: Any) -> None:
+        """Unless the target has been put on another mesh, or on one device, on purpose."""
+        wanted = _placement(self.obj, None)
+        if not isinstance(wanted, jax.sharding.Sharding) or getattr(wanted, "mesh", None) == saved.mesh:
+            self._saved_sharding = saved
+
     def open(self, saved: ArrayInfo, device: Any) -> Sequence[Window]:
         # Weak types promote differently, so they are part of an exact resume.
         from_jax = saved.origin.startswith("jax") or saved.origin == "number"
         self._weak = saved.origin in (_WEAK, "number") if from_jax else getattr(self.obj, "weak_type", False)
         self._weak = self._weak and not self._impl and dtypes.category(self.dtype) != "bool"
-        self._place = _placement(self.obj, device)
+        self._place = self._saved_sharding or _placement(self.obj, device)
         self._buffers = {
             box: _buffer(self.shape if box is None else boxes.extent(box), self.dtype)
             for box in self._boxes(self._place)
@@ -128,7 +146,7 @@ class JaxArray(Array):
         return [HostWindow(buffer, box) for box, buffer in self._buffers.items()]
 
     def wanted(self, device: Any) -> Sequence[Box | None]:
-        return self._boxes(_placement(self.obj, device))
+        return self._boxes(self._saved_sharding or _placement(self.obj, device))
 
     def _boxes(self, place: Any) -> Sequence[Box | None]:
         if isinstance(place, jax.sharding.Sharding) and not place.is_fully_replicated:

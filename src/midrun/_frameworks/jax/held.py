@@ -14,15 +14,25 @@ from midrun._tree.nodes import Array
 class Held(Array):
     """It keeps no reference to the array, so that the old one is freed as soon as the new one is in its place."""
 
-    __slots__ = ("_attribute", "_opened")
+    __slots__ = ("_attribute", "_opened", "_saved_sharding")
 
     def __init__(self, holder: Any, attribute: str) -> None:
         self.obj, self._attribute, self.alias = holder, attribute, id(holder)
+        self._saved_sharding: Any = None
         inner = self.inner()
         self.dtype, self.shape = inner.dtype, inner.shape
 
     def inner(self) -> JaxArray:
-        return jax_array(getattr(self.obj, self._attribute))
+        array = jax_array(getattr(self.obj, self._attribute))
+        if self._saved_sharding is not None:
+            array.take_sharding(self._saved_sharding)
+        return array
+
+    def sharding(self) -> Any:
+        return self.inner().sharding()
+
+    def take_sharding(self, saved: Any) -> None:
+        self._saved_sharding = saved
 
     @property
     def origin(self) -> str:

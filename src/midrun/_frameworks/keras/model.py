@@ -99,6 +99,8 @@ def _is_unbuilt(layer: Any) -> bool:
 class _LayerNode(Group):
     __slots__ = ("weights",)
 
+    is_watched = adapts = True
+
     def __init__(self, layer: Any, children: dict[str, Node], weights: dict[Path, Any]) -> None:
         super().__init__(layer, "record", children, _nothing, mode=Mode.LIVE)
         self.weights = weights
@@ -133,6 +135,8 @@ class _LayerNode(Group):
 
 class _OptimizerNode(Group):
     __slots__ = ("_default", "_known", "_trainable", "_walker")
+
+    adapts = True
 
     def __init__(self, optimizer: Any, walker: Walker) -> None:
         super().__init__(optimizer, "record", {}, lambda *_: optimizer, mode=Mode.LIVE)

@@ -6,13 +6,15 @@ Keras's own paths hold process-wide counters, so they change when a model is bui
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
 from keras.src.utils.naming import to_snake_case
 
 from midrun._format import names
+from midrun._introspect.kinds import SCALARS
+from midrun._introspect.walk import walk_tree
 
 Path = tuple[str, ...]
 
@@ -176,14 +178,14 @@ def _attributes(holder: Any) -> Iterator[tuple[Path, Any]]:
     attributes = vars(holder) | vars(holder).get("_modules", {})
     for name in sorted(attributes.keys() - _BOOKKEEPING):
         bare = name.lstrip("_")
-        yield from _within(attributes[name], (names.segment(name if bare in attributes or not bare else bare),))
+        if type(attributes[name]) not in SCALARS:
+            yield from _within(attributes[name], (names.segment(name if bare in attributes or not bare else bare),))
 
 
 def _within(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    if isinstance(value, keras.Layer | keras.Variable | keras.random.SeedGenerator | keras.Optimizer | keras.Metric):
-        yield path, value
-    elif isinstance(value, Mapping | list | tuple) and len(path) < 8:
-        items: Sequence[Any] = list(value.items() if isinstance(value, Mapping) else enumerate(value))
-        for key, item in items:
-            if not isinstance(item, str | int | float):
-                yield from _within(item, (*path, names.segment(str(key))))
+    def inside(path: Path, obj: Any) -> Iterable[tuple[Path, Any]]:
+        items = obj.items() if isinstance(obj, Mapping) else enumerate(obj) if isinstance(obj, list | tuple) else ()
+        return [((*path, names.segment(str(key))), item) for key, item in items if type(item) not in SCALARS]
+
+    kinds = keras.Layer | keras.Variable | keras.random.SeedGenerator | keras.Optimizer | keras.Metric
+    return ((at, obj) for at, obj in walk_tree(path, value, inside) if isinstance(obj, kinds))

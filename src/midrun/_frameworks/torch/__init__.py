@@ -7,8 +7,8 @@ import torch
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from midrun._frameworks.torch import composite
 from midrun._frameworks.torch.generators import (
-    controls,
     generator_node,
     get_generators,
     seed_generators,
@@ -16,12 +16,19 @@ from midrun._frameworks.torch.generators import (
 )
 from midrun._frameworks.torch.module import module_node
 from midrun._frameworks.torch.optimizer import optimizer_node
-from midrun._frameworks.torch.tensor import DTYPES, blank, is_dtensor, tensor_handler
-from midrun._tree import builtin
-from midrun._tree.nodes import Mode, Node, Owner
+from midrun._frameworks.torch.tensor import DTYPES, blank, is_dtensor
+from midrun._tree import builtin, recreate
+from midrun._tree.nodes import Node
 from midrun._tree.walk import Handler, Unsupported, Walker
 
-__all__ = ["blank", "controls", "get_generators", "last_rule", "rule", "seed_generators", "set_generators"]
+__all__ = ["blank", "families", "get_generators", "last_rule", "rule", "seed_generators", "set_generators"]
+
+# By type: its label, and the ways to its saved form and back.
+_VALUES: dict[type, tuple[str, Any, recreate.Make]] = {
+    torch.dtype: ("torch.dtype", str, lambda name: DTYPES[name.removeprefix("torch.")]),
+    torch.device: ("torch.device", str, torch.device),
+    torch.Size: ("torch.Size", list, torch.Size),
+}
 
 
 def rule(obj: Any) -> Handler | None:
@@ -30,7 +37,7 @@ def rule(obj: Any) -> Handler | None:
 
         return shard_node
     if isinstance(obj, torch.Tensor):
-        return tensor_handler(obj)
+        return composite.handler(obj)
     if isinstance(obj, torch.nn.Module):
         return module_node
     if isinstance(obj, torch.optim.Optimizer):
@@ -43,19 +50,20 @@ def rule(obj: Any) -> Handler | None:
     if isinstance(obj, DataLoader) and type(obj).__module__.startswith("torchdata."):
         # Its own state leaves out the random numbers of its samples, and a resume shifts torch's generator.
         return _bare_loader
-    if isinstance(obj, torch.dtype):
-        return partial(_by_name, lambda name: DTYPES[name.removeprefix("torch.")])
-    if isinstance(obj, torch.device):
-        return partial(_by_name, torch.device)
-    return None
+    return partial(_value, *_VALUES[type(obj)]) if type(obj) in _VALUES else None
+
+
+def families() -> dict[str, recreate.Family]:
+    simple: dict[str, recreate.Family] = {of: lambda *_, make=make: make for of, _, make in _VALUES.values()}
+    return simple | composite.FAMILIES
 
 
 def last_rule(obj: Any) -> Handler | None:
     return _bare_loader if isinstance(obj, DataLoader | _BaseDataLoaderIter) else None
 
 
-def _by_name(parse: Any, walker: Walker, obj: Any, name: str) -> Node:
-    return Owner(obj, walker.node(str(obj), name), parse, Mode.PURE, in_place=False)
+def _value(of: str, to_state: Any, make: recreate.Make, walker: Walker, obj: Any, name: str) -> Node:
+    return builtin.converted(walker, obj, to_state(obj), make, of, name)
 
 
 def _bare_loader(walker: Walker, obj: Any, name: str) -> Node:

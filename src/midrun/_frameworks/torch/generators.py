@@ -10,20 +10,13 @@ from torch.utils._pytree import tree_leaves
 
 from midrun._errors import warn
 from midrun._frameworks.torch import xla
-from midrun._tree.nodes import Controls, Generator, Mode, Node
+from midrun._introspect import rng
+from midrun._tree.nodes import Generator, Mode, Node
 from midrun._tree.walk import Walker
 
 
 def generator_node(walker: Walker, obj: torch.Generator, name: str) -> Node:
-    return Generator(obj, walker.inner(obj, obj.get_state(), name), _controls(obj), Mode.PURE)
-
-
-def controls(obj: Any) -> Controls | None:
-    return _controls(obj) if isinstance(obj, torch.Generator) else None
-
-
-def _controls(generator: torch.Generator) -> Controls:
-    return Controls(generator.get_state, generator.set_state, generator.manual_seed)
+    return Generator(obj, walker.inner(obj, obj.get_state(), name), rng.controls_of(obj), Mode.PURE)
 
 
 def get_device_states(*args: Any) -> tuple[list[torch.device], list[Any]]:

@@ -1,8 +1,10 @@
 """Modules: their `state_dict`, under the names of the plain module, read straight into its tensors."""
 
 import inspect
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,12 +12,14 @@ from torch.nn import Module
 
 from midrun._errors import warn
 from midrun._format import names
+from midrun._format.manifest import ArrayInfo
 from midrun._format.tree import Branch
-from midrun._frameworks.torch import jittable
-from midrun._frameworks.torch.tensor import Lazy
-from midrun._tree import builtin
+from midrun._frameworks.torch import jittable, metrics
+from midrun._frameworks.torch.composite import Composite
+from midrun._frameworks.torch.tensor import Lazy, blank, new
+from midrun._tree import builtin, growth
 from midrun._tree.match import Matcher
-from midrun._tree.nodes import Array, Build, Group, Mode, Node, Owner, Regrouping
+from midrun._tree.nodes import Anything, Array, Build, Group, Mode, Node, Regrouping
 from midrun._tree.walk import Unsupported, Walker
 
 # By class name, since importing their homes takes seconds: the attribute that holds the real module.
@@ -53,13 +57,19 @@ def module_node(walker: Walker, module: Module, name: str) -> Node:
         module, ((segment, live.get(segment, state[key])) for segment, key in keys.items()), name
     )
     for segment, child in children.items():
-        if not isinstance(child, Array) or isinstance(child, Lazy) or segment.endswith("_extra_state"):
-            children[segment] = Owner(child.obj, child, _unchanged, Mode.OPAQUE, in_place=False)
+        if not isinstance(child, Array | Composite) or isinstance(child, Lazy) or segment.endswith("_extra_state"):
+            children[segment] = Anything(child)
+    # Within a model they are left to the tracker of attributes, or its weights could not be loaded by themselves.
+    for _, plain, member in found if metrics.is_metric(module) else ():
+        if totals := metrics.totals_node(walker, member, names.join(name, plain + metrics.TOTALS)):
+            children[plain + metrics.TOTALS] = totals
     return _ModuleNode(module, children, keys, getattr(state, "_metadata", None), found)
 
 
 class _ModuleNode(Group):
     __slots__ = ("_keys", "_members", "_metadata", "_name")
+
+    is_watched = True
 
     def __init__(
         self,
@@ -79,6 +89,65 @@ class _ModuleNode(Group):
                 "exact. Call save only after a synchronized backward."
             )
 
+    def watched(self) -> list[tuple[str, Any]]:
+        return list(plain_names(self.obj))
+
+    def resize_problems(self, start: Any) -> list[tuple[str, str]]:
+        """A buffer can be added to a module, or emptied. Parameters and submodules come from its code."""
+        changed = [each for each in self.children.keys() ^ set(start or ()) if self._buffer(each) is None]
+        return [
+            (
+                segment,
+                "was added to the model after resume"
+                if segment in self.children
+                else "has left the model since resume",
+            )
+            for segment in sorted(changed)
+        ]
+
+    def _buffer(self, segment: str, *, or_new: bool = False) -> tuple[Module, str] | None:
+        """The module that has this buffer, and its name there."""
+        prefix, dot, attribute = names.string_key(segment).rpartition(".")
+        member = next((member for _, plain, member in reversed(self._members) if plain == prefix + dot), None)
+        fits = member is not None and (attribute in member._buffers or (or_new and attribute not in member._parameters))
+        return (member, attribute) if member is not None and fits else None
+
+    def _fit_buffers(self, matcher: Matcher, saved: Branch, name: str) -> tuple[Branch, Build]:
+        """For buffers that get their shape, or their first value, in forward. Returns what is left to match."""
+        items, installs = dict(saved.items), list[tuple[Module, str, Build]]()
+        resized = matcher.was(growth.RESIZED, self, name)
+        for segment in items.keys() ^ self.children.keys():
+            if segment.endswith(metrics.TOTALS) and segment not in items:  # format 1 has none
+                del self.children[segment]
+            if (found := self._buffer(segment, or_new=resized)) is None:
+                continue
+            member, attribute = found
+            # Without a history: torch's own layers hold None for what they were built without.
+            awaited = member._buffers.get(attribute, 0) is None and not _is_torch_nn(type(member))
+            if segment not in items and resized:
+                del self.children[segment]
+                installs.append((member, attribute, lambda: None))
+            elif type(items.get(segment)) is int and (resized or (awaited and not matcher.knows_changes)):
+                place = partial(_beside, member)
+                installs.append(
+                    (member, attribute, matcher.as_saved(items.pop(segment), names.join(name, segment), place))
+                )
+        for segment, child in self.children.items():
+            # An observer starts with one scale, and its own loading code gives that the saved shape.
+            if isinstance(child, Array) and child.shape == (1,) and type(leaf := items.get(segment)) is int:
+                info = matcher.reader.info(leaf)
+                found = None if info.shape == (1,) else self._buffer(segment)
+                if found and not _is_torch_nn(type(found[0])._load_from_state_dict):
+                    self.children[segment] = child.reshaped(child.dtype, info.shape) or child
+
+        def install() -> None:
+            for member, attribute, build in installs:
+                vars(member).pop(attribute, None)
+                member._buffers[attribute] = build()
+                member._non_persistent_buffers_set.discard(attribute)
+
+        return Branch(saved.kind, items, saved.keys), install
+
     def regroup(self, leaf: Regrouping) -> str | None:
         child = self.children.get(leaf.below[0]) if len(leaf.below) == 1 else None
         buffers = (buffer for _, _, member in self._members for buffer in member._buffers.values())
@@ -97,11 +166,13 @@ class _ModuleNode(Group):
                         and not jittable.is_torchax(value)
                     ):
                         matcher.report.left_abstract(names.join(name, names.segment(plain + attribute)))
+        saved, install = self._fit_buffers(matcher, saved, name)
         build = matcher.by_name(self, saved, name, mode)
 
         def finish() -> Module:
+            install()
             # torch's loading would take torchax's tensors off their sharding.
-            restored = ((self._keys[segment], value) for segment, value in build().items())
+            restored = ((self._keys[segment], value) for segment, value in build().items() if segment in self._keys)
             state = OrderedDict(item for item in restored if not jittable.is_torchax(item[1]))
             for _, _, member in self._members:
                 if jittable.is_jittable(member):
@@ -133,8 +204,16 @@ def _values(children: dict[str, Any], in_place: bool) -> dict[str, Any]:
     return children
 
 
-def _unchanged(value: Any) -> Any:
-    return value
+def _is_torch_nn(code: Any) -> bool:
+    return bool(code.__module__.startswith("torch.nn."))
+
+
+def _beside(module: Module, name: str, saved: ArrayInfo) -> Array:
+    """A new buffer goes to the device of its module's other tensors."""
+    other = next(itertools.chain(module.parameters(), module.buffers()), None)
+    if other is None or saved.origin.startswith("torch:cpu"):
+        return blank(saved)
+    return new(saved.dtype, saved.shape, None if other.is_meta else other.device)
 
 
 def plain_names(module: Module) -> Iterator[tuple[str, Module]]:

@@ -4,8 +4,11 @@ opt/param_groups/0/lr
 opt/param_groups/0/params         {"model/fc.weight": "float32[8, 4]", ...}
 opt/state/model/fc.weight/exp_avg
 opt/grads/model/fc.weight
+opt/inner/base/...                an optimizer in its attribute `base`
 """
 
+import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Hashable
 from functools import partial
@@ -17,16 +20,18 @@ from torch.optim import Optimizer
 from midrun._errors import warn
 from midrun._format import dtypes, names, tree, values
 from midrun._format.manifest import ArrayInfo
-from midrun._format.tree import Branch, Saved, Value
-from midrun._frameworks.torch import tensor
+from midrun._format.tree import Branch, Value
+from midrun._frameworks.torch import optimizer_internals, tensor
+from midrun._frameworks.torch.composite import Composite
 from midrun._frameworks.torch.jittable import is_torchax
-from midrun._tree import builtin, host, nodes
+from midrun._tree import builtin, growth, host, nodes, recreate
 from midrun._tree.match import Matcher
 from midrun._tree.nodes import Array, Build, Group, Mode, Node, Plain
 from midrun._tree.walk import Unsupported, Walker
 
 _LARGE_GRADIENTS = 64 << 20
 _POSITIONAL = ("params", "param_names")
+_BY_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
 _PUT_MODULE = "Optimizer slots go by their parameter's name in the state, so list the module there as it was listed."
 
 
@@ -34,7 +39,7 @@ def optimizer_node(walker: Walker, optimizer: Optimizer, name: str) -> Node:
     if type(optimizer).__name__ == "ZeroRedundancyOptimizer":
         raise Unsupported("is a ZeroRedundancyOptimizer, which shows its state only by gathering it; use fully_shard")
     state = optimizer.state_dict()
-    if not _is_standard(optimizer, state):
+    if not optimizer_internals.is_standard(optimizer, state):
         return builtin.state_dict_owner(walker, optimizer, name)
     node = _OptimizerNode(optimizer, state)
     walker.defer(name, partial(node.expand, walker, name))
@@ -52,39 +57,43 @@ class _Parameter:
 
 
 class _OptimizerNode(Group):
-    __slots__ = ("_parameters", "_state")
+    __slots__ = ("_is_inner", "_known", "_parameters", "_state")
 
+    is_watched = adapts = True
     warned = False
 
     def __init__(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        super().__init__(optimizer, "record", {}, _unused, mode=Mode.LIVE)
+        super().__init__(optimizer, "record", {}, _unused, mode=Mode.LIVE, of=recreate.label("class", type(optimizer)))
         self._state = state
         self._parameters: list[_Parameter] = []
 
-    def expand(self, walker: Walker, name: str, root: Node) -> None:
+    def expand(self, walker: Walker, name: str, root: Node, outer: tuple[Optimizer, ...] = ()) -> None:
         known: dict[Hashable, list[str]] = defaultdict(list)
+        self._is_inner = bool(outer)
+        self._known: dict[str, torch.Tensor] = {}  # the state's tensors, by name
         for leaf_name, leaf in _tensors(root, ""):
             known[leaf.alias if isinstance(leaf, tensor.Tensor) else id(leaf.obj)].append(leaf_name)
+            self._known[leaf_name] = leaf.obj
         groups: dict[str, Node] = {}
         for index, (live, packed) in enumerate(zip(self.obj.param_groups, self._state["param_groups"], strict=True)):
-            members = []
+            listed = []
             for position, (value, number) in enumerate(zip(live["params"], packed["params"], strict=True)):
                 given = live["param_names"][position].replace("_orig_mod.", "") if "param_names" in live else None
                 fallback = names.segment(len(self._parameters) + position if given is None else given)
-                members.append(_Parameter(value, number, index, [*known.get(_identity(value), ()), fallback]))
-            self._parameters += members
+                listed.append(_Parameter(value, number, index, [*known.get(_identity(value), ()), fallback]))
+            self._parameters += listed
             settings = {key: value for key, value in packed.items() if key not in _POSITIONAL}
             group = groups[str(index)] = walker.node(settings, names.join(name, f"param_groups/{index}"))
             if isinstance(group, Group):
-                listing = {member.name: member.description for member in members}
+                listing = {member.name: member.description for member in listed}
                 group.children["params"] = Plain(listing, values.encode(listing))
         slots, grads = _branch(), _branch()
         others = dict(self._state["state"])
         for parameter in self._parameters:
             if parameter.number in others:
-                node = walker.node(others.pop(parameter.number), names.join(name, f"state/{parameter.name}"))
+                node = self._slots(walker, others.pop(parameter.number), names.join(name, f"state/{parameter.name}"))
                 _insert(slots, parameter.name, node)
-            if (grad := _gradient(parameter.value)) is not None:
+            if not outer and (grad := _gradient(parameter.value)) is not None:
                 _insert(grads, parameter.name, walker.node(grad, names.join(name, f"grads/{parameter.name}")))
         self.children = {"param_groups": Group(None, "list", groups, _unused), "state": slots, "grads": grads}
         extra = {key: value for key, value in self._state.items() if key not in ("state", "param_groups")}
@@ -92,6 +101,45 @@ class _OptimizerNode(Group):
             extra["state"] = others
         if extra:
             self.children["extra"] = walker.node(extra, names.join(name, "extra"))
+        inner = _branch()
+        for attribute, optimizer in optimizer_internals.inner_optimizers(self.obj, outer):
+            if optimizer_internals.is_standard(optimizer, state := optimizer.state_dict()):
+                inner.children[attribute] = node = _OptimizerNode(optimizer, state)
+                node.expand(walker, names.join(name, f"inner/{attribute}"), root, (*outer, self.obj))
+        if inner.children:
+            self.children["inner"] = inner
+
+    def _slots(self, walker: Walker, slots: Any, name: str) -> Node:
+        """A new optimizer has no slots to lend their types, so each must be one that can be made."""
+        walker.helpers_of = self.obj
+        try:
+            node = walker.node(slots, name)
+        finally:
+            walker.helpers_of = None
+        parts = node.children.values() if isinstance(node, Group) else [node]
+        if not all(isinstance(part, Array | Plain) for part in parts):
+            for at, obstacle in recreate.obstacles(node, name):
+                if not isinstance(obstacle, Array) and not isinstance(obstacle.obj, dict):
+                    walker.refuse(
+                        at,
+                        recreate.lacking(obstacle.obj),
+                    )
+        return node
+
+    def structure(self) -> Hashable:
+        return tuple(sorted(map(str, getattr(self.obj, "defaults", ())))), tuple(
+            len(group["params"]) for group in self.obj.param_groups
+        )
+
+    def resize_problems(self, start: Any) -> list[tuple[str, str]]:
+        if start is None or len(start) != 2 or not set(start[0]) <= set(self.structure()[0]):  # type: ignore[index]
+            return [("", "is another kind of optimizer than at resume")]
+        sizes = [len(group["params"]) for group in self.obj.param_groups]
+        if len(sizes) < len(start[1]) or any(map(operator.lt, sizes, start[1])):
+            return [("", "has fewer parameters than at resume")]
+        if sizes != list(start[1]) and any(len(parameter.known_as) == 1 for parameter in self._parameters):
+            return [("", "has gained parameters since resume, and has some that are in no module of the state")]
+        return []
 
     @property
     def is_optimizer(self) -> bool:
@@ -107,33 +155,43 @@ class _OptimizerNode(Group):
             )
 
     def restore(self, matcher: Matcher, saved: Branch, name: str, mode: Mode) -> Build:
-        saved_groups = _find(saved, "param_groups")
-        listing = _find(saved, "param_groups/0/params")
+        saved_groups = tree.find(saved, "param_groups")
+        listing = tree.find(saved, "param_groups/0/params")
         if type(saved_groups) is Value or (type(listing) is Value and type(listing.value) is list):
             advice = "Load that with torch and opt.load_state_dict; in future, put the optimizer itself in the state."
             matcher.report.add(name, "saved from optimizer.state_dict(), whose slots have no names", advice)
             return lambda: None
-        if type(saved_groups) is not Branch or len(saved_groups.items) != len(self.obj.param_groups):
+        if type(saved_groups) is not Branch or len(saved_groups.items) != len(self.obj.param_groups) + len(
+            added := self._added_groups(matcher, saved, name)
+        ):
             count = len(saved_groups.items) if type(saved_groups) is Branch else "no"
             problem = f"saved {count} parameter groups, target {len(self.obj.param_groups)}"
             matcher.report.add(names.join(name, "param_groups"), problem)
             return lambda: None
         matcher.new_scope()
         settings = [self._settings(matcher, saved, name, index) for index in range(len(saved_groups.items))]
+        families, matcher.families = matcher.families, matcher.families | {"helper": recreate.helper_family(self.obj)}
         existing = {leaf_name: leaf for leaf_name, leaf in nodes.leaves(self, name) if isinstance(leaf, tensor.Tensor)}
         slots: dict[_Parameter, Build] = {}
         grads: dict[_Parameter, Build] = {}
         pairs = self._pair(matcher, saved, name)
         for parameter, (saved_name, saved_dtype) in pairs.items():
-            place = partial(self._place, existing, parameter, saved_dtype)
+            place = partial(self._place, existing, parameter, saved_dtype, matcher.fills.cast)
             for part, builds in (("state", slots), ("grads", grads)):
-                if (node := _find(saved, f"{part}/{saved_name}")) is not None:
+                if (node := tree.find(saved, f"{part}/{saved_name}")) is not None:
                     builds[parameter] = matcher.as_saved(node, names.join(name, f"{part}/{parameter.name}"), place)
         extra: Build = dict
-        if (node := _find(saved, "extra")) is not None:
+        if (node := tree.find(saved, "extra")) is not None:
             template = self.children.get("extra", Plain(None, None))
             extra = matcher.match(template, node, names.join(name, "extra"), Mode.OPAQUE)
         matcher.new_scope()
+        matcher.families = families
+        # A checkpoint of format 1 has none.
+        inner = [
+            child.restore(matcher, found, names.join(name, f"inner/{attribute}"), mode)
+            for attribute, child in getattr(self.children.get("inner"), "children", {}).items()
+            if type(found := tree.find(saved, f"inner/{attribute}")) is Branch
+        ]
 
         def finish() -> Optimizer:
             restored = {parameter: build() for parameter, build in slots.items()}
@@ -142,26 +200,61 @@ class _OptimizerNode(Group):
             restored |= {p: state[p.number] for p in self._parameters if p not in pairs and p.number in state}
             arguments = restored, [build() for build in settings], extra()
             with matcher.report.calling(name):
+                self._grow(added)
                 self._install(*arguments)
-                for parameter in pairs:
+                for build in inner:
+                    build()
+                for parameter in () if self._is_inner else pairs:
                     if parameter.value.is_leaf:
                         parameter.value.grad = grads[parameter]() if parameter in grads else None
             return self.obj  # type: ignore[no-any-return]
 
         return finish
 
+    def _added_groups(self, matcher: Matcher, saved: Branch, name: str) -> list[int]:
+        """The groups that training added. Their parameters, and any that it added to others, join `_parameters`."""
+        if matcher.knows_changes and not self._is_inner and not matcher.was(growth.RESIZED, self, name):
+            return []
+        count, ours = len(self.obj.param_groups), {id(parameter.value) for parameter in self._parameters}
+        taken = {known for parameter in self._parameters for known in parameter.known_as}
+        added = []
+        for index in itertools.count(0 if matcher.knows_changes else count):
+            if type(node := tree.find(saved, f"param_groups/{index}/params")) is not Value:
+                break
+            listed = [key for key in matcher.reader.decode(node.value) if key not in taken]
+            if all(key in self._known and id(self._known[key]) not in ours for key in listed) and (
+                listed or index < count
+            ):
+                self._parameters += [_Parameter(self._known[key], None, index, [key, key]) for key in listed]
+                added += [index] * (index >= count)
+        return added
+
+    def _grow(self, added: list[int]) -> None:
+        if new := [(p.group, p.name.rpartition("/")[2], p.value) for p in self._parameters if p.number is None]:
+            optimizer_internals.add_parameters(self.obj, new, added)
+            self._state = self.obj.state_dict()
+            groups = zip(self.obj.param_groups, self._state["param_groups"], strict=True)
+            pairs = (pair for live, packed in groups for pair in zip(live["params"], packed["params"], strict=True))
+            numbers = {id(value): number for value, number in pairs}
+            for parameter in self._parameters:
+                parameter.number = numbers[id(parameter.value)]
+
     def _settings(self, matcher: Matcher, saved: Branch, name: str, index: int) -> Build:
         """One group's hyperparameters. Schedulers add some, so the checkpoint may have more than the target."""
         path = f"param_groups/{index}"
-        group, target = _find(saved, path), self.children["param_groups"].children[str(index)]  # type: ignore[attr-defined]
+        group, target = tree.find(saved, path), self.children["param_groups"].children.get(str(index), _branch())  # type: ignore[attr-defined]
         if type(group) is not Branch:
             matcher.missing(target, names.join(name, path))
             return dict
+        # An option that a newer version of the same optimizer has added keeps the script's value.
+        unknown = group.items.keys() - target.children.keys() - _BY_SCHEDULERS
+        is_same = saved.of.rpartition(":")[2] == type(self.obj).__qualname__ if saved.of else not unknown
         builds = {}
         for segment in (group.items | target.children).keys() - {"params"}:
             leaf_name = names.join(name, f"{path}/{segment}")
             if segment not in group.items:
-                matcher.missing(target.children[segment], leaf_name)
+                if not is_same or segment in _BY_SCHEDULERS:
+                    matcher.missing(target.children[segment], leaf_name)
             elif segment in target.children:
                 builds[segment] = matcher.match(target.children[segment], group.items[segment], leaf_name, Mode.PURE)
             else:
@@ -172,8 +265,8 @@ class _OptimizerNode(Group):
         """The saved name and dtype of each parameter that the checkpoint has."""
         report, pairs = matcher.report, {}
         listed: dict[str, tuple[int, str]] = {}
-        for index in range(len(self.obj.param_groups)):
-            if type(node := _find(saved, f"param_groups/{index}/params")) is Value:
+        for index in range(1 + max((parameter.group for parameter in self._parameters), default=-1)):
+            if type(node := tree.find(saved, f"param_groups/{index}/params")) is Value:
                 listed |= {key: (index, text) for key, text in matcher.reader.decode(node.value).items()}
         unclaimed = dict.fromkeys(listed)
         for parameter in self._parameters:
@@ -206,18 +299,20 @@ class _OptimizerNode(Group):
         existing: dict[str, tensor.Tensor],
         parameter: _Parameter,
         saved_dtype: str,
+        cast: bool,
         name: str,
         info: ArrayInfo,
     ) -> Array:
         """Where a slot or gradient goes: into the one that is there, or beside its parameter."""
         if not info.origin.startswith("torch"):
             return host.blank(info)
-        value, group = parameter.value, self.obj.param_groups[parameter.group]
+        value, group = parameter.value, self.obj.param_groups[min(parameter.group, len(self.obj.param_groups) - 1)]
         # Step counts and the like stay on the host, unless the whole step runs on the device.
         counter = not info.shape and (parameter.shape != () or name.endswith("/step"))
-        dtype = parameter.dtype if info.dtype == saved_dtype and not counter else info.dtype
+        dtype = parameter.dtype if cast and info.dtype == saved_dtype and not counter else info.dtype
         old = existing.get(name)
-        if old is not None and (old.dtype, old.shape) == (dtype, info.shape) and not old.abstract:
+        is_laid_out = old is not None and (len(info.shape) != 2 or old.order == tensor.saved_order(info))
+        if old is not None and is_laid_out and (old.dtype, old.shape) == (dtype, info.shape) and not old.abstract:
             return old
         if is_torchax(value) and (info.origin == "torchax" or not counter):
             from midrun._frameworks.torchax.tensor import JaxTensor
@@ -236,12 +331,13 @@ class _OptimizerNode(Group):
     def _install(self, slots: dict[_Parameter, Any], settings: list[dict[str, Any]], extra: dict[str, Any]) -> None:
         optimizer: Optimizer = self.obj
         others = extra.pop("state", {})
-        if _has_own_loading(optimizer):
+        if optimizer_internals.has_own_loading(optimizer):
             groups = [old | new for old, new in zip(self._state["param_groups"], settings, strict=True)]
             state = {parameter.number: value for parameter, value in slots.items()} | others
-            optimizer.load_state_dict({"state": state, "param_groups": groups, **extra})
+            with optimizer_internals.still_shared(optimizer):
+                optimizer.load_state_dict({"state": state, "param_groups": groups, **extra})
             for parameter, loaded in slots.items():
-                _undo_casts(optimizer.state.get(parameter.value), loaded, parameter.value.dtype)
+                optimizer_internals.undo_casts(optimizer.state.get(parameter.value), loaded, parameter.value.dtype)
         else:
             # `load_state_dict` would cast every slot to its parameter's dtype, and mangle strings.
             optimizer.state.clear()
@@ -252,41 +348,14 @@ class _OptimizerNode(Group):
         optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
-def _is_standard(optimizer: Optimizer, state: Any) -> bool:
-    try:
-        sizes = [len(group["params"]) for group in state["param_groups"]]
-        return isinstance(state["state"], dict) and sizes == [len(g["params"]) for g in optimizer.param_groups]
-    except (TypeError, LookupError, AttributeError):
-        return False
-
-
-def _has_own_loading(optimizer: Optimizer) -> bool:
-    kind = type(optimizer)
-    return bool(
-        kind.load_state_dict is not Optimizer.load_state_dict
-        or not kind.__setstate__.__module__.startswith("torch.optim.")
-        or getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None)
-        or getattr(optimizer, "_optimizer_load_state_dict_post_hooks", None)
-    )
-
-
-def _undo_casts(installed: Any, loaded: Any, dtype: torch.dtype) -> None:
-    if isinstance(installed, dict) and isinstance(loaded, dict):
-        for key, value in loaded.items():
-            now = installed.get(key)
-            cast = torch.is_tensor(now) and torch.is_tensor(value) and now.dtype == dtype != value.dtype
-            if cast or (isinstance(value, str) and key in installed):
-                installed[key] = value
-
-
-def _tensors(node: Node, name: str) -> list[tuple[str, Array]]:
+def _tensors(node: Node, name: str) -> list[tuple[str, Node]]:
     """Tensors by name: first those in modules and containers, then those that other objects show."""
-    direct: list[tuple[str, Array]] = []
-    owned: list[tuple[str, Array]] = []
+    direct: list[tuple[str, Node]] = []
+    owned: list[tuple[str, Node]] = []
     stack = [(node, name, direct)]
     while stack:
         node, name, found = stack.pop()
-        if isinstance(node, Array) and isinstance(node.obj, torch.Tensor):
+        if isinstance(node, Array | Composite) and isinstance(node.obj, torch.Tensor):
             found.append((name, node))
         elif isinstance(node, nodes.Owner):
             stack.append((node.inner, name, owned))
@@ -296,7 +365,8 @@ def _tensors(node: Node, name: str) -> list[tuple[str, Array]]:
 
 
 def _identity(value: torch.Tensor) -> Hashable:
-    if is_torchax(value):
+    is_composite = value.layout is not torch.strided or hasattr(type(value), "__tensor_flatten__")
+    if is_torchax(value) or (is_composite and not tensor.is_dtensor(value)):
         return id(value)
     try:
         return tensor.alias(value)
@@ -323,10 +393,3 @@ def _insert(group: Group, path: str, node: Node) -> None:
             group.children[segment] = _branch()
         group = group.children[segment]  # type: ignore[assignment]
     group.children[last] = node
-
-
-def _find(node: Saved | None, path: str) -> Saved | None:
-    for segment in path.split("/"):
-        branch = None if node is None else tree.as_branch(node)
-        node = branch.items.get(segment) if branch else None
-    return node

@@ -16,8 +16,8 @@ from midrun._format import dtypes
 from midrun._format.boxes import Box, Index, Shape
 from midrun._format.manifest import ArrayInfo
 from midrun._tree import host
-from midrun._tree.nodes import Array, Node
-from midrun._tree.walk import Handler, Unsupported, Walker, type_name
+from midrun._tree.nodes import Array
+from midrun._tree.walk import Unsupported, Walker
 
 DTYPES: dict[str, torch.dtype] = {
     name: dtype for name in dtypes.NAMES if isinstance(dtype := getattr(torch, name, None), torch.dtype)
@@ -120,7 +120,15 @@ class Tensor(Array):
 
     @property
     def origin(self) -> str:
-        return "torch:cpu" if self.obj.is_cpu else f"torch:{self.obj.device.type}"
+        origin = "torch:cpu" if self.obj.is_cpu else f"torch:{self.obj.device.type}"
+        return origin + (f";{','.join(map(str, order))}" if (order := self.order) else "")
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        if self.obj.is_contiguous() or is_dtensor(self.obj) or 0 in (strides := self.obj.stride()):
+            return ()
+        order = tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
+        return () if order == tuple(range(len(order))) else order
 
     @property
     def abstract(self) -> bool:
@@ -141,6 +149,17 @@ class Tensor(Array):
             raise Unsupported("is on the meta device, and has no values; materialize it first")
         # XLA would compile a program for each slice, so its tensors move whole.
         return [TensorWindow(self.obj.detach().cpu() if self.obj.is_xla else self.obj)]
+
+    @property
+    def is_ordinary(self) -> bool:
+        return type(self.obj) is torch.Tensor and not (self.obj.requires_grad and self.obj.is_leaf)
+
+    def reshaped(self, dtype: str, shape: Shape) -> Array | None:
+        return (
+            _Reshaped(self.obj, dtype, shape)
+            if dtype in DTYPES and not is_dtensor(self.obj) and not self.obj.is_meta
+            else None
+        )
 
     def widens(self, saved: ArrayInfo) -> bool:
         return (saved.origin, saved.dtype, self.dtype) == ("torchax", "int32", "int64")
@@ -192,7 +211,7 @@ class _Dense(Tensor):
     __slots__ = ()
 
     alias: tuple[int, str, Shape]
-    origin, abstract, in_place, repeats = "torch:cpu", False, True, ()
+    origin, order, abstract, in_place, repeats = "torch:cpu", (), False, True, ()
 
     def __init__(self, tensor: torch.Tensor, dtype: str, address: int) -> None:
         self.obj, self.dtype, self.shape = tensor, dtype, tuple(tensor.shape)
@@ -223,7 +242,10 @@ class _New(Array):
         self._device = device
         device = "cpu" if torch.device(device).type == "xla" else device
         with torch.inference_mode(False):
-            if self._strides_of is None or self._strides_of.device.type == "xla":
+            # A product with a transposed matrix adds in another order. The parameter decides a kernel's memory format.
+            if (order := saved_order(saved)) and (self._strides_of is None or len(order) == 2):
+                self.obj = torch.empty_permuted(self.shape, order, dtype=dtype, device=device)
+            elif self._strides_of is None or self._strides_of.device.type == "xla":
                 self.obj = torch.empty(self.shape, dtype=dtype, device=device)
             else:
                 self.obj = torch.empty_like(self._strides_of, dtype=dtype, device=device, requires_grad=False)
@@ -232,6 +254,20 @@ class _New(Array):
     def close(self, filled: Array) -> Any:
         _settle(self.obj)
         return self.obj.to(self._device)
+
+
+class _Reshaped(_New):
+    """New memory for a tensor that others go on holding."""
+
+    __slots__ = ("_held",)
+
+    def __init__(self, tensor: torch.Tensor, dtype: str, shape: Shape) -> None:
+        super().__init__(dtype, shape, tensor.device, None)
+        self._held = tensor
+
+    def close(self, filled: Array) -> Any:
+        self._held.data = super().close(filled)
+        return self._held
 
 
 class _Copy(_New):
@@ -254,17 +290,16 @@ def new(dtype: str, shape: Shape, device: Any, strides_of: torch.Tensor | None =
     return _New(dtype, shape, device, strides_of)
 
 
+def saved_order(saved: ArrayInfo) -> tuple[int, ...]:
+    listed = saved.origin.partition(";")[2].split(",")
+    return tuple(map(int, listed)) if sorted(listed) == sorted(map(str, range(len(saved.shape)))) else ()
+
+
 def blank(saved: ArrayInfo) -> Array:
-    kind, accelerator = saved.origin.removeprefix("torch:"), torch.accelerator.current_accelerator()
+    kind, accelerator = saved.origin.removeprefix("torch:").partition(";")[0], torch.accelerator.current_accelerator()
     present = accelerator is not None and accelerator.type == kind and torch.accelerator.is_available()
     present = present or (kind == "xla" and "torch_xla" in sys.modules)
     return new(saved.dtype, saved.shape, kind if present else "cpu")
-
-
-def tensor_handler(sample: torch.Tensor) -> Handler:
-    if torch.nn.parameter.is_lazy(sample):
-        return lambda walker, obj, name: Lazy(obj)
-    return tensor_node if type(sample).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ else _subclass
 
 
 def tensor_node(walker: Walker, tensor: torch.Tensor, name: str) -> Tensor:
@@ -272,7 +307,7 @@ def tensor_node(walker: Walker, tensor: torch.Tensor, name: str) -> Tensor:
     if dtype is None:
         raise Unsupported(f"has dtype {tensor.dtype}; save its int_repr(), scale and zero point")
     if tensor.layout is not torch.strided or tensor.is_nested:
-        raise Unsupported("is not dense; call to_dense(), or for a gradient call zero_grad() before the save")
+        raise Unsupported("is a nested or opaque tensor; call unbind() or to_dense()")
     try:
         freed = not tensor.untyped_storage().nbytes() and tensor.numel()
     except (NotImplementedError, RuntimeError):
@@ -281,10 +316,6 @@ def tensor_node(walker: Walker, tensor: torch.Tensor, name: str) -> Tensor:
         raise Unsupported("has had its memory freed; save when the tensor is in place")
     address = _address(tensor)
     return _Dense(tensor, dtype, address) if address else Tensor(tensor, dtype)
-
-
-def _subclass(walker: Walker, tensor: torch.Tensor, name: str) -> Node:
-    raise Unsupported(f"is a {type_name(tensor)}, a tensor subclass; call midrun.register for its type")
 
 
 class Lazy(Array):

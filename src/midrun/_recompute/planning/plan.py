@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, Self
 
-from midrun._data.fingerprint import is_a
+from midrun._introspect.kinds import is_a
 from midrun._recompute.api import Method
 from midrun._recompute.options import FIRST_CALLS, Options
 from midrun._run.policy import as_bytes

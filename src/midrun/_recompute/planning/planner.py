@@ -7,7 +7,7 @@ import numpy as np
 import torch.distributed as dist
 from torch import nn
 
-from midrun._data.fingerprint import is_a
+from midrun._introspect.kinds import is_a
 from midrun._recompute.planning import choices
 from midrun._recompute.planning.choices import Choice
 from midrun._recompute.planning.measure import Measurement, measure

@@ -1,0 +1,60 @@
+"""The iterators of a resumable loader, and what the way that they are used says about the end of an epoch."""
+
+import dis
+import gc
+import sys
+import weakref
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+if TYPE_CHECKING:
+    from midrun._data.loader import ResumableLoader
+
+T = TypeVar("T")
+
+
+class LoaderIterator(Generic[T]):
+    """It has no position of its own, so one that was made before a load follows it."""
+
+    _newest: "weakref.ref[LoaderIterator[Any]] | None" = None
+
+    def __init__(self, loader: "ResumableLoader[T]") -> None:
+        self._loader = loader
+        self.taken_at: int | None = None  # the loader's count of batches when this last took one
+        self.failed = self.done = False
+        # Those that one call has made, as `zip(a, b)` does.
+        caller = sys._getframe(2)
+        self._call = id(caller), caller.f_lasti
+        self.is_for_loop = dis.opname[caller.f_code.co_code[caller.f_lasti]].startswith("GET_")
+        newest = None if LoaderIterator._newest is None else LoaderIterator._newest()
+        self._siblings: weakref.WeakSet[LoaderIterator[Any]] = weakref.WeakSet()
+        if newest is not None and newest._call == self._call and newest.taken_at is None:
+            self._siblings = newest._siblings
+        self._siblings.add(self)
+        LoaderIterator._newest = weakref.ref(self)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader._loader)
+
+    def __next__(self) -> T:
+        if self.done:
+            raise StopIteration
+        try:
+            return self._loader._next(self)
+        except StopIteration:
+            self.done = True
+            for other in self._zipped():
+                other.done = True
+                other._loader._cut_short()
+            raise
+
+    def _zipped(self) -> "list[LoaderIterator[Any]]":
+        """The other loaders of a `zip`, which ends with its shortest. Bare ones would start anew in the next."""
+        others = [other for other in self._siblings if not other.done]
+        if others:
+            for inputs in (obj.__reduce__()[1] for obj in gc.get_objects() if type(obj) is zip):
+                if any(each is self for each in inputs):
+                    return [other for other in others if any(each is other for each in inputs)]
+        return []

@@ -1,0 +1,44 @@
+"""The keywords of `resume` that are meant for one start, and stay in a script that restarts by itself.
+
+Each checkpoint says which of them its process was given. If the newest step has the same, they have done their work.
+"""
+
+from typing import Any
+
+from midrun._engine.reader import Reader
+from midrun._errors import Damaged, warn
+from midrun._format import names, tree, values
+from midrun._format.tree import Value
+from midrun._run.steps import Run
+from midrun._tree.surgery import Rename, Select
+
+KEY = "request"
+Request = dict[str, Any]
+
+
+def describe(step: int | None, select: Select, rename: Rename) -> Request:
+    request: Request = {} if step is None else {"step": step}
+    if select is not None or rename is not None:
+        renames = "a function" if callable(rename) else [list(pair) for pair in (rename or {}).items()]
+        request["surgery"] = [sorted(names.patterns(select or (), "select")), renames]
+    return request
+
+
+def fulfilled(run: Run, steps: list[int], request: Request) -> list[str]:
+    """The parts of the request that the newest readable step has been trained on from."""
+    for step in reversed(steps) if request else ():
+        try:
+            leaf = tree.find(Reader(run.at(step)).own, KEY)
+        except Damaged:
+            continue
+        earlier = values.decode(leaf.value) if type(leaf) is Value else None
+        return [key for key, value in request.items() if type(earlier) is dict and earlier.get(key) == value]
+    return []
+
+
+def announce(request: Request, done: list[str], step: int) -> None:
+    given = " and ".join(f"step={request[key]}" if key == "step" else "select= or rename=" for key in done)
+    warn(
+        f"this run has been trained on from resume({given}) already, so it goes on from step {step}, whole. "
+        "Take that out of the script. To apply it once more, call resume a second time."
+    )

@@ -1,0 +1,1 @@
+"""What training changes besides what the state shows: attributes, structure and settings."""

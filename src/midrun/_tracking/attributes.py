@@ -1,0 +1,188 @@
+"""State that no `state_dict` holds: a counter in a module, a layer that was unfrozen, a helper object's running mean.
+
+What has changed since `resume` is saved if it is mere data, and put back by the next `resume`. Of anything else the
+user is told, once. Under `@midrun/attributes` a checkpoint has `values`, for numbers and strings; `replaced`, for
+attributes that were given any other value; `contents`, for arrays, containers and generators that changed in place;
+and `removed`.
+"""
+
+import operator
+import re
+from collections.abc import Callable
+from typing import Any
+
+from midrun import _frameworks
+from midrun._errors import table, warn
+from midrun._format import names, values
+from midrun._introspect.contents import deep_digest, overwrite
+from midrun._introspect.kinds import SCALARS, Kind, is_a, kind_of
+from midrun._introspect.walk import assign, members, remove
+from midrun._tracking import libraries, modes
+from midrun._tracking.covered import Covered
+from midrun._tracking.tracked import Findings, Tracked
+from midrun._tracking.watch import ABSENT, Change, shown_name
+from midrun._tree import nodes
+from midrun._tree.nodes import Group, Node, Owner, Plain, StepListener
+
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+
+
+class Attributes:
+    """Of a whole state, as they are when this is made.
+
+    Args:
+        restored: the state has been restored since `root` was made.
+        modules: False leaves out torch's modules, which are many and seldom set attributes as they load.
+    """
+
+    def __init__(
+        self, root: Node, scratch: Callable[[str], bool], *, restored: bool = False, modules: bool = True
+    ) -> None:
+        self._scratch = scratch
+        found = [item for item in nodes.every(root) if modules or item[1].is_watched]
+        watched = [(name, node) for name, node in found if node.is_watched]
+        watched = [item for item in watched if modules or not is_a(item[1].obj, "torch.nn", "Module")]
+        # An object that has been restored may show other arrays than it did before.
+        owners = (node.obj for _, node in watched if restored and isinstance(node, Owner))
+        anew = [_frameworks.walker().walk(obj, "restored") for obj in owners if not libraries.is_loader(obj)]
+        covered = Covered(root, *anew)
+        seen = dict(covered.objects) if watched else {}
+        first = {id(node.obj): name for name, node in reversed(watched)}
+        self._tracked = {
+            name: Tracked(name, node, covered, seen, scratch) if first[id(node.obj)] == name else None
+            for name, node in watched
+        }
+        weights = {id(node.obj): name for name, node in reversed(found) if is_a(node.obj, "torch.nn", "Parameter")}
+        flags = ((f"{name}.requires_grad", node.obj) for name, node in found if weights.get(id(node.obj)) == name)
+        self._weights = {name: weight for name, weight in flags if not scratch(name)}
+        self._trainable = list(map(_REQUIRES_GRAD, self._weights.values()))
+        self._toggled: tuple[list[bool], dict[str, bool]] = self._trainable, {}
+        self._steady: tuple[list[Any], list[Any]] = [], []  # dicts of values, and their items encoded
+        self._left: set[str] = set()
+
+    def _all(self) -> list[Tracked]:
+        return [each for each in self._tracked.values() if each is not None]
+
+    def step_listeners(self) -> list[StepListener]:
+        return [each.mode.on_step for each in self._all() if each.mode is not None]
+
+    def trained(self) -> list[str]:
+        """The names of the models that have been seen in training mode."""
+        return [name for name, each in self._tracked.items() if each and each.mode and each.mode.has_trained]
+
+    def changes(self) -> list[Change]:
+        return [change for each in self._all() for part in each.watch.changes() for change in part]
+
+    def digests(self) -> dict[str, str]:
+        """Of each value that has changed, saved or not."""
+        found = {shown_name(change.name): deep_digest(change.new) for change in self.changes()}
+        return found | {name: str(flag) for name, flag in self._toggled_flags().items()}
+
+    def leave(self, listed: set[str]) -> None:
+        """These are to be neither saved nor restored."""
+        self._left = listed
+        for each in self._all():
+            each.left |= listed
+
+    def undo(self, among: Callable[[str], bool]) -> None:
+        """Before a second resume, which may be of a step from before these changes. Old contents are not known."""
+        for change in self.changes():
+            if change.holder is None or change.key in modes.FLAGS or not among(change.name):
+                continue
+            if change.old is ABSENT:
+                if type(change.new) in SCALARS:
+                    remove(change.holder, change.key)
+            elif type(change.old) in SCALARS or kind_of(change.old) in (Kind.ARRAY, Kind.CONTAINER):
+                assign(change.holder, change.key, change.old)
+        for (name, weight), flag in zip(self._weights.items(), self._trainable, strict=True):
+            if among(name):
+                weight.requires_grad_(flag)
+
+    def node(self, root: Node, watched: list[tuple[str, Node]]) -> Node | None:
+        """What is to be saved, if anything. Warns of the rest."""
+        findings, steady = Findings(), list[Any]()
+        for name, node in watched:
+            tracked = self._tracked.get(name)
+            if name not in self._tracked or (tracked is not None and tracked.obj is not node.obj):
+                covered = Covered(root)
+                tracked = self._tracked[name] = Tracked(name, node, covered, dict(covered.objects), self._scratch)
+            if tracked is not None:
+                steady.append(tracked.collect(node, findings))
+        if findings.unsaved:
+            _tell(findings.unsaved)
+        parts = {"replaced": findings.replaced, "contents": findings.contents}
+        children: dict[str, Node] = {
+            how: _group({names.segment(name): node for name, node in part.items()})
+            for how, part in parts.items()
+            if part
+        }
+        if pairs := self._encoded([*steady, self._toggled_flags()]) + values.encode(findings.values)["dict"]:
+            # Sorted, so that the same values give the same leaf, whichever of them have been steady.
+            children["values"] = Plain(None, {"dict": sorted(pairs, key=operator.itemgetter(0))})
+        if findings.removed:
+            children["removed"] = Plain(None, values.encode(sorted(findings.removed)))
+        return _group(children) if children else None
+
+    def _toggled_flags(self) -> dict[str, bool]:
+        if (flags := list(map(_REQUIRES_GRAD, self._weights.values()))) != self._toggled[0]:
+            rows = zip(self._weights, flags, self._trainable, strict=True)
+            self._toggled = flags, {name: now for name, now, then in rows if now != then}
+        return self._toggled[1]
+
+    def _encoded(self, steady: list[dict[str, Any]]) -> list[Any]:
+        if len(steady) != len(self._steady[0]) or not all(map(operator.is_, steady, self._steady[0])):
+            pairs = (pair for each in steady for pair in values.encode(each)["dict"])
+            self._steady = steady, sorted(pairs, key=operator.itemgetter(0))
+        return self._steady[1]
+
+    def restore(self, saved: dict[str, dict[str, Any]], trained: list[str], *, generators: bool) -> None:
+        places = {prefix: obj for each in self._all() for prefix, obj in each.watch.places().items()}
+        left = self._left | {at[:-1] for at, obj in places.items() if not generators and kind_of(obj) is Kind.RNG}
+        items = ((how, *item) for how, part in saved.items() for item in part.items() if item[0] not in left)
+        if lost := [shown_name(name) for how, name, value in items if not self._put(places, how, name, value)]:
+            warn(
+                f"training had changed {', '.join(lost[:5])}{' and more' * (len(lost) > 5)}, and the state has no "
+                "place for that now, so it is not restored. Build the state as it was, or name these in scratch=."
+            )
+        for name, each in self._tracked.items():
+            if each and each.mode:
+                each.mode.on_restored(name in trained)
+
+    def _put(self, places: dict[str, Any], how: str, name: str, value: Any) -> bool:
+        """False if it has no place."""
+        if name in self._weights:
+            self._weights[name].requires_grad_(value)
+        elif how == "contents":
+            if f"{name}." not in places:
+                return False
+            overwrite(places[f"{name}."], value)
+        elif (found := _holder(places, name)) is None:
+            return False
+        elif how != "removed":
+            assign(*found, value)
+        elif found[1] in members(found[0]):
+            remove(*found)
+        return True
+
+
+def _holder(places: dict[str, Any], name: str) -> tuple[Any, str] | None:
+    """The object or dict that has this attribute or key, which may have dots in it."""
+    cuts = [0, *(match.end() for match in re.finditer(r"[./]", name))]
+    for cut in reversed(cuts):
+        holder = places.get(name[:cut])
+        if isinstance(holder, dict) or (cut == cuts[-1] and kind_of(holder) in (Kind.OBJECT, Kind.FRAMEWORK)):
+            return holder, name[cut:]
+    return None
+
+
+def _tell(rows: list[tuple[str, str]]) -> None:
+    patterns = sorted({re.sub(r"(?<=[./])\d+(?=\.|$)", "*", name) for name, _ in rows})
+    warn(
+        f"training has changed what is not being saved, so a resume may not be exact:\n{table(rows, most=10)}\n"
+        "To save it, put it in the state, or in its owner's state_dict. If a resume does not need it, pass "
+        f"Checkpointer(..., scratch={patterns!r})."
+    )
+
+
+def _group(children: dict[str, Node]) -> Group:
+    return Group(None, "dict", children, lambda restored, _: restored)

@@ -1,0 +1,93 @@
+"""What one `Checkpointer` remembers of the state that it was first given, and what it adds to each checkpoint by that.
+
+@midrun/attributes    what has changed in the attributes of the state's objects
+@midrun/changes       the nodes whose structure has changed
+@midrun/settings      the settings that the run began with
+@midrun/shardings     those of JAX's arrays
+@midrun/trained       the models that have been seen in training mode: see `modes`
+"""
+
+from collections.abc import Callable
+
+from midrun._engine.snapshot import Snapshot
+from midrun._errors import UnsupportedState, table
+from midrun._format import names, values
+from midrun._tracking import settings
+from midrun._tracking.attributes import Attributes
+from midrun._tree import nodes
+from midrun._tree.growth import Change, Growth
+from midrun._tree.nodes import Array, Node, Plain, StepListener
+
+
+class Tracker:
+    """With `audits`, it also follows what is not saved, for `midrun check` to name."""
+
+    def __init__(self, scratch: tuple[str, ...], *, new_settings: bool, audits: bool) -> None:
+        # A pattern for an attribute also covers that attribute's own.
+        self.is_scratch = names.matcher([*scratch, *(f"{pattern}.**" for pattern in scratch)])
+        self.is_unused: Callable[[str], bool] = lambda name: False  # by `resume`'s allow_unused
+        self.new_settings, self._audits = new_settings, audits
+        self.growth: Growth | None = None
+        self.changes: list[Change] = []  # at the last save or resume
+        self.attributes: Attributes | None = None
+        self.audit: Attributes | None = None
+        self.script: settings.Settings | None = None  # None if the state was first seen in a save
+        self._in_force: Node | None = None
+        self._began_on_mesh = True
+        self._listeners: list[StepListener] = []
+
+    @property
+    def is_watching(self) -> bool:
+        return self.attributes is not None
+
+    def begin(self, root: Node) -> None:
+        """With the state as the script has built it, at the first resume."""
+        if self.growth is None and not self.is_watching:
+            self.growth, self.script = Growth(root), settings.collect(root)
+            self._began_on_mesh = any(leaf.sharding() for _, leaf in nodes.every(root) if isinstance(leaf, Array))
+            self.set_in_force(self.script)
+
+    def set_in_force(self, in_force: settings.Settings) -> None:
+        self._in_force = Plain(None, values.encode(in_force)) if in_force else None
+
+    def watch(self, root: Node, step: int, *, restored: bool = False) -> Attributes:
+        """Call it once the state has the values that training starts from."""
+        if self.attributes is None:
+            self.attributes = Attributes(root, self.is_scratch, restored=restored)
+            self.audit = Attributes(root, lambda name: False, restored=restored) if self._audits else None
+        listeners = (node.step_listener() for _, node in nodes.every(root) if node.is_watched)
+        self._listeners = [*filter(None, listeners), *self.attributes.step_listeners()]
+        for listener in self._listeners:
+            listener(step, resumed=True)
+        return self.attributes
+
+    def on_step(self, step: int) -> None:
+        for listener in self._listeners:
+            listener(step, resumed=False)
+
+    def additions(self, root: Node, snapshot: Snapshot, step: int) -> dict[str, Node]:
+        """Raises `UnsupportedState` if a restart could not take the state."""
+        added = {"settings": self._in_force, "changes": self._changes(root, snapshot)}
+        attributes = self.attributes or self.watch(root, step)
+        added[names.ATTRIBUTES] = attributes.node(root, snapshot.watched)
+        added["trained"] = Plain(None, trained) if (trained := attributes.trained()) else None
+        if snapshot.shardings:
+            from midrun._frameworks.jax import shardings
+
+            described = shardings.describe(snapshot.shardings, began_on_mesh=self._began_on_mesh)
+            added["shardings"] = Plain(None, values.encode(described))
+        return {key: node for key, node in added.items() if node is not None}
+
+    def _changes(self, root: Node, snapshot: Snapshot) -> Node | None:
+        if self.growth is None:
+            return None
+        changes, problems = self.growth.changes(root, snapshot.tree, snapshot.arrays)
+        if problems := [row for row in problems if not self.is_scratch(row[0]) and not self.is_unused(row[0])]:
+            raise UnsupportedState(
+                f"A restart could not resume this state, so nothing was saved.\n{table(problems, most=10)}\n"
+                "Build such a part before resume, or call midrun.register for its type. If your script does build it "
+                f"when it restarts, pass Checkpointer(..., scratch={[name for name, _ in problems]!r})."
+            )
+        self.changes = changes
+        # With an optimizer, an empty list too: that it has gained no group is worth knowing.
+        return Plain(None, [list(change) for change in sorted(changes)]) if changes or self._in_force else None
