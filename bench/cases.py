@@ -8,13 +8,13 @@ import warnings
 from bench import report
 
 NAMES = ["gpt2", "many", "memory", "fsdp2", "jax2", "s3", "scale", "loader", "keras", "recompute", "cli", "cheap"]
-NAMES += ["planning"]
+NAMES += ["planning", "tracking"]
 
 
 def measure(case, folder, rounds, names):
     """The figures, where the table of targets needs them, and the case's own table."""
     # Here, so that only the process that measures holds every tool.
-    from bench import cheap, cli, jobs, keras_fit, loader, memory, planning, recompute, scale, timing, tools
+    from bench import cheap, cli, jobs, keras_fit, loader, memory, planning, recompute, scale, timing, tools, tracking
 
     multiprocessing.set_start_method(None, force=True)  # Loaders start their workers as they do in a script.
     # torch-checkpointing holds descriptors for each tensor.
@@ -39,6 +39,8 @@ def measure(case, folder, rounds, names):
         text = recompute.measure(rounds)
     elif case == "planning":
         text = planning.measure(rounds)
+    elif case == "tracking":
+        text = tracking.measure(folder, rounds)
     elif case == "cli":
         text = cli.measure(folder)
     elif case == "cheap":
