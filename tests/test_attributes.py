@@ -1,11 +1,13 @@
 """What training changes outside any state_dict is saved, or the user is told."""
 
+import gc
 import itertools
 import random
 import re
 import threading
 import time
 import warnings
+import weakref
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -13,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 from exactness import assert_resumes, start, torch_run
-from support import read_manifest, through
+from support import read_manifest, through, write_manifest
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -337,3 +339,110 @@ def test_a_metric_by_itself_is_saved_by_save_too(path):
             "all": [1, 4],
             "mean": 2.5,
         }
+
+
+def trims(self):
+    self.history.append(len(self.history))
+    self.history = self.history[-100:]
+    return sum(self.history) + 1
+
+
+def parts_from_its_alias(self):
+    self.first = self.first + 1
+    return self.second.add_(2) * self.first
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Scaled(trims, history=[]),
+        lambda: Scaled(parts_from_its_alias, first=(both := torch.ones(1)), second=both),
+        lambda: Scaled(lambda self: self.pair[0].append(1) or len(self.pair[0]), pair=([], [])),
+        lambda: Scaled(lambda self: bump(self, "last_loss", time.monotonic() // 1e9)),
+    ],
+)
+def test_values_that_are_easy_to_lose(path, make):
+    assert_resumes(path, lambda: torch_run(make()))
+
+
+class Shards:
+    """Keeps one shard loaded, in a reader that midrun leaves alone or in an attribute that it cannot save."""
+
+    def __init__(self, locked):
+        self.key, self.reader = None, SimpleNamespace(lock=threading.Lock()) if locked else None
+
+    def __len__(self):
+        return 99
+
+    def __getitem__(self, index):
+        if self.key != index // 3:
+            self.key, self.reader = index // 3, self.reader if hasattr(self.reader, "lock") else Meter()
+            self.reader.rows = range(self.key * 3, self.key * 3 + 3)
+        return self.reader.rows[index % 3]
+
+
+@pytest.mark.parametrize("locked", [False, True])
+def test_the_key_of_a_cache_does_not_come_back_without_it(tmp_path, locked):
+    def in_a_model():
+        shards, count = Shards(locked), itertools.count(1)
+        return torch_run(Scaled(lambda self: self.shards[next(count) // 99], shards=shards))
+
+    with pytest.warns(UserWarning, match="model/shards.key +has changed along with"):
+        start(tmp_path / "a", in_a_model, 2)
+    assert not any("attributes" in name for name in midrun.open(tmp_path / "a"))
+
+    def in_a_loader():
+        batches = iter(loader := midrun.resumable(DataLoader(Shards(locked))))
+        return {"data": loader}, lambda *_: next(batches)
+
+    assert_resumes(tmp_path / "b", in_a_loader)
+
+
+def test_train_after_resume_does_not_reach_a_script_that_evaluates(path):
+    def build():
+        return torch_run(model := network().eval(), before=lambda _: model.train())
+
+    start(path, build, 3)
+    assert not any(each.training for each in midrun.Checkpointer(path).resume(build()[0])[0]["model"].modules())
+
+
+def test_a_model_that_begins_to_train_in_mid_run(path):
+    assert_resumes(path, lambda: torch_run(model := network().eval(), before=lambda step: step == 3 and model.train()))
+
+
+def test_a_static_field_of_a_pytree_is_told(path):
+    from flax import struct
+
+    class Config(struct.PyTreeNode):
+        w: np.ndarray
+        phase: int = struct.field(pytree_node=False)
+
+    def train(state, step):
+        state["it"] = state["it"].replace(phase=step // 2)
+
+    with pytest.warns(UserWarning, match="it +is a pytree whose static fields have changed") as caught:
+        start(path, lambda: ({"it": Config(np.ones(1), 0)}, train), 5)
+    assert len(caught) == 1
+
+
+def test_a_checkpoint_cannot_replace_code(path):
+    start(path, lambda: torch_run(SAVED["a counter"]()), 1)
+    manifest = read_manifest(path / "step-00000001")
+    manifest["own"]["items"]["attributes"]["items"]["values"]["value"] = {
+        "dict": [["model/forward", 1], ["model/scale", 1]]
+    }
+    write_manifest(path / "step-00000001", manifest)
+    with pytest.warns(UserWarning, match="model/forward, model/scale.*not restored"):
+        assert list(start(path, lambda: torch_run(SAVED["a counter"]()), 2)) == [2]
+
+
+def test_a_closed_checkpointer_keeps_no_model(path):
+    state, train = torch_run(SAVED["a counter"]())
+    with midrun.Checkpointer(path) as ckpt:
+        ckpt.resume(state)
+        train(state, 1)
+        ckpt.save(1, state)
+    weight = weakref.ref(state["model"].weight)
+    del state, train
+    gc.collect()
+    assert weight() is None and ckpt.steps() == [1]

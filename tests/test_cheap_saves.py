@@ -202,7 +202,7 @@ def test_an_interrupted_streaming_save_is_dropped(path):
             ckpt.save(1, np.ones(3))
         except KeyboardInterrupt:
             write.write_packs = real
-            ckpt.save(2, np.ones(3))
+        ckpt.save(2, np.ones(3))
     """
     python(code, path)
     assert midrun.Checkpointer(path).steps() == [2]

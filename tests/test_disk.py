@@ -123,6 +123,9 @@ def test_a_power_cut_before_every_call_and_in_the_recovery(bench):
         assert not [*root.rglob("*.pending"), *root.rglob("*.trash"), *root.rglob("rollback-*")]
 
 
+@pytest.mark.filterwarnings(
+    "ignore:midrun. this run has been trained on from"
+)  # going back, tried again after a commit
 @pytest.mark.parametrize("fault", FAULTS)
 def test_every_call_fails_in_turn(bench, fault):
     scenario, failures = bench.scenario, 0

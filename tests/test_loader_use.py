@@ -299,3 +299,29 @@ def test_a_batch_is_compared_at_any_depth_and_format_1s_fingerprints_match():
 
     assert not matches(deep(1), fingerprint(deep(2)))
     assert matches(deep(1), ("2d06800538d394c2", 0))
+
+
+def test_steps_that_count_from_zero_are_no_prefetcher(path):
+    with midrun.Checkpointer(path, every=5) as ckpt:
+        loader, _ = ckpt.resume(wrapped())
+        assert sum(ckpt.save(step, loader) for step, _ in enumerate(loader)) == 2
+
+
+def test_a_large_array_is_neither_changed_nor_left_read_only():
+    whole = np.zeros(80 << 20, "uint8")
+    views = SimpleNamespace(part=whole[:-1], whole=whole)
+    loader = midrun.resumable(
+        DataLoader(Reads(views, lambda views: np.add(views.part[:1], 1, out=views.part[:1])[0]), None)
+    )
+    assert [int(each) for each in loader] == [1, 2, 3, 4, 5, 6] and views.part.flags.writeable
+
+
+def test_grain_files_in_another_order(path):
+    import grain
+
+    def make(order):
+        return iter(grain.MapDataset.source([f"{n}.jpg" for n in order]).to_iter_dataset())
+
+    through(path, make("bca"), make("bca"))
+    with pytest.raises(midrun.StateMismatch, match="file_orders"):
+        midrun.load(path, make("abc"))

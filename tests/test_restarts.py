@@ -105,10 +105,10 @@ def test_going_back_again_on_purpose(path):
 
 
 @pytest.mark.parametrize("step", [1, 2])
-@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError, SystemExit])
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), MemoryError(), SystemExit(1)])
 def test_a_save_after_an_interruption_is_set_aside(path, error, step):
     with (
-        pytest.raises(error),
+        pytest.raises(type(error)),
         pytest.warns(UserWarning, match="half a step"),
         midrun.Checkpointer(path, keep=1) as ckpt,
     ):
@@ -226,7 +226,15 @@ def test_resume_above_a_run(path, below):
 
 
 def test_resume_beside_logs_and_data(path):
-    touch(path, "config.yaml", "logs/events.out.tfevents.1", "00001.npz", "samples/500/a.png", "train.bin")
+    touch(
+        path,
+        "config.yaml",
+        "logs/events.out.tfevents.1",
+        "00001.npz",
+        "samples/500/a.png",
+        "train.bin",
+        "2026-12-29_10-00/args.pkl",
+    )
     assert resumed(path) == 0
 
 
@@ -266,3 +274,31 @@ def test_a_file_that_torch_wrote_with_no_crc(path):
         torch.save({"w": torch.ones(3)}, path)
     assert not any(entry.CRC for entry in zipfile.ZipFile(path).infolist() if "data/" in entry.filename)
     assert midrun.load(path)["w"].tolist() == [1, 1, 1]
+
+
+def test_a_preemption_waits_for_a_whole_step(path):
+    with midrun.Checkpointer(path, every=9, preemption=True) as ckpt:
+        signal.raise_signal(signal.SIGUSR1)
+        try:
+            raise MemoryError
+        except MemoryError:
+            with pytest.warns(UserWarning, match="half a step"):
+                ckpt.save(1, numbered(1))
+        with pytest.raises(midrun.Preempted):
+            ckpt.save(2, numbered(2))
+    assert ckpt.steps() == [2]
+
+
+@pytest.mark.parametrize(("leave", "steps"), [("sys.exit(0)", [1]), ("signal.raise_signal(signal.SIGTERM)", [])])
+def test_a_clean_exit_is_no_interruption_unless_a_signal_caused_it(path, leave, steps):
+    code = f"""
+        import signal, sys, midrun
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        ckpt = midrun.Checkpointer(sys.argv[1])
+        try:
+            {leave}
+        finally:
+            ckpt.save(1, 1)
+    """
+    python(code, path)
+    assert midrun.Checkpointer(path).steps() == steps

@@ -246,6 +246,11 @@ def hidden_gradients_are_pointed_out(folder):
     state["model"](torch.randn(4, 6)).sum().backward()
     with pytest.warns(UserWarning, match="FSDP2 is accumulating"):
         midrun.save(folder, state, collective=True)
+    with (
+        pytest.raises(midrun.UnsupportedState, match="synchronized backward"),
+        midrun.Checkpointer(f"{folder}-run") as ckpt,
+    ):
+        ckpt.save(1, state)
     with pytest.raises(midrun.UnsupportedState, match="ZeroRedundancyOptimizer"):
         midrun.save(f"{folder}-zero", ZeroRedundancyOptimizer(plain(0).parameters(), torch.optim.Adam))
 

@@ -72,7 +72,7 @@ def hugging_face(name, adapt=lambda model: model, before=None):
     model = adapt(getattr(transformers, auto).from_config(transformers.AutoConfig.for_model(kind, **sizes)).eval())
 
     def prepare(step):
-        if step == 1:  # as after from_pretrained
+        if not model.training:  # as after from_pretrained
             model.train()
         if before is not None:
             before(model, step)

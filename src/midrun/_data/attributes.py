@@ -19,7 +19,7 @@ import numpy as np
 from midrun._data.fingerprint import fingerprint
 from midrun._introspect import rng
 from midrun._introspect.contents import Contents, is_same_value, overwrite
-from midrun._introspect.kinds import SCALARS, Kind, is_a, is_shared, kind_of
+from midrun._introspect.kinds import SCALARS, Kind, is_a, is_shared, kind_of, slots
 from midrun._introspect.walk import assign, members, nested, remove, sample, walk
 
 LARGE_BYTES = 64 << 20  # a dataset's array beyond this is compared by a sample, and not copied
@@ -51,11 +51,13 @@ def _nothing(obj: Any) -> bool:
     return False
 
 
-def reachable(root: Any, skip: Callable[[Any], bool] = _nothing, *, whole: bool = False) -> dict[str, Any]:
+def reachable(
+    root: Any, skip: Callable[[Any], bool] = _nothing, *, whole: bool = False, deep: bool = True
+) -> dict[str, Any]:
     """The objects, containers and generators from `root` down, by path.
 
-    Samplers, datasets and transforms come first, then what only other objects lead to. Of a long container only a
-    sample is followed, unless `whole`.
+    Samplers, datasets and transforms come first, then, if `deep`, what only other objects lead to.
+    Of a long container only a sample is followed, unless `whole`.
     """
     found, seen, later = dict[str, Any](), dict[int, Any](), list[tuple[str, Any]]()
 
@@ -78,7 +80,7 @@ def reachable(root: Any, skip: Callable[[Any], bool] = _nothing, *, whole: bool 
                     yield f"{path}{name}.", value
 
     found |= walk([] if skip(root) else [("", root)], partial(expand, True), seen)
-    found |= walk([item for item in later if not skip(item[1])], partial(expand, False), seen)
+    found |= walk([item for item in later if deep and not skip(item[1])], partial(expand, False), seen)
     return found
 
 
@@ -169,7 +171,9 @@ class Attributes:
     ) -> None:
         self._root, self._skip, self._only, self._whole = root, skip, only, whole
         found = reachable(root, skip, whole=whole) if only is None else root
-        self._holders = [
+        # A run that format 1 began has saved no more than these, and the rest must not be taken for unchanged.
+        self.deep, self._shallow = True, set(reachable(root, skip, deep=False) if only is None else found)
+        self._all = [
             (path, holder, {name: _Kept(value, whole) for name, value in self._watched(holder)})
             for path, holder in found.items()
             if only is not None or is_holder(holder)
@@ -183,12 +187,20 @@ class Attributes:
         }
         self._drawn = {name: Contents(generator) for name, generator in self._generators()}
 
+    @property
+    def _holders(self) -> list[tuple[str, Any, dict[str, _Kept]]]:
+        return self._all if self.deep else [each for each in self._all if each[0] in self._shallow]
+
     def _watched(self, holder: Any) -> list[tuple[str, Any]]:
         named = (item for item in _attributes(holder).items() if self._only is None or self._only(item[0]))
-        return [(name, value) for name, value in named if not self._skip(value)]
+        return [
+            (name, value) for name, value in named if not self._skip(value) and (self.deep or name not in slots(holder))
+        ]
 
     def now(self) -> "Attributes":
-        return Attributes(self._root, self._skip, self._only, whole=self._whole)
+        now = Attributes(self._root, self._skip, self._only, whole=self._whole)
+        now.deep = self.deep
+        return now
 
     def put_back(self) -> None:
         """Undo everything since, in place."""
@@ -251,7 +263,7 @@ class Attributes:
             for name, value in self._watched(holder):
                 if kind_of(value) is Kind.RNG and not rng.is_global(value):
                     yield path + name, value
-        yield from self._listed.items()
+        yield from self._listed.items() if self.deep else ()
 
 
 def differing(a: Changes, b: Changes) -> set[str]:

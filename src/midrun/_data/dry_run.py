@@ -68,9 +68,11 @@ def dry_run(*roots: Any) -> Iterator[Callable[[], None]]:
                         with suppress(KeyError, TypeError):  # a default argument
                             assign(holder, key, _StandIn())
                             stack.callback(assign, holder, key, value)
-            elif isinstance(holder, np.ndarray) and is_large(holder) and holder.flags.writeable:
-                holder.setflags(write=False)
-                stack.callback(partial(holder.setflags, write=True))
+        large = [each for each in found if isinstance(each, np.ndarray) and is_large(each) and _can_lock(each)]
+        # A view can be unlocked only after the array that it is of.
+        for array in sorted(large, key=lambda each: each.base is None):
+            array.setflags(write=False)
+            stack.callback(partial(array.setflags, write=True))
         kept = [Contents(obj) for obj in found if kind_of(obj) is not Kind.STREAM and not is_large(obj)]
 
         def rewind() -> None:
@@ -90,6 +92,12 @@ def dry_run(*roots: Any) -> Iterator[Callable[[], None]]:
             if "read-only" not in str(error):
                 raise
             raise Irreversible(consumes=False) from None
+
+
+def _can_lock(array: Any) -> bool:
+    """One that views foreign memory, such as a tensor's, could not be unlocked."""
+    base = array if array.base is None else array.base
+    return bool(array.flags.writeable and type(base) is np.ndarray and base.flags.owndata and base.flags.writeable)
 
 
 def _has_members(obj: Any) -> bool:

@@ -2,7 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -10,12 +11,12 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from midrun._cluster import job
 from midrun._data.iterator import LoaderIterator
-from midrun._data.listing import file_order
 from midrun._data.lookahead import Lookahead
 from midrun._data.mapped import Mapped
 from midrun._data.streamed import Streamed, length
 from midrun._errors import POSITION_ADVICE, CheckpointError, StateMismatch, UnsupportedState, table
 from midrun._format.tree import Branch, Value
+from midrun._introspect.listing import file_order
 from midrun._tree.match import Matcher
 from midrun._tree.nodes import Anything, Build, Group, Mode, Node, Regrouping, StepListener
 from midrun._tree.walk import Unsupported, Walker, fixed
@@ -44,6 +45,7 @@ class ResumableLoader(Generic[T]):
         self._left = False  # whether the loop that took the last batch has let go of its iterator
         # Evidence that the loop counts its batches, and so never asks for one beyond the last: see `_was_counted_off`.
         self._counts = self._asked_length = self._by_for_loop = False
+        self._observers: list[weakref.WeakMethod[Any]] = []
         self._lookahead, self._loaded_at = Lookahead(), 0
 
     @property
@@ -83,7 +85,7 @@ class ResumableLoader(Generic[T]):
             if self._batches is None:
                 self._batches = self._source.batches(self._seed, self._epoch)
             try:
-                batch = next(self._batches)
+                batch = self._observed(self._batches) if self._observers else next(self._batches)
                 break
             except StopIteration:
                 goes_on = self._counts = self._left and bool(self._position)
@@ -97,6 +99,14 @@ class ResumableLoader(Generic[T]):
         self._position += 1
         iterator.taken_at = lookahead.taken = lookahead.taken + 1
         self._left, self._iterator, self._by_for_loop = False, weakref.ref(iterator), iterator.is_for_loop
+        return batch
+
+    def _observed(self, batches: Iterator[T]) -> T:
+        with ExitStack() as stack:
+            for context in filter(None, (observer() for observer in self._observers)):
+                stack.enter_context(context())
+            batch = next(batches)
+        self._observers = []
         return batch
 
     def _end_pass(self) -> None:
@@ -203,6 +213,9 @@ class _LoaderNode(Group):
         loader = self.obj._loader
         mapped = isinstance(self.obj._source, Mapped)
         return [("dataset", loader.dataset), ("collate_fn", loader.collate_fn)] if mapped else []
+
+    def around_first_batch(self, context: Callable[[], AbstractContextManager[None]]) -> None:
+        self.obj._observers.append(weakref.WeakMethod(context))
 
     def step_listener(self) -> StepListener:
         return self.obj._lookahead.on_step  # type: ignore[no-any-return]

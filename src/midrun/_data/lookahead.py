@@ -28,8 +28,10 @@ class Lookahead:
         """A prefetcher fills up in the first step, which therefore takes more batches than the second."""
         if resumed:
             self._counts = []
-        if len(self._counts) == 3 or (self._counts and step == self._counts[-1][0]):
+        if len(self._counts) == 3:
             return
+        if self._counts and step == self._counts[-1][0]:  # as when the steps count from 0, or micro-batches are saved
+            self._counts.pop()
         self._counts.append((step, self.taken))
         if len(self._counts) == 3:
             (s0, n0), (s1, n1), (s2, n2) = self._counts

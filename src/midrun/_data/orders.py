@@ -157,11 +157,12 @@ class Replayed:
         }
 
     def state(self) -> dict[str, Any]:
-        attributes = {"start": self._start, "now": self._attributes.changes()}
+        attributes = {"start": self._start, "now": self._attributes.changes(), "deep": self._attributes.deep}
         return {"taken": self.taken, "asked": self._asked, "digest": self._digest, "attributes": attributes}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.taken, self._asked, self._digest = state["taken"], state["asked"], state["digest"]
+        self._attributes.deep = state["attributes"].get("deep", False)
         self._attributes.restore(state["attributes"]["now"])
         self._start = state["attributes"]["start"]
 

@@ -42,11 +42,12 @@ class Streamed:
         }
 
     def state(self) -> dict[str, Any]:
-        attributes = {"start": self._start, "now": self._attributes.changes()}
+        attributes = {"start": self._start, "now": self._attributes.changes(), "deep": self._attributes.deep}
         return {"turn": self._turn, "lanes": [dict(record) for record in self._records], "attributes": attributes}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._turn, self._records, self._in_step = state["turn"], copy.deepcopy(state["lanes"]), False
+        self._attributes.deep = state["attributes"].get("deep", False)
         self._attributes.restore(state["attributes"]["now"])
         self._start = state["attributes"]["start"]
 

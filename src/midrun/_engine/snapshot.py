@@ -127,6 +127,7 @@ class Snapshot:
         self.tasks: list[Callable[[], object]] = []  # of objects that save themselves elsewhere
         self.optimizers: list[Any] = []  # torch's
         self.watched: list[tuple[str, Any]] = []  # the nodes that are, by name
+        self.statics: dict[str, Any] = {}  # of pytrees, by name
         self.shardings: dict[Any, list[str]] = {}  # the names of the arrays that have each
         self.give_back: Callable[[], None] = lambda: None  # called once no live array is needed any more
         # Apart, so that packs which are sure to be written whole need no comparing and no second copy.

@@ -30,7 +30,6 @@ class Label(Struct):
     step: int | None = None
     metadata: Any = None
     metrics: Any = None
-    aside: bool = False  # it is saved after an interruption, apart from the steps
 
 
 def write(
@@ -48,8 +47,7 @@ def write(
     folder = draft.folder
     arrays, layouts, records = list[ArrayInfo](), list[Layout](), list[Pack]()
 
-    def begin(labels: list[tuple[int | None, bool]]) -> tuple[str, Outline | None]:
-        steps = [f"{step} after an interruption" if aside else step for step, aside in labels]
+    def begin(steps: list[int | None]) -> tuple[str, Outline | None]:
         if other := next((rank for rank, step in enumerate(steps) if step != steps[0]), 0):
             raise CheckpointError(
                 f"Process 0 is saving step {steps[0]}, and process {other} step {steps[other]}; nothing was saved. "
@@ -93,9 +91,7 @@ def write(
         draft.commit(encode(token, label, roots, arrays, layouts, indexes))
 
     try:
-        token, outline = meeting.ask(
-            lambda: (label.step, label.aside), begin, (tuple[int | None, bool], tuple[str, Outline | None])
-        )
+        token, outline = meeting.ask(lambda: label.step, begin, (int | None, tuple[str, Outline | None]))
         if outline is None:
             packs, roots, own = snapshot.packs, snapshot.roots(), Index([])
             arrays, layouts = _undivided(snapshot)
@@ -158,9 +154,7 @@ def encode(
     record = Manifest(
         token=token,
         time=time.time(),
-        step=label.step,
-        metadata=label.metadata,
-        metrics=label.metrics,
+        **structs.asdict(label),
         block=checksums.BLOCK,
         tree=roots[""],
         own=roots.get(names.OWN),

@@ -17,7 +17,7 @@ import xxhash
 
 from midrun._introspect import rng
 from midrun._introspect.kinds import SCALARS, Kind, kind_of
-from midrun._introspect.walk import assign, members, remove, set_items, walk
+from midrun._introspect.walk import assign, members, remove, sample, set_items, walk
 
 _FETCHED = 1 << 20  # a larger tensor is summed on its device, not fetched
 
@@ -26,7 +26,7 @@ class Contents:
     """One level deep: the members of a container or object by identity, an array's values, a generator's state.
 
     A stream's position, and an array with `copies=False`, can be compared but not put back. `sampled` compares
-    only some rows of an array.
+    only some rows of an array, or a `sample` of a container.
     """
 
     __slots__ = ("_digest", "_sampled", "kind", "obj", "then")
@@ -40,11 +40,11 @@ class Contents:
         elif self.kind is Kind.ARRAY:
             if copies and self._digest is not None:
                 self.then = obj.copy() if isinstance(obj, np.ndarray) else obj.detach().clone()
-        elif self.kind is not Kind.STREAM:
+        elif self.kind is not Kind.STREAM and not sampled:
             self.then = list(obj) if isinstance(obj, list | tuple | set | deque) else dict(members(obj))
 
     def is_same(self) -> bool:
-        if self.kind in (Kind.ARRAY, Kind.RNG, Kind.STREAM):
+        if self._sampled or self.kind in (Kind.ARRAY, Kind.RNG, Kind.STREAM):
             return self._digest_now() == self._digest
         return holds(self.obj if type(self.then) is list else members(self.obj), self.then)
 
@@ -69,6 +69,8 @@ class Contents:
             return pickle.dumps(state) if isinstance(state, dict) else digest(state)
         if self.kind is Kind.ARRAY:
             return digest(_some_rows(self.obj) if self._sampled else self.obj)
+        if self._sampled:
+            return len(self.obj), *(each if type(each) in SCALARS else id(each) for _, each in sample(self.obj))
         return _position(self.obj) if self.kind is Kind.STREAM else None
 
 

@@ -134,10 +134,13 @@ def sample(container: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def globals_of(code: Any) -> list[tuple[dict[str, Any], str]]:
-    """The global variables that a function uses, or the methods that the user wrote for a class."""
-    if isinstance(code, type):
-        return [pair for function in _user_methods(code) for pair in globals_of(function)]
-    return [(code.__globals__, name) for name in _global_names(code.__code__)]
+    """The global variables that the `functions_of` it use."""
+    return [(each.__globals__, name) for each in functions_of(code) for name in _global_names(each.__code__)]
+
+
+def functions_of(code: Any) -> tuple[types.FunctionType, ...]:
+    """A function itself, or the methods that the user wrote for a class."""
+    return _user_methods(code) if isinstance(code, type) else (code,)
 
 
 @functools.lru_cache(4096)

@@ -12,10 +12,12 @@ from typing import Any
 
 from midrun._introspect import rng
 from midrun._introspect.kinds import SCALARS, Kind, is_a, is_framework, is_library, is_shared, kind_of, slots
-from midrun._introspect.walk import globals_of, members, sample, walk
+from midrun._introspect.walk import LONG, functions_of, globals_of, members, walk
 
 # The context of the walk is how many steps an object lies from a variable of a function; 0 for the region's own.
 _OWN, _VARIABLE, _NEAR = 0, 1, 2
+_FEW = 32
+HUGE = 10_000  # a list or dict beyond this is not copied at each call, and only its growth is replayed
 _LEFT_ALONE = 1 << 30  # added below code that asks `is_recomputing`, and so looks after its own side effects
 # Keras's ways from one layer to the whole model.
 _LINKS = frozenset(["_inbound_nodes", "_outbound_nodes", "_tracker", "entry_layer"])
@@ -66,10 +68,13 @@ class Reach:
 
     def _container(self, obj: Any, distance: int) -> Found:
         if not isinstance(obj, tuple) and distance < _LEFT_ALONE:
-            (self.shared if distance else self.containers).append(obj)
+            (self.shared if distance or len(obj) > HUGE else self.containers).append(obj)
         if not obj:
             return ()
-        items = (item for _, item in sample(obj)) if distance else obj.values() if isinstance(obj, dict) else obj
+        items = obj.values() if isinstance(obj, dict) else obj
+        # A long container of records, such as a history or a table, would cost more than the region.
+        if len(obj) > (_FEW if distance else LONG) and not _is_active(next(iter(items)), distance):
+            return ()
         return _below(items, distance)
 
     def _object(self, obj: Any, distance: int) -> Found:
@@ -116,7 +121,9 @@ class Reach:
     def _variables(self, code: Any, held: list[Any]) -> Found:
         used = [(home, name) for home, name in globals_of(code) if name in home]
         self.globals += used
-        distance = _VARIABLE + _LEFT_ALONE * _asks_if_recomputing(getattr(code, "__code__", None))
+        distance = _VARIABLE + _LEFT_ALONE * any(
+            "is_recomputing" in each.__code__.co_names for each in functions_of(code)
+        )
         return [(distance, value) for value in (*held, *(home[name] for home, name in used))]
 
     def _callable(self, obj: Any, distance: int) -> Found:
@@ -155,6 +162,10 @@ def _below(objects: Iterable[Any], distance: int) -> Found:
     return [(distance, obj) for obj in objects if type(obj) not in SCALARS]
 
 
+def _is_active(item: Any, distance: int) -> bool:
+    return callable(item) or kind_of(item) is Kind.RNG or (not distance and kind_of(item) in (Kind.ARRAY, Kind.OBJECT))
+
+
 def is_engine(module: Any) -> bool:
     """By its bases' homes, since Transformer Engine's own list of its classes lacks some."""
     return _is_engine_type(module.__class__)
@@ -163,11 +174,6 @@ def is_engine(module: Any) -> bool:
 @functools.cache
 def _is_engine_type(kind: type) -> bool:
     return any(base.__module__.partition(".")[0] == "transformer_engine" for base in kind.__mro__)
-
-
-@functools.lru_cache(4096)
-def _asks_if_recomputing(code: types.CodeType | None) -> bool:
-    return code is not None and "is_recomputing" in code.co_names
 
 
 def _visit(obj: Any) -> Visit:

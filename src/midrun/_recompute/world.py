@@ -17,13 +17,12 @@ from midrun._introspect.contents import Contents, holds
 from midrun._introspect.walk import set_items
 from midrun._recompute.arrays import Arrays, quietly
 from midrun._recompute.options import Options, thread
-from midrun._recompute.reach import Reach, is_engine
+from midrun._recompute.reach import HUGE, Reach, is_engine
 from midrun._recompute.settings import Settings
 
 R = TypeVar("R")
 
 _ABSENT = object()
-_HUGE = 100_000  # a shared list or dict beyond this is not copied at each call, and only its growth is replayed
 _one_at_a_time = threading.RLock()  # backward has a thread for each device, and much of a world is global
 
 
@@ -32,7 +31,7 @@ class World:
         self._settings, self._context = Settings(), contextvars.copy_context()
         reach.add(self._settings.objects())
         self.modules, self._containers, self._objects = reach.modules, reach.containers, reach.objects
-        huge = {id(each): each for each in reach.shared if isinstance(each, list | dict) and len(each) > _HUGE}
+        huge = {id(each): each for each in reach.shared if isinstance(each, list | dict) and len(each) > HUGE}
         self._lengths = [(each, len(each)) for each in huge.values()]
         self._shared = [Contents(each) for each in reach.shared if id(each) not in huge]
         self._slots = reach.globals + [(vars(holder), name) for holder, name in reach.holders]

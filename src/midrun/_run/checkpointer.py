@@ -1,7 +1,6 @@
 """The training loop's view of a run."""
 
 import math
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -112,7 +111,7 @@ class Checkpointer:
         self._probe: Probe | None = None
         self._resumed: int | None = None
         self._request: request.Request = {}
-        self._handled = sys.exception()
+        self._handled = interruption.handled()
         _open.add(self)
 
     def __enter__(self) -> Self:
@@ -151,6 +150,8 @@ class Checkpointer:
             steps, done = meeting.ask(
                 lambda: step, partial(self._survey, asked), (int | None, tuple[list[int], list[str]])
             )
+            if done:
+                request.announce(asked, done, steps[-1])
             matching.surgery = Surgery() if "surgery" in done else matching.surgery
             if step is not None and "step" not in done:
                 state = resume.restore(meeting, self._run, step, state, matching, self._tracker)
@@ -159,11 +160,9 @@ class Checkpointer:
             else:
                 # Better now than at the first save, which may be hours away.
                 meeting.together(lambda: self._begin(_state.rehearse(state)))
-        if done:
-            request.announce(asked, done, step or 0)
         if self._is_new():
             self._request = asked
-        self._handled = sys.exception()
+        self._handled = interruption.handled()
         self._resumed = step or 0
         Probe.any_resumed = True
         self._writer.resumed(step, steps)
@@ -213,7 +212,9 @@ class Checkpointer:
             if signal and self._listener:
                 self._listener.pending = signal
             raise
-        if signal and self._listener:
+        if signal and self._listener and started and self._writer.went_aside:
+            self._listener.pending = signal  # for the next whole step
+        elif signal and self._listener:
             self._listener.serve()
             raise Preempted(step, signal)
         return started
@@ -233,6 +234,7 @@ class Checkpointer:
             # After Ctrl-C in the wait, the save is still using both.
             if self._background.is_idle():
                 self._closed = True
+                self._tracker.release()
                 self._handover.release()
                 self._writer.release()
                 self._trigger.close()
@@ -335,6 +337,6 @@ class Checkpointer:
                 )
             for task in snapshot.tasks if cause is None else ():
                 task()
-            write = self._writer.write if cause is None else self._writer.write_aside
+            write = partial(self._writer.write, interrupted=cause is not None)
             self._handover.start(snapshot, self._background, stack, partial(write, meeting, step, snapshot, numbers))
         return True

@@ -3,7 +3,7 @@
 import signal
 import sys
 import threading
-from types import FrameType
+import traceback
 
 from midrun._errors import Preempted
 
@@ -14,23 +14,23 @@ _SIGNALS = [
 ]
 
 
-def cause(handled: BaseException | None) -> str | None:
-    """What has interrupted the loop, if anything has. `handled` is an exception whose handler the whole loop is in."""
-    error = sys.exception()
-    # The end of an iterator is how some loops end an epoch; and after `Preempted` no step has begun.
-    if error is not None and error is not handled and not isinstance(error, StopIteration | Preempted):
-        return f"while {type(error).__name__} was being handled"
-    if (
-        not threading.main_thread().is_alive()
-        and not hasattr(sys, "ps1")
-        and (error := getattr(sys, "last_value", None))
-    ):
-        return f"at exit, after {type(error).__name__}"
+def handled() -> int:
+    """Which exception is being handled. Only its id, since its traceback may hold a model that ran out of memory."""
+    return id(sys.exception())
+
+
+def cause(outer: int) -> str | None:
+    """What has interrupted the loop, if anything has. `outer` is what was `handled` when the loop began."""
     handlers = (getattr(each, "func", each) for each in map(signal.getsignal, _SIGNALS))
     codes = {getattr(each, "__code__", None) or getattr(type(each).__call__, "__code__", None) for each in handlers}
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code in codes:
-            return "from a signal handler"
-        frame = frame.f_back
+    if any(frame.f_code in codes for frame, _ in traceback.walk_stack(sys._getframe())):
+        return "from a signal handler"
+    error = sys.exception()
+    # The end of an iterator is how some loops end an epoch; and after `Preempted` no step has begun.
+    if error is not None and id(error) != outer and not isinstance(error, StopIteration | Preempted):
+        by_signal = any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+        if by_signal or not isinstance(error, SystemExit) or error.code:
+            return f"while {type(error).__name__} was being handled"
+    if not threading.main_thread().is_alive() and not hasattr(sys, "ps1") and hasattr(sys, "last_value"):
+        return f"at exit, after {type(sys.last_value).__name__}"
     return None

@@ -6,7 +6,7 @@ Each checkpoint says which of them its process was given. If the newest step has
 from typing import Any
 
 from midrun._engine.reader import Reader
-from midrun._errors import Damaged, warn
+from midrun._errors import CheckpointError, warn
 from midrun._format import names, tree, values
 from midrun._format.tree import Value
 from midrun._run.steps import Run
@@ -19,9 +19,16 @@ Request = dict[str, Any]
 def describe(step: int | None, select: Select, rename: Rename) -> Request:
     request: Request = {} if step is None else {"step": step}
     if select is not None or rename is not None:
-        renames = "a function" if callable(rename) else [list(pair) for pair in (rename or {}).items()]
+        renames = _spelled(rename) if callable(rename) else [list(pair) for pair in (rename or {}).items()]
         request["surgery"] = [sorted(names.patterns(select or (), "select")), renames]
     return request
+
+
+def _spelled(function: Any) -> str:
+    """Enough to tell one from another, in any process."""
+    code = getattr(function, "__code__", None)
+    texts = [each for each in getattr(code, "co_consts", ()) if type(each) is str]
+    return ascii([getattr(function, "__name__", type(function).__name__), getattr(code, "co_names", ()), texts])
 
 
 def fulfilled(run: Run, steps: list[int], request: Request) -> list[str]:
@@ -29,7 +36,7 @@ def fulfilled(run: Run, steps: list[int], request: Request) -> list[str]:
     for step in reversed(steps) if request else ():
         try:
             leaf = tree.find(Reader(run.at(step)).own, KEY)
-        except Damaged:
+        except CheckpointError:
             continue
         earlier = values.decode(leaf.value) if type(leaf) is Value else None
         return [key for key, value in request.items() if type(earlier) is dict and earlier.get(key) == value]

@@ -10,7 +10,7 @@ from midrun._storage import Folder
 _SUFFIX = r"\.(pt|pth|pth\.tar|ckpt|bin|safetensors|keras|h5|msgpack|distcp|pkl|npz)"
 # As in checkpoint-500, global_step500, iter_0000500, epoch=3-step=500.ckpt and model_500.pt.
 _NUMBERED = re.compile(
-    r"(.*(checkpoint|ckpt|step|iter|epoch|model|snapshot|weights)s?[-_=.]?)?\d+([-_.].*)?", re.IGNORECASE
+    r"\d+|.*(checkpoint|ckpt|step|iter|epoch|model|snapshot|weights)s?[-_=.]?\d+([-_.].*)?", re.IGNORECASE
 )
 _NAMED = re.compile(
     rf".*(checkpoint|ckpt|last|latest|best|model|weights|state|snapshot).*{_SUFFIX}|.*\.(ckpt|distcp|keras)",
@@ -62,7 +62,4 @@ def _list(folder: Folder) -> list[str]:
 
 
 def _is_checkpoint(name: str, listed: list[str]) -> bool:
-    """A bare number on a file may be a shard of data."""
-    if listed:
-        return any(map(_WITHIN.fullmatch, listed))
-    return not name[0].isdigit() and bool(re.fullmatch(rf".*{_SUFFIX}", name))
+    return any(map(_WITHIN.fullmatch, listed or [name]))

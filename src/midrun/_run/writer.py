@@ -27,7 +27,7 @@ class Writer:
     def __init__(self, run: Run, retention: Retention, sharing: Sharing) -> None:
         self.sharing = sharing
         self._run, self.retention = run, retention
-        self._claimed = self._swept = False
+        self._claimed = self._swept = self.went_aside = False
         self._hold: Hold | None = None
         self.release: Callable[[], object] = lambda: None
         self.first_step: int | None = None  # the first that `save` was given, due or not
@@ -63,7 +63,14 @@ class Writer:
             )
         return True
 
-    def write(self, meeting: Meeting, step: int, snapshot: Snapshot, metrics: dict[str, float]) -> None:
+    def write(
+        self, meeting: Meeting, step: int, snapshot: Snapshot, metrics: dict[str, float], *, interrupted: bool
+    ) -> None:
+        """If any process was `interrupted`, the state may hold half a step, and is no step of the run."""
+        self.went_aside = meeting.ask(lambda: interrupted, any, (bool, bool))
+        (self._write_aside if self.went_aside else self._write_step)(meeting, step, snapshot, metrics)
+
+    def _write_step(self, meeting: Meeting, step: int, snapshot: Snapshot, metrics: dict[str, float]) -> None:
         run = self._run
         replace = step == self._current or step in self._abandoned or self._is_failed_try(step)
         draft = commit.Draft(run.at(step), replace=replace)
@@ -94,10 +101,10 @@ class Writer:
         meeting.action, meeting.outcome = f"clear away old steps of {run.folder}", f"Step {step} is saved."
         meeting.lead(self._clear)
 
-    def write_aside(self, meeting: Meeting, step: int, snapshot: Snapshot, metrics: dict[str, float]) -> None:
-        """A state that may hold half a step. It is no step of the run, and with retention only the last is kept."""
+    def _write_aside(self, meeting: Meeting, step: int, snapshot: Snapshot, metrics: dict[str, float]) -> None:
+        """With retention only the last is kept."""
         folder = self._run.interrupted(step)
-        label = Label(step=step, metrics=values.encode(metrics), aside=True)
+        label = Label(step=step, metrics=values.encode(metrics))
         write(meeting, commit.Draft(folder, replace=True), snapshot, label, before=self._check_held)
 
         def clear() -> None:

@@ -20,19 +20,19 @@ from midrun._introspect.walk import assign, members, remove
 from midrun._tracking import libraries, modes
 from midrun._tracking.covered import Covered
 from midrun._tracking.tracked import Findings, Tracked
-from midrun._tracking.watch import ABSENT, Change, shown_name
+from midrun._tracking.watch import ABSENT, Difference, shown_name
 from midrun._tree import nodes
 from midrun._tree.nodes import Group, Node, Owner, Plain, StepListener
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
-class Attributes:
+class AttributeTracker:
     """Of a whole state, as they are when this is made.
 
     Args:
         restored: the state has been restored since `root` was made.
-        modules: False leaves out torch's modules, which are many and seldom set attributes as they load.
+        modules: False leaves out torch's modules and datasets, which are large and seldom change as they are loaded.
     """
 
     def __init__(
@@ -41,7 +41,10 @@ class Attributes:
         self._scratch = scratch
         found = [item for item in nodes.every(root) if modules or item[1].is_watched]
         watched = [(name, node) for name, node in found if node.is_watched]
-        watched = [item for item in watched if modules or not is_a(item[1].obj, "torch.nn", "Module")]
+        if not modules:
+            watched = [
+                (name, n) for name, n in watched if not n.holds_dataset and not is_a(n.obj, "torch.nn", "Module")
+            ]
         # An object that has been restored may show other arrays than it did before.
         owners = (node.obj for _, node in watched if restored and isinstance(node, Owner))
         anew = [_frameworks.walker().walk(obj, "restored") for obj in owners if not libraries.is_loader(obj)]
@@ -70,7 +73,7 @@ class Attributes:
         """The names of the models that have been seen in training mode."""
         return [name for name, each in self._tracked.items() if each and each.mode and each.mode.has_trained]
 
-    def changes(self) -> list[Change]:
+    def changes(self) -> list[Difference]:
         return [change for each in self._all() for part in each.watch.changes() for change in part]
 
     def digests(self) -> dict[str, str]:
@@ -109,7 +112,7 @@ class Attributes:
             if tracked is not None:
                 steady.append(tracked.collect(node, findings))
         if findings.unsaved:
-            _tell(findings.unsaved)
+            tell_unsaved(findings.unsaved)
         parts = {"replaced": findings.replaced, "contents": findings.contents}
         children: dict[str, Node] = {
             how: _group({names.segment(name): node for name, node in part.items()})
@@ -149,14 +152,14 @@ class Attributes:
                 each.mode.on_restored(name in trained)
 
     def _put(self, places: dict[str, Any], how: str, name: str, value: Any) -> bool:
-        """False if it has no place."""
+        """False if it has no place. No checkpoint may replace code."""
         if name in self._weights:
             self._weights[name].requires_grad_(value)
         elif how == "contents":
             if f"{name}." not in places:
                 return False
             overwrite(places[f"{name}."], value)
-        elif (found := _holder(places, name)) is None:
+        elif (found := _holder(places, name)) is None or _is_code(*found):
             return False
         elif how != "removed":
             assign(*found, value)
@@ -175,7 +178,12 @@ def _holder(places: dict[str, Any], name: str) -> tuple[Any, str] | None:
     return None
 
 
-def _tell(rows: list[tuple[str, str]]) -> None:
+def _is_code(holder: Any, key: str) -> bool:
+    is_method = not isinstance(holder, dict) and (key.startswith("__") or callable(getattr(type(holder), key, None)))
+    return is_method or callable(members(holder).get(key))
+
+
+def tell_unsaved(rows: list[tuple[str, str]]) -> None:
     patterns = sorted({re.sub(r"(?<=[./])\d+(?=\.|$)", "*", name) for name, _ in rows})
     warn(
         f"training has changed what is not being saved, so a resume may not be exact:\n{table(rows, most=10)}\n"

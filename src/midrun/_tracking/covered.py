@@ -8,6 +8,7 @@ from midrun import _frameworks
 from midrun._errors import UnsupportedState
 from midrun._introspect.contents import digest
 from midrun._introspect.kinds import SCALARS, Kind, kind_of
+from midrun._tracking import libraries
 from midrun._tree import nodes
 from midrun._tree.nodes import Array, Node
 
@@ -31,7 +32,8 @@ class Covered:
     @cached_property
     def objects(self) -> dict[int, Any]:
         """By id."""
-        return {id(node.obj): node.obj for node in self._nodes if type(node.obj) not in SCALARS}
+        shared = (each for node in self._nodes if node.is_watched for each in libraries.slots_of(node.obj))
+        return {id(obj): obj for obj in (*(node.obj for node in self._nodes), *shared) if type(obj) not in SCALARS}
 
     @cached_property
     def _aliases(self) -> set[Hashable]:

@@ -19,7 +19,7 @@ _OPTIMIZER = re.compile(
     r"state|param_groups|defaults|step|_opt_called|_optimizer_\w+_hooks|_zero_grad_profile_name|_warned\w+|grad_scale|found_inf"
 )
 _SET_UP = re.compile(r"install|regist|hook|warn|compil|patch")
-_CLOCK = re.compile(r"time|tic|t0|start|last|clock", re.IGNORECASE)
+_CLOCK = re.compile(r"(^|_)(time|timestamp|clock|tic|t0|start|started)(_|$)", re.IGNORECASE)
 
 
 def ignored(obj: Any, *, is_saved: bool) -> Callable[[str], Any]:
@@ -74,6 +74,11 @@ def is_training_object(obj: Any) -> bool:
     return any(is_a(obj, *kind) for kind in kinds)
 
 
+def slots_of(obj: Any) -> list[Any]:
+    """An optimizer's state, which one that it wraps may share."""
+    return [obj.state] if is_a(obj, "torch.optim", "Optimizer") else []
+
+
 def sublayers(obj: Any) -> list[tuple[str, Any]]:
     """Those that no attribute of a Keras model leads to."""
     if not is_a(obj, "keras", "Layer"):
@@ -89,8 +94,8 @@ def is_incidental(holder: Any, key: Any, old: Any, new: Any) -> bool:
         # The hooks or compiled code that it stands for are gone after a restart.
         return any(is_library(base) and not is_framework(base) for base in type(holder).__mro__)
     if type(new) is float:
-        clocks = [time.time()] + ([time.monotonic(), time.perf_counter()] if _CLOCK.search(str(key)) else [])
-        return any(0 <= now - new < now / 20 and now - new < 86_400 for now in clocks)
+        clocks = (time.time(), time.monotonic(), time.perf_counter()) if _CLOCK.search(str(key)) else ()
+        return any(0 <= now - new < min(now / 20, 86_400) for now in clocks)
     if is_a(new, "torch.nn", "Module"):
         return any(each is old for each in new.modules())
     return callable(new) and old is None and is_library_code(new)

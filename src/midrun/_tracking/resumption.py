@@ -11,7 +11,7 @@ from midrun._errors import warn
 from midrun._format import names, tree
 from midrun._format.tree import Branch, Saved, Value
 from midrun._tracking import settings
-from midrun._tracking.attributes import Attributes
+from midrun._tracking.attributes import AttributeTracker
 from midrun._tracking.tracker import Tracker
 from midrun._tracking.watch import shown_name
 from midrun._tree import growth, nodes
@@ -68,7 +68,7 @@ class Resumption:
         tracker = self._tracker
         self._target, self._report = target, matcher.report
         tracker.is_unused = matcher.report.may_skip
-        self._before = None if tracker.is_watching else Attributes(target, tracker.is_scratch, modules=False)
+        self._before = None if tracker.is_watching else AttributeTracker(target, tracker.is_scratch, modules=False)
         for how in ("replaced", "contents"):
             part = tree.find(self._reader.own, f"{names.ATTRIBUTES}/{how}")
             self._builds[how] = {

@@ -1,7 +1,8 @@
 """One object of the state: which of the changes below it are saved, and which the user is told of."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,7 @@ from midrun._format import dtypes, names
 from midrun._introspect.kinds import SCALARS, Kind, is_a, is_library, kind_of
 from midrun._tracking import libraries, modes
 from midrun._tracking.covered import Covered, node_of
-from midrun._tracking.watch import ABSENT, Change, Watch, shown_name
+from midrun._tracking.watch import ABSENT, Difference, Watch, shown_name
 from midrun._tree import nodes, recreate
 from midrun._tree.nodes import Array, Generator, Group, Node, Owner, Stateful
 from midrun._tree.walk import type_name
@@ -40,7 +41,8 @@ class Tracked:
         self.obj = node.obj
         self.left: set[str] = set()  # names that are no longer looked at
         self._incomplete: set[int] = set()  # objects with a change that is not saved
-        self._steady: tuple[Any, bool, dict[str, Any]] = None, False, {}
+        self._above_incomplete: set[int] = set()
+        self._steady: tuple[Any, bool | None, dict[str, Any]] = None, False, {}
         is_nnx = is_a(node.obj, "flax.nnx", "Pytree")
         # It finds its place again in its own way, which a counter that is set behind its back would spoil.
         self._is_loader = isinstance(node, Stateful) and libraries.is_loader(node.obj)
@@ -54,37 +56,76 @@ class Tracked:
             skips=lambda name: name in self.left or scratch(shown_name(name)),
             sampled=node.holds_dataset,
         )
+        if node.holds_dataset:
+            node.around_first_batch(self.loading)
         flag = self.watch.first_attribute(modes.FLAGS)
         self.mode = None if flag is None else modes.Mode(*flag)
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Around a dataset's first batch. What loading changes is a cache: with workers it would be lost too."""
+        before = {each.name: each.new for part in self.watch.changes() for each in part}
+        yield
+        after = (each for part in self.watch.changes() for each in part)
+        self.left |= {each.name for each in after if before.get(each.name, ABSENT) is not each.new}
 
     def collect(self, node: Node, findings: Findings) -> dict[str, Any]:
         """Adds to the findings, but for the values that have been steady. Those it returns, in a dict that is the same
         object while they are."""
         settled, moving = self.watch.changes()
-        evaluating = self.mode is not None and self.mode.is_passing_evaluation()
-        if self._is_loader:
-            settled, moving = [], settled + moving
-        own, budget, told = Covered(node), _MOST_BYTES, len(findings.unsaved)
-        values = [change for change in moving if _is_scalar(change) and not self._is_loader]
-        for change in moving:
-            if self._is_loader or not _is_scalar(change):
-                budget -= self._save_or_tell(change, own, budget, findings)
-        if self._steady[0] is not settled or self._steady[1] != evaluating or len(findings.unsaved) > told:
-            self._steady = settled, evaluating, self._values(settled, evaluating)
-        findings.values |= self._values(values, evaluating)
+        passing = None if self.mode is None else self.mode.passing()
+        is_new = self._steady[0] is not settled or self._steady[1] is not passing
+        if not moving and not is_new:
+            return self._steady[2]
+        told, incomplete = len(findings.unsaved), len(self._incomplete)
+        own, budget, good = Covered(node), _MOST_BYTES, list[tuple[Difference, Node | None]]()
+        for each in (*(settled if is_new else ()), *moving):
+            if each.is_shared:
+                self._incomplete |= set(each.owners[:2])
+            elif (self._is_loader or not _is_scalar(each)) and each.name not in self.left:
+                value, size, problem = self._judge(each, own, budget)
+                if problem:
+                    self._tell(each, problem, findings)
+                elif size is not None:
+                    good.append((each, value))
+                    budget -= size
+        if is_new or len(findings.unsaved) > told or len(self._incomplete) > incomplete:
+            self._steady = settled, passing, self._values(settled, passing, findings)
+        findings.values |= self._values(moving, passing, findings)
+        for each, value in good:
+            if not self._is_whole(each, findings):
+                continue
+            if value is None:
+                findings.removed.append(each.name)
+            else:
+                (findings.contents if each.holder is None else findings.replaced)[each.name] = value
         return self._steady[2]
 
-    def _values(self, changes: list[Change], evaluating: bool) -> dict[str, Any]:
-        def counts(change: Change) -> bool:
-            if change.key in modes.FLAGS:
-                return not (evaluating and change.new is modes.FLAGS[change.key])
-            # A flag such as `is_built` must not come back without what it stands for.
-            return not (change.new is True and change.owner in self._incomplete)
+    def _values(self, found: list[Difference], passing: bool | None, findings: Findings) -> dict[str, Any]:
+        def counts(each: Difference) -> bool:
+            if each.key in modes.FLAGS:
+                return passing is None or (each.new is modes.FLAGS[each.key]) is not passing
+            return each.name not in self.left and self._is_whole(each, findings)
 
-        return {change.name: change.new for change in changes if counts(change)}
+        scalars = () if self._is_loader else (each for each in found if _is_scalar(each) and not each.is_shared)
+        return {each.name: each.new for each in scalars if counts(each)}
 
-    def _save_or_tell(self, change: Change, own: Covered, budget: int, findings: Findings) -> int:
-        """Returns the bytes that are saved."""
+    def _is_whole(self, each: Difference, findings: Findings) -> bool:
+        """An object's attributes come back all or none: a cache's key must not without the cache. Nor must a flag,
+        such as `is_built`, without what it stands for, which may lie further down."""
+        if each.owners[0] in self._incomplete or (each.new is True and each.owners[0] in self._above_incomplete):
+            self._tell(each, "has changed along with something that is not saved", findings)
+            return False
+        return True
+
+    def _tell(self, each: Difference, problem: str, findings: Findings) -> None:
+        self.left.add(each.name)
+        self._incomplete.add(each.owners[0])
+        self._above_incomplete.update(each.owners)
+        findings.unsaved.append((shown_name(each.name), problem))
+
+    def _judge(self, change: Difference, own: Covered, budget: int) -> tuple[Node | None, int | None, str]:
+        """The new value's node; the bytes to save, or None if the state_dict has it; why it cannot be saved."""
         node = None if change.new is ABSENT else node_of(change.new)
         # A dict with tensors for keys, as an optimizer's state is, has no node.
         parts = node or (node_of(list(change.new.values())) if isinstance(change.new, dict) else None)
@@ -95,30 +136,26 @@ class Tracked:
         if problem or size > _SMALL_BYTES or len(leaves) > _SMALL_LEAVES:
             if arrays and all(map(own.has_copy, arrays)):
                 self.left.add(change.name)
-                return 0
+                return node, None, ""
             if own.has_value(change.new) or (self._is_loader and _may_be_in_any_form(change.new)):
-                return 0
+                return node, None, ""
         if not problem and (size > budget or len(leaves) > _MOST_LEAVES):
-            problem = f"has changed, and is too large to be saved unasked ({size >> 20} MiB, {len(leaves):,} parts)"
-        if problem:
-            self.left.add(change.name)
-            self._incomplete.add(change.owner)
-            findings.unsaved.append((shown_name(change.name), problem))
-            return 0
-        if node is None:
-            findings.removed.append(change.name)
-        else:
-            (findings.contents if change.holder is None else findings.replaced)[change.name] = node
-        return size
+            amount = f"{size >> 20} MiB" if size > budget else f"{len(leaves):,} leaves"
+            problem = f"has changed, and is too large to be saved unasked ({amount})"
+        return node, size, problem
 
-    def _problem(self, change: Change, node: Node | None, arrays: list[Array]) -> str:
+    def _problem(self, change: Difference, node: Node | None, arrays: list[Array]) -> str:
         """Why a resume could not put it back, if it could not."""
         in_place = change.holder is None
         if self._is_loader:
             return "has changed, and is not in the state_dict"
         if in_place and kind_of(change.new) is Kind.STREAM:
             return "is an iterator that has moved on"
-        was_object = not in_place and change.old is not ABSENT and not self.watch.is_data(change.old)
+        if not in_place and type(change.key) is not str:
+            return "is new, in a dict that holds objects"
+        was_object = (
+            not in_place and change.old is not ABSENT and (callable(change.old) or not self.watch.is_data(change.old))
+        )
         if was_object and type(change.old) is not type(change.new):
             return f"was a {type_name(change.old)}, and has been {'removed' if change.new is ABSENT else 'replaced'}"
         if change.new is ABSENT:
@@ -138,12 +175,17 @@ def _prefix(name: str, below: str) -> str:
 
 def _keys_of_state_dict(node: Node) -> set[str]:
     inner = node.inner if isinstance(node, Owner) else node.children.get("extra") if isinstance(node, Group) else None
-    return {segment.strip("_") for segment in getattr(inner, "children", ())}
+    return set(getattr(inner, "children", ()))
 
 
-def _is_scalar(change: Change) -> bool:
-    return type(change.new) in SCALARS and (
-        change.old is ABSENT or kind_of(change.old) in (Kind.OPAQUE, Kind.ARRAY, Kind.CONTAINER)
+def _is_scalar(change: Difference) -> bool:
+    return (
+        type(change.new) in SCALARS
+        and type(change.key) is str
+        and (
+            change.old is ABSENT
+            or (kind_of(change.old) in (Kind.OPAQUE, Kind.ARRAY, Kind.CONTAINER) and not callable(change.old))
+        )
     )
 
 

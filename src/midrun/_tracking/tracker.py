@@ -8,12 +8,13 @@
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from midrun._engine.snapshot import Snapshot
 from midrun._errors import UnsupportedState, table
 from midrun._format import names, values
 from midrun._tracking import settings
-from midrun._tracking.attributes import Attributes
+from midrun._tracking.attributes import AttributeTracker, tell_unsaved
 from midrun._tree import nodes
 from midrun._tree.growth import Change, Growth
 from midrun._tree.nodes import Array, Node, Plain, StepListener
@@ -29,11 +30,12 @@ class Tracker:
         self.new_settings, self._audits = new_settings, audits
         self.growth: Growth | None = None
         self.changes: list[Change] = []  # at the last save or resume
-        self.attributes: Attributes | None = None
-        self.audit: Attributes | None = None
+        self.attributes: AttributeTracker | None = None
+        self.audit: AttributeTracker | None = None
         self.script: settings.Settings | None = None  # None if the state was first seen in a save
         self._in_force: Node | None = None
         self._began_on_mesh = True
+        self._statics: dict[str, Any] = {}
         self._listeners: list[StepListener] = []
 
     @property
@@ -45,21 +47,26 @@ class Tracker:
         if self.growth is None and not self.is_watching:
             self.growth, self.script = Growth(root), settings.collect(root)
             self._began_on_mesh = any(leaf.sharding() for _, leaf in nodes.every(root) if isinstance(leaf, Array))
+            self._statics = {name: group.static for name, group in nodes.groups(root) if group.static is not None}
             self.set_in_force(self.script)
 
     def set_in_force(self, in_force: settings.Settings) -> None:
         self._in_force = Plain(None, values.encode(in_force)) if in_force else None
 
-    def watch(self, root: Node, step: int, *, restored: bool = False) -> Attributes:
+    def watch(self, root: Node, step: int, *, restored: bool = False) -> AttributeTracker:
         """Call it once the state has the values that training starts from."""
         if self.attributes is None:
-            self.attributes = Attributes(root, self.is_scratch, restored=restored)
-            self.audit = Attributes(root, lambda name: False, restored=restored) if self._audits else None
+            self.attributes = AttributeTracker(root, self.is_scratch, restored=restored)
+            self.audit = AttributeTracker(root, lambda name: False, restored=restored) if self._audits else None
         listeners = (node.step_listener() for _, node in nodes.every(root) if node.is_watched)
         self._listeners = [*filter(None, listeners), *self.attributes.step_listeners()]
         for listener in self._listeners:
             listener(step, resumed=True)
         return self.attributes
+
+    def release(self) -> None:
+        """Let go of the state's objects."""
+        self.attributes, self.audit, self._listeners, self.is_unused = None, None, [], lambda name: False
 
     def on_step(self, step: int) -> None:
         for listener in self._listeners:
@@ -71,12 +78,22 @@ class Tracker:
         attributes = self.attributes or self.watch(root, step)
         added[names.ATTRIBUTES] = attributes.node(root, snapshot.watched)
         added["trained"] = Plain(None, trained) if (trained := attributes.trained()) else None
+        self._compare_statics(snapshot.statics)
         if snapshot.shardings:
             from midrun._frameworks.jax import shardings
 
             described = shardings.describe(snapshot.shardings, began_on_mesh=self._began_on_mesh)
             added["shardings"] = Plain(None, values.encode(described))
         return {key: node for key, node in added.items() if node is not None}
+
+    def _compare_statics(self, now: dict[str, Any]) -> None:
+        changed = [name for name, then in self._statics.items() if _differ(now.get(name, then), then)]
+        for name in changed:
+            del self._statics[name]
+        if told := [
+            (name, "is a pytree whose static fields have changed") for name in changed if not self.is_scratch(name)
+        ]:
+            tell_unsaved(told)
 
     def _changes(self, root: Node, snapshot: Snapshot) -> Node | None:
         if self.growth is None:
@@ -91,3 +108,10 @@ class Tracker:
         self.changes = changes
         # With an optimizer, an empty list too: that it has gained no group is worth knowing.
         return Plain(None, [list(change) for change in sorted(changes)]) if changes or self._in_force else None
+
+
+def _differ(a: Any, b: Any) -> bool:
+    try:
+        return bool(a != b)
+    except ValueError:  # static fields that are arrays
+        return True

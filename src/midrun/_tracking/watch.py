@@ -15,49 +15,74 @@ from typing import Any, NamedTuple
 from midrun._introspect import rng
 from midrun._introspect.contents import Contents, is_same_value
 from midrun._introspect.kinds import SCALARS, Kind, is_a, is_shared, kind_of, slots
-from midrun._introspect.walk import members, nested, sample, walk
+from midrun._introspect.walk import LONG, members, nested, sample, walk
 from midrun._tracking import libraries
 
 ABSENT: Any = type("Absent", (), {})()
+_UNNAMED = object()  # the key of a module's parameter, which is no member of the module itself
+_PATHS = 8  # further ones that are kept to one object
 _OBJECTS = (Kind.OBJECT, Kind.FRAMEWORK)
 _INTERNAL = re.compile(r"(?<=[./])_(buffers|modules|parameters)\.")
 
 
-class Change(NamedTuple):
+class Difference(NamedTuple):
     name: str
-    owner: int  # the id of the nearest object above it
+    owners: tuple[int, ...]  # the ids of the objects above it, the nearest first
     holder: Any  # None if `new` is the same object, changed in place
     key: Any
     old: Any
     new: Any
+    is_shared: bool = False  # within an object that other threads may use
 
 
 class _Entry:
-    """Its name is `prefix` without the last character."""
+    """An object, and one path to it. Its name is `prefix` without the last character."""
 
-    __slots__ = ("changes", "contents", "ignores", "key", "obj", "owner", "parent", "prefix", "then", "unit")
+    __slots__ = (
+        "contents",
+        "differences",
+        "ignores",
+        "is_shared",
+        "key",
+        "obj",
+        "others",
+        "owners",
+        "parent",
+        "prefix",
+        "then",
+        "unit",
+    )
 
     def __init__(self, prefix: str, obj: Any, parent: "_Entry | None", key: Any) -> None:
         self.prefix, self.obj, self.parent, self.key = prefix, obj, parent, key
-        self.owner: int = id(obj) if parent is None or kind_of(obj) in (Kind.OBJECT, Kind.FRAMEWORK) else parent.owner
+        above = () if parent is None else parent.owners
+        self.owners: tuple[int, ...] = (id(obj), *above) if parent is None or kind_of(obj) in _OBJECTS else above
+        self.others: tuple[_Entry, ...] = ()  # further paths to it
         self.unit: _Entry | None = None  # the outermost container of mere data around it, which is saved whole
+        self.is_shared = False
         self.ignores: Callable[[Any], Any] = _never
         self.then: dict[Any, Any] | None = None  # its members, if they are looked at one by one
         self.contents: Contents | None = None  # otherwise
-        self.changes: list[Change] = []
+        self.differences: list[Difference] = []
 
-    def is_attached(self) -> bool:
-        """Whether its name still leads to it."""
-        entry = self
-        while (parent := entry.parent) is not None:
-            if isinstance(parent.obj, list | tuple | deque):
-                held = parent.obj[entry.key] if entry.key < len(parent.obj) else ABSENT
+    def current_prefix(self) -> str | None:
+        """Of the first path that still leads to it."""
+        return next((path.prefix for path in (self, *self.others) if path._follow() is self.obj), None)
+
+    def _follow(self) -> Any:
+        keys, root = [], self
+        while root.parent is not None:
+            if root.key is _UNNAMED:
+                return self.obj
+            keys.append(root.key)
+            root = root.parent
+        obj = root.obj
+        for key in reversed(keys):
+            if isinstance(obj, list | tuple | deque):
+                obj = obj[key] if type(key) is int and key < len(obj) else ABSENT
             else:
-                held = entry.obj if entry.key is None else members(parent.obj).get(entry.key, ABSENT)
-            if held is not entry.obj:
-                return False
-            entry = parent
-        return True
+                obj = members(obj).get(key, ABSENT)
+        return obj
 
 
 def _never(key: Any) -> bool:
@@ -71,7 +96,7 @@ class Watch:
         roots: those objects, by the prefix of their attributes' names.
         seen: objects by id that are saved, or watched already. Those found here are added.
         is_saved: whether an array is the same memory as one that is saved.
-        shown_keys: those of the root's `state_dict`, without underscores at their ends.
+        shown_keys: those of the root's `state_dict`.
         skips: a test for names that are not to be watched.
         sampled: follow only a `sample` of long containers and of large arrays, as for a dataset.
     """
@@ -89,6 +114,7 @@ class Watch:
         self._seen, self._is_saved, self._shown_keys = seen, is_saved, shown_keys
         self._skips, self._sampled = skips, sampled
         self._nested: set[int] = set()  # objects whose state_dict is a part of a root's
+        self._by_id: dict[int, _Entry] = {}
         self._roots = {id(root) for _, root in roots}
         self.entries: list[_Entry] = []
         for _, root in roots:
@@ -100,13 +126,14 @@ class Watch:
         del self._seen, self._is_saved
         self._hot = [entry for entry in self.entries if self._is_hot(entry)]
         self._cold = [entry for entry in self.entries if not self._is_hot(entry)]
-        self._settled: list[Change] = []
+        self._settled: list[Difference] = []
         self._remember()
 
     def _is_hot(self, entry: _Entry) -> bool:
         is_plain = kind_of(entry.obj) in (Kind.CONTAINER, Kind.OBJECT, Kind.FRAMEWORK) and not slots(entry.obj)
         # An object that shows a state may replace that at each step, and the old one must not be kept alive.
-        return not is_plain or (entry.parent is None and len(self._roots) == 1)
+        is_sampled = entry.contents is not None and entry.contents.then is None
+        return not is_plain or is_sampled or (entry.parent is None and len(self._roots) == 1)
 
     def _expand(self, entry: _Entry, obj: Any) -> Iterable[tuple[_Entry, Any]]:
         kind = kind_of(obj)
@@ -137,8 +164,8 @@ class Watch:
             entry.then = {key: value for key, value in obj.items() if not entry.ignores(key)}
             self.entries.append(entry)
             return entry.then.items()
-        if not isinstance(obj, tuple) and not (self._sampled and len(obj) > 100_000):
-            entry.contents = Contents(obj)
+        if not isinstance(obj, tuple):
+            entry.contents = Contents(obj, sampled=self._sampled and len(obj) > LONG)
             self.entries.append(entry)
         return sample(obj) if self._sampled else members(obj).items()
 
@@ -146,38 +173,48 @@ class Watch:
         obj, is_root = entry.obj, entry.parent is None
         held = members(obj)
         if kind_of(obj) is Kind.CODE:  # a closure's variables could not be found again by name
-            return ((None, value) for key, value in held.items() if key == "__self__")
-        is_foreign = kind_of(obj) is Kind.FRAMEWORK and not libraries.is_training_object(obj)
-        if not is_root and (is_foreign or is_shared(held.values())):
+            return (item for item in held.items() if item[0] == "__self__")
+        if not is_root and kind_of(obj) is Kind.FRAMEWORK and not libraries.is_training_object(obj):
+            return ()
+        if not is_root and is_shared(held.values()):
+            entry.is_shared, entry.then = True, dict(held)
+            self.entries.append(entry)
             return ()
         # A trainer shows its model's state_dict, which leaves out as much as it does anywhere.
-        shown = {key: value for key, value in held.items() if is_root and self._is_shown(key, value)}
+        shown = {
+            key: value
+            for key, value in held.items()
+            if is_root and (self._is_shown(key, held) or (self._shown_keys and id(value) in self._seen))
+        }
         parts = {
             key: each for key, each in shown.items() if kind_of(each) in _OBJECTS and not libraries.is_loader(each)
         }
         self._nested |= set(map(id, parts.values()))
         ignored, keys = libraries.ignored(obj, is_saved=is_root or id(obj) in self._nested), set(shown)
-        later = self._shown_keys if is_root else ()
-        entry.ignores = lambda key: key in keys or ignored(key) or key.strip("_") in later
+        entry.ignores = lambda key: key in keys or ignored(key) or (is_root and self._is_shown(key, members(obj)))
         entry.then = {key: value for key, value in held.items() if not entry.ignores(key)}
         self.entries.append(entry)
         weights = held["_parameters"].items() if is_a(obj, "torch.nn", "Module") and "_parameters" in held else ()
         return [*entry.then.items(), *parts.items(), *((f"_parameters.{key}", value) for key, value in weights)]
 
-    def _is_shown(self, key: str, value: Any) -> bool:
-        return key.strip("_") in self._shown_keys or (bool(self._shown_keys) and id(value) in self._seen)
+    def _is_shown(self, key: str, held: Mapping[str, Any]) -> bool:
+        """`_scale` may be shown as `scale`, unless that is another attribute."""
+        bare = key.strip("_")
+        return key in self._shown_keys or (bare in self._shown_keys and bare not in held)
 
     def _children(self, entry: _Entry, items: Iterable[tuple[Any, Any]]) -> Iterator[tuple[_Entry, Any]]:
         for position, (key, value) in enumerate(items):
-            if type(value) in SCALARS or id(value) in self._seen:
+            if type(value) in SCALARS or (id(value) in self._seen and id(value) not in self._by_id):
                 continue
             name = entry.prefix + (str(key) if type(key) in SCALARS else f"#{position}")
             if not self._skips(name):
-                child = _Entry(
-                    name + ".", value, entry, None if type(key) is str and key.startswith("_parameters.") else key
-                )
+                is_weight = type(key) is str and key.startswith("_parameters.")
+                child = _Entry(name + ".", value, entry, _UNNAMED if is_weight else key)
                 child.unit = entry.unit if kind_of(value) is Kind.CONTAINER else None
-                yield child, value
+                if (first := self._by_id.setdefault(id(value), child)) is child:
+                    yield child, value
+                elif len(first.others) < _PATHS:
+                    first.others += (child,)
 
     def is_data(self, value: Any) -> bool:
         """Whether it holds no object with attributes, and no code."""
@@ -190,13 +227,13 @@ class Watch:
         self._holders = [each.obj if kind_of(each.obj) is Kind.CONTAINER else vars(each.obj) for each in self._cold]
         self._members = gc.get_referents(*self._holders)
 
-    def changes(self) -> tuple[list[Change], list[Change]]:
+    def changes(self) -> tuple[list[Difference], list[Difference]]:
         """Changes to numbers and flags that have stayed as they are, in a list that is the same object until they do
         not; and all other changes."""
         now = gc.get_referents(*self._holders)
         if len(now) != len(self._members) or not all(map(operator.is_, now, self._members)):
             self._sort()
-        units: dict[int, Change] = {}
+        units: dict[int, Difference] = {}
         moving = []
         for entry in self._hot:
             for change in self._compare(entry):
@@ -207,47 +244,56 @@ class Watch:
         """An entry that changes again and again, or in more than a flag, is looked at in each save from now on."""
         cold, self._settled = [], []
         for entry in self._cold:
-            before, entry.changes = entry.changes, self._compare(entry)
-            is_steady = not before or [(c.name, c.new) for c in before] == [
-                (c.name, c.new) for c in entry.changes if type(c.new) in SCALARS
-            ]
-            only_flags = all(type(change.new) is bool for change in entry.changes)
-            is_simple = all(
-                type(c.new) in SCALARS and (type(c.old) in SCALARS or c.old is ABSENT) for c in entry.changes
+            before, found = entry.differences, self._compare(entry)
+            is_simple = all(type(each.new) in SCALARS and _is_scalar(each.old) for each in found) and not _was_rebuilt(
+                entry
             )
-            if is_simple and (only_flags or is_steady) and not self._was_rebuilt(entry):
+            if is_simple and (not before or before == found or all(type(each.new) is bool for each in found)):
+                entry.differences = found
                 cold.append(entry)
-                self._settled += entry.changes
+                self._settled += found
             else:
                 self._hot.append(entry)
-                entry.changes = []
         self._cold = cold
         self._remember()
 
-    def _was_rebuilt(self, entry: _Entry) -> bool:
-        """Whether it has a new container in the place of an equal one. That one has no entry, and may change."""
-        then, held = entry.then or {}, members(entry.obj) if entry.then else {}
-        return any(type(old) not in SCALARS and held.get(key) is not old for key, old in then.items())
-
-    def _compare(self, entry: _Entry) -> list[Change]:
+    def _compare(self, entry: _Entry) -> list[Difference]:
         if entry.then is None:
             if entry.contents is not None and entry.contents.is_same():
                 return []
-            entry.contents = None if kind_of(entry.obj) is Kind.ARRAY else entry.contents  # once changed, always saved
+            if kind_of(entry.obj) is Kind.ARRAY:  # once changed it is always saved, and needs no digest
+                entry.contents = None
             unit = entry.unit or entry
-            found = [Change(unit.prefix[:-1], unit.owner, None, None, unit.obj, unit.obj)]
-            return found if unit.is_attached() and not self._skips(found[0].name) else []
-        then, now, found = entry.then, members(entry.obj), []
-        for key, new in [*now.items(), *((key, ABSENT) for key in then if key not in now)]:
-            old = then.get(key, ABSENT)
-            if old is new or (old is ABSENT and entry.ignores(key)) or _is_equal(old, new):
-                continue
-            name = f"{entry.prefix}{key}"
-            if not self._skips(name) and not libraries.is_incidental(
-                entry.obj, key, None if old is ABSENT else old, new
-            ):
-                found.append(Change(name, entry.owner, entry.obj, key, old, new))
-        return found if found and entry.is_attached() else []
+            name = (unit.current_prefix() or "")[:-1]
+            return (
+                [Difference(name, unit.owners, None, None, unit.obj, unit.obj)]
+                if name and not self._skips(name)
+                else []
+            )
+        then, now = entry.then, members(entry.obj)
+        pairs = [(key, then.get(key, ABSENT), now.get(key, ABSENT)) for key in {**now, **then}]
+        pairs = [
+            each for each in pairs if each[1] is not each[2] and not (each[1] is ABSENT and entry.ignores(each[0]))
+        ]
+        if not pairs or (prefix := entry.current_prefix()) is None:
+            return []
+        return [
+            Difference(f"{prefix}{key}", entry.owners, entry.obj, key, old, new, entry.is_shared)
+            for key, old, new in pairs
+            if not self._is_equal(old, new) and not self._skips(f"{prefix}{key}")
+            if not libraries.is_incidental(entry.obj, key, None if old is ABSENT else old, new)
+        ]
+
+    def _is_equal(self, old: Any, new: Any) -> bool:
+        """Frameworks rebuild containers and frozen records, as NNX does after each jitted call."""
+        is_frozen = getattr(getattr(old, "__dataclass_params__", None), "frozen", False)
+        if old is new or type(old) is not type(new) or not (is_frozen or isinstance(old, tuple | list | Mapping)):
+            return is_same_value(old, new)
+        entry = self._by_id.get(id(old))
+        if entry is not None and entry.contents is not None and not entry.contents.is_same():
+            return False
+        then, now = members(old) if entry is None or entry.then is None else entry.then, members(new)
+        return then.keys() == now.keys() and all(self._is_equal(then[key], now[key]) for key in then)
 
     def first_attribute(self, among: Iterable[str]) -> tuple[Any, str] | None:
         """The outermost object with one of these attributes, and which."""
@@ -256,7 +302,7 @@ class Watch:
 
     def places(self) -> Mapping[str, Any]:
         """The watched objects, by the prefix of their members' names."""
-        return {entry.prefix: entry.obj for entry in reversed(self.entries)}
+        return {path.prefix: entry.obj for entry in reversed(self.entries) for path in (entry, *entry.others)}
 
 
 def shown_name(name: str) -> str:
@@ -268,10 +314,11 @@ def _is_value(obj: Any) -> bool:
     return is_a(obj, "jax", "Array")
 
 
-def _is_equal(old: Any, new: Any) -> bool:
-    """Frameworks rebuild containers and frozen records, as NNX does after each jitted call."""
-    is_frozen = getattr(getattr(old, "__dataclass_params__", None), "frozen", False)
-    if old is new or type(old) is not type(new) or not (is_frozen or isinstance(old, tuple | list | Mapping)):
-        return is_same_value(old, new)
-    then, now = members(old), members(new)
-    return then.keys() == now.keys() and all(_is_equal(then[key], now[key]) for key in then)
+def _is_scalar(value: Any) -> bool:
+    return value is ABSENT or type(value) in SCALARS
+
+
+def _was_rebuilt(entry: _Entry) -> bool:
+    """Whether it has a new container in the place of an equal one. That one has no entry, and may change."""
+    then, held = entry.then or {}, members(entry.obj) if entry.then else {}
+    return any(type(old) not in SCALARS and held.get(key) is not old for key, old in then.items())

@@ -209,9 +209,7 @@ def _record(walker: Walker, obj: Any, fields: list[str], name: str, family: str 
         return result
 
     children = walker.children(obj, ((segment, getattr(obj, field)) for segment, field in by_segment.items()), name)
-    is_known = type(obj) in (Namespace, types.SimpleNamespace) or (
-        (family != "record" or dataclasses.is_dataclass(obj)) and recreate.is_fillable(type(obj))
-    )
+    is_known = family != "record" or type(obj) in (Namespace, types.SimpleNamespace) or recreate.is_record(type(obj))
     return Group(obj, "record", children, rebuild, of=recreate.label(family, type(obj)) if is_known else None)
 
 

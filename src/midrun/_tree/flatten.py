@@ -46,6 +46,8 @@ class _Flattener:
                     self.snapshot.tasks.append(task)
             except Unsupported as problem:
                 self.problems.append((name, str(problem)))
+            if node.static is not None:
+                self.snapshot.statics[name] = node.static
             if node.is_optimizer:
                 self.snapshot.optimizers.append(node.obj)
             prefix = names.join(name, "")

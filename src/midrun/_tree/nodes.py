@@ -1,6 +1,7 @@
 """A live state as a tree of nodes. The same tree is the source of a save and the target of a load."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from enum import Enum
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
@@ -61,6 +62,9 @@ class Node:
     def watched(self) -> Sequence[tuple[str, Any]]:
         """If `is_watched`: the objects whose attributes may hold more than this node shows, by their names below it."""
         return [("", self.obj)]
+
+    def around_first_batch(self, context: Callable[[], AbstractContextManager[None]]) -> None:
+        """If it `holds_dataset`: load the next batch within this."""
 
     def step_listener(self) -> StepListener | None:
         """If `is_watched`: what to call at each step, whether it is saved or not."""
@@ -193,6 +197,7 @@ class Group(Node):
 
     __slots__ = ("children", "keys", "kind", "mode", "of", "rebuild")
 
+    static: Any = None  # a pytree's static fields, which are not saved
     adapts: ClassVar[bool] = False  # it has its own way to restore what has grown below it
 
     def __init__(

@@ -119,8 +119,17 @@ def is_fillable(kind: type) -> bool:
     return kind.__new__ is object.__new__ and not hasattr(kind, "__del__")  # type: ignore[comparison-overlap]
 
 
+def is_record(kind: type) -> bool:
+    """Not one that can be called: a checkpoint could put it in the place of a function."""
+    return is_fillable(kind) and not _is_callable(kind) and dataclasses.is_dataclass(kind)
+
+
+def _is_callable(kind: type) -> bool:
+    return any("__call__" in vars(base) for base in kind.__mro__)
+
+
 def _named_tuple(name: str, fields: list[str]) -> Make:
-    kind = find_class(tuple, name, lambda kind: list(getattr(kind, "_fields", ())) == fields)
+    kind = find_class(tuple, name, lambda kind: list(getattr(kind, "_fields", ())) == fields and not _is_callable(kind))
     kind = kind or namedtuple(name.replace(":", ".").rpartition(".")[2], fields, rename=True)
     return lambda state: tuple.__new__(kind, state.values())
 
@@ -129,7 +138,7 @@ def _record(name: str, _: list[str]) -> Make | None:
     for kind in (Namespace, types.SimpleNamespace):
         if f"record:{name}" == label("record", kind):
             return lambda state: kind(**state)
-    found = find_class(object, name, lambda kind: is_fillable(kind) and dataclasses.is_dataclass(kind))
+    found = find_class(object, name, is_record)
     return found and partial(_filled, found)
 
 

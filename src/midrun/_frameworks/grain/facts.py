@@ -3,12 +3,16 @@
 import json
 import re
 import sys
+import weakref
 from typing import Any
 
 import numpy as np
 
+from midrun._introspect.listing import file_order
 from midrun._introspect.walk import walk
 from midrun._tree.walk import Unsupported
+
+_file_orders: "weakref.WeakKeyDictionary[Any, str | None]" = weakref.WeakKeyDictionary()
 
 
 def is_a(obj: Any, *names: str) -> bool:
@@ -45,11 +49,18 @@ def of_pipeline(iterator: Any) -> dict[str, Any]:
     }
     in_order: dict[str, list[Any]] = {
         "source_lengths": [len(stage) for stage in maps if not stage.parents],
+        "file_orders": [order for stage in maps if not stage.parents and (order := _file_order(stage))],
         "seeds": [int(seed) for stage in stages if (seed := _seed(stage)) is not None],
         "mix_weights": [float(n) for stage in stages for n in _weights(stage)],
     }
     facts = {key: sorted(int(n) for n in numbers if n is not None) for key, numbers in found.items()} | in_order
     return {key: numbers or None for key, numbers in facts.items()}
+
+
+def _file_order(source: Any) -> str | None:
+    if source not in _file_orders:  # sorting a million names takes a second
+        _file_orders[source] = file_order(getattr(source, "_source", None), None)
+    return _file_orders[source]
 
 
 def _weights(stage: Any) -> Any:

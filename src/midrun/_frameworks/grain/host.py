@@ -238,7 +238,7 @@ def _reshard(iterator: Any, index: int, count: int, saved: list[Position]) -> Ca
     # Each shard shows the facts of its own files alone.
     for key, fact in facts.of_pipeline(iterator).items():
         known = {value for position in saved for value in position.facts.get(key) or ()}
-        if known and not key.startswith("slice_") and not known.issuperset(fact or ()):
+        if known and not key.startswith(("slice_", "file_")) and not known.issuperset(fact or ()):
             raise Misfit([(key, f"saved {sorted(known)}, now {fact}")])
     ours = {key: state for position in saved for key, state in position.shards.items() if key % count == index}
     if ours.keys() != (now := iterator.get_shard_states()).keys():

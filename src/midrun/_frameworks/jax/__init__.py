@@ -28,6 +28,10 @@ def _tracer(walker: Walker, obj: Any, name: str) -> Node:
     raise Unsupported("is a tracer; save and load outside jit and other transformations")
 
 
+class _Pytree(Group):
+    __slots__ = ("static",)
+
+
 def _pytree(walker: Walker, obj: Any, name: str) -> Node:
     entries, structure = jax.tree_util.tree_flatten_with_path(obj, is_leaf=lambda node: node is not obj)
     keys = [_key(entry) for (entry,), _ in entries]
@@ -37,7 +41,7 @@ def _pytree(walker: Walker, obj: Any, name: str) -> Node:
         children = walker.children(obj, zip(by_segment, (child for _, child in entries), strict=True), name)
     finally:
         walker.pytree_depth -= 1
-    return Group(
+    node = _Pytree(
         obj,
         "record",
         children,
@@ -45,6 +49,8 @@ def _pytree(walker: Walker, obj: Any, name: str) -> Node:
         encoded,
         Mode.PURE,
     )
+    node.static = structure
+    return node
 
 
 def _key(entry: Any) -> Any:

@@ -84,6 +84,10 @@ class _ModuleNode(Group):
 
     def on_save(self, step: int | None) -> None:
         if any(_hides_gradients(member) for _, _, member in self._members if hasattr(type(member), "_get_fsdp_state")):
+            if step is not None:
+                raise Unsupported(
+                    "has gradients that FSDP2 is accumulating out of sight; save only after a synchronized backward"
+                )
             warn(
                 "FSDP2 is accumulating gradients that cannot be saved, so a resume from this checkpoint will not be "
                 "exact. Call save only after a synchronized backward."

@@ -2,12 +2,14 @@
 
 import os
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from midrun._data.attributes import reachable
+from midrun._introspect.kinds import Kind, is_a, is_shared, kind_of
+from midrun._introspect.walk import members, sample, walk
 
 _FILE = re.compile(r".*[^\s.]\.[A-Za-z]\w{0,11}|[^\s]*/[^\s]+")
 
@@ -18,7 +20,7 @@ def file_order(dataset: Any, length: int | None) -> str | None:
     A list of other strings counts if it has one for each sample, as a list of ids does.
     """
     digests = set()
-    for obj in reachable(dataset).values():
+    for _, obj in walk([(None, dataset)], _inside):
         is_list = isinstance(obj, list | tuple) or (isinstance(obj, np.ndarray) and obj.ndim == 1)
         if not is_list or len(obj) < 2 or (first := _name(obj[0])) is None:
             continue
@@ -27,6 +29,20 @@ def file_order(dataset: Any, length: int | None) -> str | None:
             order = sorted(range(len(listed)), key=listed.__getitem__)  # type: ignore[arg-type]
             digests.add(xxhash.xxh3_64_hexdigest(np.array(order, "<i8").tobytes()))
     return xxhash.xxh3_64_hexdigest(" ".join(sorted(digests)).encode()) if digests else None
+
+
+def _inside(_: None, obj: Any) -> Iterable[tuple[None, Any]]:
+    if kind_of(obj) is Kind.CONTAINER:
+        return ((None, item) for _, item in sample(obj))
+    if kind_of(obj) is not Kind.OBJECT and not is_a(obj, "torch.utils.data", "Dataset"):
+        return ()
+    # A tokenizer's or a logger's lists say nothing of the samples.
+    is_data = (
+        hasattr(type(obj), "__getitem__")
+        or hasattr(type(obj), "__iter__")
+        or not (callable(obj) or is_shared(members(obj).values()))
+    )
+    return ((None, value) for value in members(obj).values()) if is_data else ()
 
 
 def _name(item: Any) -> str | None:
