@@ -199,7 +199,7 @@ def test_what_a_restart_would_lack_is_refused_at_the_first_save(path, name):
         state, _ = torch_run(nn.Sequential(nn.Linear(2, 2)), ema=None, meters=[], kept=Holder(1))
         return state | {"sched": optim.lr_scheduler.StepLR(state["opt"], 1)}, lambda state, _: CANNOT[name](state)
 
-    with pytest.raises(midrun.UnsupportedState, match=rf"(?s)restart could not resume.*scratch=\['{name}'\]"):
+    with pytest.raises(midrun.UnsupportedState, match=rf"(?s)restart could not resume.*  {name} .*scratch="):
         start(path, build, 1)
     assert not path.exists()
     assert list(start(path, build, 1, scratch=name)) == [1]
@@ -377,3 +377,13 @@ def test_the_shardings_that_jit_chose(path, sharded):
     other = jax.NamedSharding(mesh(4, 2), jax.P("d"))
     target = {name: jax.device_put(each, other) for name, each in build()[0].items()}
     assert {each.sharding for each in midrun.Checkpointer(path).resume(target)[0].values()} == {other}
+
+
+def test_a_further_name_for_a_weight(path):
+    def build():
+        state, train = torch_run(model := nn.Linear(8, 8), best=None)
+        return state, lambda state, step: (state.update(best=state["best"] or model.state_dict()), train(state, step))[
+            1
+        ]
+
+    assert_resumes(path, build)

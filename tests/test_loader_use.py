@@ -325,3 +325,9 @@ def test_grain_files_in_another_order(path):
     through(path, make("bca"), make("bca"))
     with pytest.raises(midrun.StateMismatch, match="file_orders"):
         midrun.load(path, make("abc"))
+
+
+def test_itertools_cycle_is_refused(path):
+    next(itertools.cycle(loader := wrapped()))
+    with pytest.raises(midrun.UnsupportedState, match="itertools.cycle.*yield from"):
+        midrun.save(path, loader)

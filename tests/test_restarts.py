@@ -29,6 +29,7 @@ def scheduled(rate=0.01, length=10, kind="cosine"):
         "cosine": lambda: lr.CosineAnnealingLR(opt, length),
         "warm-up": lambda: lr.LambdaLR(opt, lambda n: n / length),
         "sequential": lambda: lr.SequentialLR(opt, [lr.ConstantLR(opt), lr.CosineAnnealingLR(opt, length)], [4]),
+        "steps": lambda: lr.MultiStepLR(opt, [length // 3, length]),
         "none": lambda: None,
     }[kind]()
     state, train = torch_run(model, opt, sched=sched)
@@ -54,6 +55,15 @@ def test_a_changed_schedule_length(path, kind):
         midrun.Checkpointer(path).resume(scheduled(length=20, kind=kind)[0])
     sched = midrun.Checkpointer(path, new_settings=True).resume(scheduled(length=20, kind=kind)[0])[0]["sched"]
     assert (sched.last_epoch, getattr(sched, "_schedulers", [sched])[-1].T_max) == (2, 20)
+
+
+def test_changed_milestones(tmp_path):
+    new = start(tmp_path / "new", lambda: scheduled(length=15, kind="steps"), 7)
+    start(path := tmp_path / "run", lambda: scheduled(kind="steps"), 1)
+    with pytest.warns(UserWarning, match="milestones +{5: 1, 15: 1} in the script, {3: 1, 10: 1} in the run"):
+        start(path, lambda: scheduled(length=15, kind="steps"), 2)
+    for stop, options in ((4, {"new_settings": True}), (7, {})):
+        assert start(path, lambda: scheduled(length=15, kind="steps"), stop, **options)[stop] == new[stop]
 
 
 def test_a_rate_in_optaxs_state(path):
@@ -302,3 +312,21 @@ def test_a_clean_exit_is_no_interruption_unless_a_signal_caused_it(path, leave, 
     """
     python(code, path)
     assert midrun.Checkpointer(path).steps() == steps
+
+
+def test_a_save_after_ctrl_c_was_caught_is_set_aside_until_the_loop_goes_on(path):
+    code = """
+        import contextlib, signal, sys, midrun
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with midrun.Checkpointer(sys.argv[1]) as ckpt:
+            ckpt.resume("new")
+            ckpt.save(1, "whole")
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.raise_signal(signal.SIGINT)
+            ckpt.save(1, "half", force=True)
+            ckpt.save(2, "whole again")
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    """
+    assert "after Ctrl-C" in python(code, path).stderr
+    folders = ("step-00000001", "interrupted-step-00000001", "step-00000002")
+    assert [midrun.load(path / each) for each in folders] == ["whole", "half", "whole again"]

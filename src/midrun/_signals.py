@@ -1,4 +1,4 @@
-"""Noticing the signals that announce a preemption."""
+"""Noticing the signals that announce a preemption, and Ctrl-C."""
 
 import os
 import signal
@@ -10,6 +10,32 @@ SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if
 
 _listeners: "weakref.WeakSet[Listener]" = weakref.WeakSet()
 _previous: dict[int, Any] = {}
+_witnesses: "weakref.WeakSet[Witness]" = weakref.WeakSet()
+
+
+class Witness:
+    """Notes that Ctrl-C has raised `KeyboardInterrupt`, which the script may catch. A script's own handler stays."""
+
+    def __init__(self) -> None:
+        self.has_seen = False
+        _witnesses.add(self)
+        _exchange(signal.default_int_handler, _interrupt)
+
+    def close(self) -> None:
+        _witnesses.discard(self)
+        if not _witnesses:
+            _exchange(_interrupt, signal.default_int_handler)
+
+
+def _exchange(old: Any, new: Any) -> None:
+    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGINT) is old:
+        signal.signal(signal.SIGINT, new)
+
+
+def _interrupt(number: int, frame: object) -> None:
+    for witness in _witnesses:
+        witness.has_seen = True
+    raise KeyboardInterrupt
 
 
 class Listener:
@@ -71,7 +97,7 @@ def _handle(number: int, frame: object) -> None:
         if any(listener._interrupted for listener in _listeners):
             for listener in _listeners:
                 listener.pending = 0
-            raise KeyboardInterrupt
+            _interrupt(number, frame)
         os.write(2, b"midrun: saving and stopping at the end of this step. Press Ctrl-C again to stop at once.\n")
     for listener in _listeners:
         listener.pending, listener._interrupted = number, listener._interrupted or number == signal.SIGINT

@@ -19,6 +19,7 @@ UNSTEADY, MISSING = "not deterministic", "state is missing"
 
 _GLOBAL = f"{names.OWN}/random/"
 _ANY_STEP = "The kills may be at steps that `every` passes over, as a preemption's would be."
+_RERUN = "Code between resume and the next batch, as at the top of an epoch, runs again after a restart."
 _Steps = dict[int, dict[str, str]]  # by step and leaf, the digests of all processes
 
 
@@ -93,7 +94,7 @@ class Check:
         leaves = causes + self._differing(straight[step], broken[step])
         hint = "Whatever the loop reads and changes belongs in the state: a data position, a generator, a counter."
         if any(name.rpartition("/")[2] in ("lr", "learning_rate") for name in leaves):
-            hint = "The learning rate differs: put the scheduler in the state."
+            hint = "The learning rate differs: put the scheduler in the state, or set the rate from the step."
         if causes:
             hint = f"{causes[0]} is the first value to differ, and it is not saved: put it in the state."
         return Verdict(
@@ -102,7 +103,7 @@ class Check:
             steps,
             step,
             leaves,
-            [hint, _ANY_STEP],
+            [hint, _RERUN, _ANY_STEP],
         )
 
     def _attempt(self, name: str, limits: list[int]) -> _Steps:

@@ -2,6 +2,7 @@
 
 import dis
 import gc
+import itertools
 import sys
 import weakref
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
@@ -49,6 +50,10 @@ class LoaderIterator(Generic[T]):
                 other.done = True
                 other._loader._cut_short()
             raise
+
+    def is_cycled(self) -> bool:
+        """It takes a scan of all objects."""
+        return any(type(holder) is itertools.cycle for holder in gc.get_referrers(self))
 
     def _zipped(self) -> "list[LoaderIterator[Any]]":
         """The other loaders of a `zip`, which ends with its shortest. Bare ones would start anew in the next."""

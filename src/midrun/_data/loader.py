@@ -47,6 +47,7 @@ class ResumableLoader(Generic[T]):
         self._counts = self._asked_length = self._by_for_loop = False
         self._observers: list[weakref.WeakMethod[Any]] = []
         self._lookahead, self._loaded_at = Lookahead(), 0
+        self._cycled: bool | None = None  # judged by the first iterator that is not a for loop's
 
     @property
     def epoch(self) -> int:
@@ -81,6 +82,8 @@ class ResumableLoader(Generic[T]):
                 raise StopIteration
             self._position += 1
         lookahead.thread = threading.get_ident()
+        if self._cycled is None and not iterator.is_for_loop:
+            self._cycled = iterator.is_cycled()
         while True:
             if self._batches is None:
                 self._batches = self._source.batches(self._seed, self._epoch)
@@ -162,6 +165,11 @@ class ResumableLoader(Generic[T]):
         self._source.restore(state)
 
     def _check(self) -> None:
+        if self._cycled and (self._epoch or length(self._loader) is not None):
+            raise Unsupported(
+                "is read through itertools.cycle, which repeats its first pass from memory that a resume lacks; "
+                "use a generator with `while True: yield from loader`"
+            )
         self._lookahead.check_thread(in_epoch=bool(self._position) and not self._is_left())
         self._source.check(self._seed, self._epoch)
 

@@ -30,8 +30,8 @@ _lazy: dict[int, list[tuple["Check", list["_Sample"], list[torch.Tensor]]]] = {}
 
 CAUSES = (
     "It depends on something that midrun cannot capture: most likely a thread-local, a closure's dict, an iterator or "
-    "the clock, or a large weight that was changed through .data. Pass that in as an argument, or keep it in an "
-    "attribute or a buffer."
+    "the clock, a large weight that was changed through .data, or an optimizer that steps in forward. Pass that in as "
+    "an argument, keep it in an attribute or a buffer, or move it out of the region."
 )
 
 
@@ -132,6 +132,7 @@ class Check:
         stop = order.index(id(first_bad)) if id(first_bad) in names else 0
         place = names[id(first_bad)][0] if id(first_bad) in names else "its own code or its output"
         between = [names[key][0] for key in order[start : stop if stop > start else None] if not names[key][1]._modules]
+        between = [name for name in between if name != place]
         return place + (f", or before that in {', '.join(between[:4])}" if between else "")
 
 

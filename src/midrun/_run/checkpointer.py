@@ -17,9 +17,10 @@ from midrun._engine.sharing import Sharing
 from midrun._engine.snapshot import Snapshot
 from midrun._errors import CheckpointError, Preempted, UnsupportedState, explained, warn
 from midrun._format import names, values
-from midrun._run import interruption, request, resume, strays
+from midrun._run import request, resume, strays
 from midrun._run.background import Background
 from midrun._run.handover import Handover
+from midrun._run.interruption import Interruptions
 from midrun._run.policy import Retention, Schedule, as_bytes, as_metrics, flags, seconds, whole_number
 from midrun._run.probe import Probe, is_checking
 from midrun._run.steps import Run
@@ -111,7 +112,7 @@ class Checkpointer:
         self._probe: Probe | None = None
         self._resumed: int | None = None
         self._request: request.Request = {}
-        self._handled = interruption.handled()
+        self._interruptions = Interruptions()
         _open.add(self)
 
     def __enter__(self) -> Self:
@@ -162,7 +163,7 @@ class Checkpointer:
                 meeting.together(lambda: self._begin(_state.rehearse(state)))
         if self._is_new():
             self._request = asked
-        self._handled = interruption.handled()
+        self._interruptions = Interruptions()
         self._resumed = step or 0
         Probe.any_resumed = True
         self._writer.resumed(step, steps)
@@ -189,6 +190,7 @@ class Checkpointer:
         if self._writer.first_step is None:
             self._first_call(step)
         self._tracker.on_step(step)
+        self._interruptions.on_step(step)
         if Probe.is_wanted(self._resumed):
             # It saves each step, and needs only the newest.
             self._probe, self._writer.retention = Probe(self._resumed, step), Retention(1, None, None)
@@ -240,6 +242,7 @@ class Checkpointer:
                 self._trigger.close()
                 if self._listener is not None:
                     self._listener.close()
+                self._interruptions.close()
 
     def steps(self) -> list[int]:
         """The committed steps, ascending. A save that is still being written is not among them."""
@@ -250,7 +253,7 @@ class Checkpointer:
     def _save_for_check(self, probe: Probe, step: int, state: Any, metrics: Mapping[str, Any] | None) -> bool:
         started = self._start(step, state, metrics, force=True)
         self.wait()
-        if interruption.cause(self._handled):
+        if self._interruptions.cause():
             return started
         attributes = self._tracker.audit.digests() if self._tracker.audit else {}
         with convene(self._channel, f"read {self._run.folder}") as meeting:
@@ -326,7 +329,7 @@ class Checkpointer:
             self.wait()
             snapshot = _state.capture(state, partial(self._own, step), alone=meeting.size == 1, step=step)
             snapshot.watched = []
-            cause = interruption.cause(self._handled)
+            cause = self._interruptions.cause()
             if not self._writer.admit(meeting, step, snapshot, numbers, force):
                 return False
             if cause is not None:

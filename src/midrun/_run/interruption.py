@@ -6,6 +6,7 @@ import threading
 import traceback
 
 from midrun._errors import Preempted
+from midrun._signals import Witness
 
 _SIGNALS = [
     getattr(signal, name)
@@ -14,13 +15,31 @@ _SIGNALS = [
 ]
 
 
-def handled() -> int:
-    """Which exception is being handled. Only its id, since its traceback may hold a model that ran out of memory."""
-    return id(sys.exception())
+class Interruptions:
+    """Of the loop that begins when this is made."""
+
+    def __init__(self) -> None:
+        # Only its id, since its traceback may hold a model that ran out of memory.
+        self._outer = id(sys.exception())
+        self._witness = Witness()
+        self._cut: int | None = None  # the first step that `save` was called with after Ctrl-C
+
+    def on_step(self, step: int) -> None:
+        if self._witness.has_seen:
+            self._witness.has_seen, self._cut = False, step
+        elif step != self._cut:
+            self._cut = None
+
+    def cause(self) -> str | None:
+        """What has interrupted the loop, if anything has."""
+        return _on_stack(self._outer) or (None if self._cut is None else "after Ctrl-C")
+
+    def close(self) -> None:
+        self._witness.close()
 
 
-def cause(outer: int) -> str | None:
-    """What has interrupted the loop, if anything has. `outer` is what was `handled` when the loop began."""
+def _on_stack(outer: int) -> str | None:
+    """`outer` is the id of the exception that was being handled when the loop began."""
     handlers = (getattr(each, "func", each) for each in map(signal.getsignal, _SIGNALS))
     codes = {getattr(each, "__code__", None) or getattr(type(each).__call__, "__code__", None) for each in handlers}
     if any(frame.f_code in codes for frame, _ in traceback.walk_stack(sys._getframe())):

@@ -21,10 +21,9 @@ from midrun._tracking import libraries, modes
 from midrun._tracking.covered import Covered
 from midrun._tracking.tracked import Findings, Tracked
 from midrun._tracking.watch import ABSENT, Difference, shown_name
+from midrun._tracking.weights import Weights
 from midrun._tree import nodes
 from midrun._tree.nodes import Group, Node, Owner, Plain, StepListener
-
-_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
 class AttributeTracker:
@@ -51,15 +50,13 @@ class AttributeTracker:
         covered = Covered(root, *anew)
         seen = dict(covered.objects) if watched else {}
         first = {id(node.obj): name for name, node in reversed(watched)}
+        # An optimizer watches those of its weights that nothing else does.
+        watched.sort(key=lambda item: isinstance(item[1], Group) and item[1].is_optimizer)
         self._tracked = {
             name: Tracked(name, node, covered, seen, scratch) if first[id(node.obj)] == name else None
             for name, node in watched
         }
-        weights = {id(node.obj): name for name, node in reversed(found) if is_a(node.obj, "torch.nn", "Parameter")}
-        flags = ((f"{name}.requires_grad", node.obj) for name, node in found if weights.get(id(node.obj)) == name)
-        self._weights = {name: weight for name, weight in flags if not scratch(name)}
-        self._trainable = list(map(_REQUIRES_GRAD, self._weights.values()))
-        self._toggled: tuple[list[bool], dict[str, bool]] = self._trainable, {}
+        self._weights = Weights(found, scratch)
         self._steady: tuple[list[Any], list[Any]] = [], []  # dicts of values, and their items encoded
         self._left: set[str] = set()
 
@@ -79,7 +76,7 @@ class AttributeTracker:
     def digests(self) -> dict[str, str]:
         """Of each value that has changed, saved or not."""
         found = {shown_name(change.name): deep_digest(change.new) for change in self.changes()}
-        return found | {name: str(flag) for name, flag in self._toggled_flags().items()}
+        return found | {name: str(flag) for name, flag in self._weights.toggled().items()}
 
     def leave(self, listed: set[str]) -> None:
         """These are to be neither saved nor restored."""
@@ -97,11 +94,9 @@ class AttributeTracker:
                     remove(change.holder, change.key)
             elif type(change.old) in SCALARS or kind_of(change.old) in (Kind.ARRAY, Kind.CONTAINER):
                 assign(change.holder, change.key, change.old)
-        for (name, weight), flag in zip(self._weights.items(), self._trainable, strict=True):
-            if among(name):
-                weight.requires_grad_(flag)
+        self._weights.undo(among)
 
-    def node(self, root: Node, watched: list[tuple[str, Node]]) -> Node | None:
+    def node(self, root: Node, watched: list[tuple[str, Node]], *, gradients: bool) -> Node | None:
         """What is to be saved, if anything. Warns of the rest."""
         findings, steady = Findings(), list[Any]()
         for name, node in watched:
@@ -111,6 +106,8 @@ class AttributeTracker:
                 tracked = self._tracked[name] = Tracked(name, node, covered, dict(covered.objects), self._scratch)
             if tracked is not None:
                 steady.append(tracked.collect(node, findings))
+        if gradients:
+            self._weights.collect_gradients(root, findings)
         if findings.unsaved:
             tell_unsaved(findings.unsaved)
         parts = {"replaced": findings.replaced, "contents": findings.contents}
@@ -119,18 +116,12 @@ class AttributeTracker:
             for how, part in parts.items()
             if part
         }
-        if pairs := self._encoded([*steady, self._toggled_flags()]) + values.encode(findings.values)["dict"]:
+        if pairs := self._encoded([*steady, self._weights.toggled()]) + values.encode(findings.values)["dict"]:
             # Sorted, so that the same values give the same leaf, whichever of them have been steady.
             children["values"] = Plain(None, {"dict": sorted(pairs, key=operator.itemgetter(0))})
         if findings.removed:
             children["removed"] = Plain(None, values.encode(sorted(findings.removed)))
         return _group(children) if children else None
-
-    def _toggled_flags(self) -> dict[str, bool]:
-        if (flags := list(map(_REQUIRES_GRAD, self._weights.values()))) != self._toggled[0]:
-            rows = zip(self._weights, flags, self._trainable, strict=True)
-            self._toggled = flags, {name: now for name, now, then in rows if now != then}
-        return self._toggled[1]
 
     def _encoded(self, steady: list[dict[str, Any]]) -> list[Any]:
         if len(steady) != len(self._steady[0]) or not all(map(operator.is_, steady, self._steady[0])):
@@ -153,9 +144,9 @@ class AttributeTracker:
 
     def _put(self, places: dict[str, Any], how: str, name: str, value: Any) -> bool:
         """False if it has no place. No checkpoint may replace code."""
-        if name in self._weights:
-            self._weights[name].requires_grad_(value)
-        elif how == "contents":
+        if self._weights.put(name, value):
+            return True
+        if how == "contents":
             if f"{name}." not in places:
                 return False
             overwrite(places[f"{name}."], value)
@@ -187,7 +178,8 @@ def tell_unsaved(rows: list[tuple[str, str]]) -> None:
     patterns = sorted({re.sub(r"(?<=[./])\d+(?=\.|$)", "*", name) for name, _ in rows})
     warn(
         f"training has changed what is not being saved, so a resume may not be exact:\n{table(rows, most=10)}\n"
-        "To save it, put it in the state, or in its owner's state_dict. If a resume does not need it, pass "
+        "To save it, put it or its owner in the state; an object needs a state_dict or midrun.register for that. "
+        "If a resume does not need it, pass "
         f"Checkpointer(..., scratch={patterns!r})."
     )
 

@@ -6,6 +6,7 @@ and a resume compares the script's with those.
 
 import re
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,9 +35,11 @@ Settings = dict[str, Any]
 
 
 def collect(root: Node) -> Settings:
-    found, within = {}, list[str]()
+    found, within, whole = dict[str, Any](), list[str](), ""
     for name, node in nodes.every(root):
-        if isinstance(node, Plain | Array):
+        if type(node.obj) is Counter and name.startswith(tuple(within)):  # milestones, which are its keys
+            found[name], whole = dict(node.obj), names.join(name, "")
+        elif isinstance(node, Plain | Array) and not (whole and name.startswith(whole)):
             if (_NAMES.fullmatch(name) or name.startswith(tuple(within))) and not _DERIVED.fullmatch(name):
                 if isinstance(node, Plain) and not isinstance(node, Fixed) and _is_numeric(node.obj):
                     found[name] = values.decode(node.encoded)
@@ -139,6 +142,8 @@ def _saved(reader: Reader, name: str) -> Any:
     leaf = tree.find(reader.tree, name)
     if type(leaf) is int:
         return None if reader.info(leaf).shape else read.read_array(reader, name, leaf).item()
+    if type(leaf) is Branch and leaf.kind == "counter":
+        return {leaf.key(segment): _saved(reader, names.join(name, segment)) for segment in leaf.items}
     return reader.decode(leaf.value) if type(leaf) is Value else None
 
 
@@ -150,5 +155,7 @@ def _put(reader: Reader, name: str, value: Any) -> None:
             info = reader.info(leaf)
             array = np.array(value, dtypes.to_numpy(info.dtype))
             parent.items[segment] = reader.add(Indirect(structs.replace(info, layout=0), lambda _: array))
+        elif type(leaf) is Branch and (counts := tree.as_branch(Value(values.encode(value)))):
+            parent.items[segment] = structs.replace(counts, kind=leaf.kind)
         else:
             parent.items[segment] = Value(values.encode(value))

@@ -8,6 +8,7 @@ from typing import Any
 
 from midrun._format import dtypes, names
 from midrun._introspect.kinds import SCALARS, Kind, is_a, is_library, kind_of
+from midrun._introspect.walk import nested
 from midrun._tracking import libraries, modes
 from midrun._tracking.covered import Covered, node_of
 from midrun._tracking.watch import ABSENT, Difference, Watch, shown_name
@@ -15,7 +16,7 @@ from midrun._tree import nodes, recreate
 from midrun._tree.nodes import Array, Generator, Group, Node, Owner, Stateful
 from midrun._tree.walk import type_name
 
-_MOST_BYTES = 64 << 20  # of all its attributes
+MOST_BYTES = 64 << 20  # of all its attributes
 _MOST_LEAVES = 10_000  # of one attribute
 # An attribute of up to this size is saved even if the state_dict seems to have it, which may be by chance.
 _SMALL_BYTES, _SMALL_LEAVES = 64 << 10, 100
@@ -47,6 +48,7 @@ class Tracked:
         # It finds its place again in its own way, which a counter that is set behind its back would spoil.
         self._is_loader = isinstance(node, Stateful) and libraries.is_loader(node.obj)
         roots = [*node.watched(), *libraries.sublayers(node.obj)]
+        roots += [(at, weight) for at, weight in node.unnamed_weights() if id(weight) not in seen]
         keys = set() if is_nnx else _keys_of_state_dict(node)
         self.watch = Watch(
             [] if self._is_loader and is_library(type(node.obj)) else [(_prefix(name, at), obj) for at, obj in roots],
@@ -78,7 +80,7 @@ class Tracked:
         if not moving and not is_new:
             return self._steady[2]
         told, incomplete = len(findings.unsaved), len(self._incomplete)
-        own, budget, good = Covered(node), _MOST_BYTES, list[tuple[Difference, Node | None]]()
+        own, budget, good = Covered(node), MOST_BYTES, list[tuple[Difference, Node | None]]()
         for each in (*(settled if is_new else ()), *moving):
             if each.is_shared:
                 self._incomplete |= set(each.owners[:2])
@@ -160,13 +162,18 @@ class Tracked:
             return f"was a {type_name(change.old)}, and has been {'removed' if change.new is ABSENT else 'replaced'}"
         if change.new is ABSENT:
             return ""
+        if isinstance(change.new, dict) and any(is_a(key, "torch", "Tensor") for key in change.new):
+            return "has changed, and has tensors for keys; if it is an optimizer's, put that in the state"
         if node is not None and all(leaf.holding == "own" and not leaf.abstract for leaf in arrays):
             # What is filled in place need not be made.
             is_filled = in_place and isinstance(node, Array | Generator)
             obstacles = (each for _, each in recreate.obstacles(node, "") if not (in_place and each is node))
             if is_filled or (next(obstacles, None) is None and not (in_place and isinstance(node, Owner))):
                 return ""
-        return f"{'has changed' if in_place else 'is new'}, and is a {type_name(change.new)} that midrun cannot rebuild"
+        inside = (each for each in nested(change.new) if kind_of(each) in (Kind.OBJECT, Kind.FRAMEWORK))
+        culprit = next(inside, change.new)
+        what = f"{'is' if culprit is change.new else 'holds'} a {type_name(culprit)}"
+        return f"{'has changed' if in_place else 'is new'}, and {what} that midrun cannot rebuild"
 
 
 def _prefix(name: str, below: str) -> str:

@@ -76,7 +76,8 @@ class Tracker:
         """Raises `UnsupportedState` if a restart could not take the state."""
         added = {"settings": self._in_force, "changes": self._changes(root, snapshot)}
         attributes = self.attributes or self.watch(root, step)
-        added[names.ATTRIBUTES] = attributes.node(root, snapshot.watched)
+        # A run that never resumes, as one of the best weights, has no use for gradients.
+        added[names.ATTRIBUTES] = attributes.node(root, snapshot.watched, gradients=self.growth is not None)
         added["trained"] = Plain(None, trained) if (trained := attributes.trained()) else None
         self._compare_statics(snapshot.statics)
         if snapshot.shardings:
@@ -102,8 +103,9 @@ class Tracker:
         if problems := [row for row in problems if not self.is_scratch(row[0]) and not self.is_unused(row[0])]:
             raise UnsupportedState(
                 f"A restart could not resume this state, so nothing was saved.\n{table(problems, most=10)}\n"
-                "Build such a part before resume, or call midrun.register for its type. If your script does build it "
-                f"when it restarts, pass Checkpointer(..., scratch={[name for name, _ in problems]!r})."
+                "Build such a part before resume, with a dummy step if it is lazy, or call midrun.register for its "
+                "type. Only if a restart of your script has built it by the time of resume, name it in "
+                "Checkpointer(..., scratch=)."
             )
         self.changes = changes
         # With an optimizer, an empty list too: that it has gained no group is worth knowing.

@@ -95,6 +95,7 @@ class Growth:
 
     def __init__(self, start: Node) -> None:
         self._start = outline(start)
+        self._special = {name for name, leaf in nodes.every(start) if isinstance(leaf, Array) and not leaf.is_ordinary}
         self._arrays: list[Any] = []
         self._steady: dict[str, Saved] = {}  # the branches of the last save in which nothing had changed
 
@@ -107,9 +108,11 @@ class Growth:
         """
         if arrays is None or arrays != self._arrays:
             self._steady, self._arrays = {}, list(arrays or ())
+        self._root: Node | None = root
         self._found: list[Change] = []
         self._problems: list[tuple[str, str]] = []
         self._compare(self._start, root, saved, "")
+        self._root = None
         return self._found, self._problems
 
     def _compare(self, start: Outline, node: Node, saved: Saved | None, name: str) -> None:
@@ -161,5 +164,9 @@ class Growth:
             ]
 
     def _require_recreatable(self, node: Node, name: str) -> None:
-        for at, obstacle in itertools.islice(recreate.obstacles(node, name), 3):
+        if not (obstacles := list(recreate.obstacles(node, name))) or self._root is None:
+            return
+        # A further name for a weight that the script builds is restored as that weight.
+        built = {id(leaf.obj) for at, leaf in nodes.every(self._root) if at in self._special}
+        for at, obstacle in itertools.islice((each for each in obstacles if id(each[1].obj) not in built), 3):
             self._problems.append((at, f"is a {type_name(obstacle.obj)} that was not in the state at resume"))

@@ -63,6 +63,10 @@ class Node:
         """If `is_watched`: the objects whose attributes may hold more than this node shows, by their names below it."""
         return [("", self.obj)]
 
+    def unnamed_weights(self) -> Sequence[tuple[str, Any]]:
+        """If `is_watched`: tensors that it trains, and that no node of the state shows."""
+        return ()
+
     def around_first_batch(self, context: Callable[[], AbstractContextManager[None]]) -> None:
         """If it `holds_dataset`: load the next batch within this."""
 

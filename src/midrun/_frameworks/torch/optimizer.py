@@ -126,6 +126,10 @@ class _OptimizerNode(Group):
                     )
         return node
 
+    def unnamed_weights(self) -> list[tuple[str, Any]]:
+        unnamed = (each for each in self._parameters if len(each.known_as) == 1)
+        return [(f"params.{each.name}", each.value) for each in unnamed]
+
     def structure(self) -> Hashable:
         return tuple(sorted(map(str, getattr(self.obj, "defaults", ())))), tuple(
             len(group["params"]) for group in self.obj.param_groups
