@@ -83,11 +83,12 @@ def measure(rounds):
     ways = {
         "midrun": lambda: midrun.torch.recompute_modules(model, "transformer.h.*"),
         "torch.utils.checkpoint": lambda: ByTorch(model.transformer.h),
+        "midrun, check=False": lambda: midrun.torch.recompute_modules(model, "transformer.h.*", check=False),
         "none": lambda: ByTorch([]),
     }
     peaks, seconds = compare(step, ways, 8 * rounds)
     rows = [[name, f"{peaks[name] / 2**20:.1f}", f"{statistics.median(seconds[name]):.3f}"] for name in ways]
-    ours, theirs, _ = ways
+    ours, theirs, *_ = ways
     ratios = [(peaks[ours] / peaks[theirs], 1.02), (ratio(seconds[ours], seconds[theirs]), 1.03)]
     rows.append(["midrun / torch", *(f"{value:.3f}" + " **missed**" * (value > most) for value, most in ratios)])
     return table(["Recomputed by", "Peak, MiB", "Step, s"], rows)

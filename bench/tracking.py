@@ -52,7 +52,7 @@ def one(model, folder, saves):
             ckpt.wait()
     added = statistics.median(part / (whole - part) for part, whole in zip(looks[2:], stalls[2:], strict=True))
     times = (f"{statistics.median(each[2:]) * 1000:.2f}" for each in (stalls, looks))
-    return [str(len(list(model.modules()))), *times, f"{added:.1%}"]
+    return [str(len(list(model.modules()))), *times, f"{added:.1%}" + " **missed**" * (added >= 0.05)]
 
 
 def measure(folder, rounds):

@@ -202,7 +202,10 @@ def _sample(tensor: Any, decides: bool, module: Any, *, elements: bool = True) -
             return _Sample(torch.empty(0, device="cpu"), 0, False, module)
         tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
         wide = torch.float64 if tensor.dtype == torch.float64 else torch.float32
-        norm = (torch.linalg.vector_norm(tensor) if inexact else tensor.count_nonzero()).to(wide).reshape(1)
+        # On a CPU the norm of a whole tensor takes one thread, and those of its rows take all.
+        by_rows = inexact and tensor.is_cpu and tensor.ndim > 1 and tensor.shape[-1] >= 32
+        parts = torch.linalg.vector_norm(tensor, dim=-1).to(wide) if by_rows else tensor
+        norm = (torch.linalg.vector_norm(parts) if inexact else tensor.count_nonzero()).to(wide).reshape(1)
         if not elements:
             return _Sample(norm, tolerance, decides, module)
         # A prime stride, so as not to keep to one column.
