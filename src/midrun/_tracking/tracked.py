@@ -40,7 +40,7 @@ class Tracked:
         self, name: str, node: Node, covered: Covered, seen: dict[int, Any], scratch: Callable[[str], bool]
     ) -> None:
         self.obj = node.obj
-        self.left: set[str] = set()  # names that are no longer looked at
+        self.left: set[str] = set()  # names that are passed over from now on
         self._incomplete: set[int] = set()  # objects with a change that is not saved
         self._above_incomplete: set[int] = set()
         self._steady: tuple[Any, bool | None, dict[str, Any]] = None, False, {}
