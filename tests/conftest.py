@@ -24,6 +24,11 @@ collect_ignore = ["apart"]
 pytest.register_assert_rewrite("support")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest first, or one worker ends up alone with them."""
+    items.sort(key=lambda item: item.path.name != "test_examples.py")
+
+
 @pytest.fixture
 def path(tmp_path):
     """A path that does not exist yet."""

@@ -170,9 +170,10 @@ def test_two_jobs_that_start_together_have_one_winner(path):
 
 
 INTERRUPTED = """
-import os, random, signal, sys, threading, time, numpy as np, midrun
+import os, random, signal, sys, threading, time, warnings, numpy as np, midrun
 folder, rounds = sys.argv[1], int(sys.argv[2])
 signal.signal(signal.SIGINT, signal.default_int_handler)
+warnings.filterwarnings("ignore", "midrun: save was called after Ctrl-C")
 def state(n): return {str(k): np.full(20_000, n) for k in range(20)}
 def number(loaded):
     [n] = np.unique(list(loaded.values()))
@@ -189,9 +190,14 @@ with midrun.Checkpointer(folder, keep=2) as ckpt:
                 ckpt.save(step, state(step)) if step % 3 else midrun.save(folder + "-one", state(step), overwrite=True)
         except KeyboardInterrupt:
             timer.join()
-        # What a handler would do.
+        # What a handler would do. That is set aside, unless Ctrl-C came within a save.
         step += 1
         ckpt.save(step, state(step), force=True)
+        ckpt.wait()
+        kind = "step" if step in ckpt.steps() else "interrupted-step"
+        assert number(midrun.load(f"{folder}/{kind}-{step:08}")) == step
+        step += 1
+        ckpt.save(step, state(step))
         ckpt.wait()
         assert ckpt.steps()[-1] == step and number(midrun.load(folder + "-one")) % 3 == 0
         assert all(number(midrun.load(folder, step=each)) == each for each in ckpt.steps())

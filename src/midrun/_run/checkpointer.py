@@ -211,6 +211,7 @@ class Checkpointer:
             if signal:
                 self.wait()
         except BaseException:
+            self._interruptions.excuse()
             if signal and self._listener:
                 self._listener.pending = signal
             raise

@@ -30,6 +30,10 @@ class Interruptions:
         elif step != self._cut:
             self._cut = None
 
+    def excuse(self) -> None:
+        """A Ctrl-C within `save` came between two steps."""
+        self._witness.has_seen = False
+
     def cause(self) -> str | None:
         """What has interrupted the loop, if anything has."""
         return _on_stack(self._outer) or (None if self._cut is None else "after Ctrl-C")
