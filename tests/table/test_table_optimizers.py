@@ -115,7 +115,7 @@ QUICK += ["schedulefree AdamWScheduleFree", "schedulefree wrapper", "transformer
 QUICK += [
     f"extra {name}" for name in ("scalableshampoo", "soap", "ranger21", "prodigy", "kron", "splus", "spam", "adashift")
 ]
-QUICK += [f"extra {name}" for name in ("GaLore, projected", "Lookahead", "TRAC", "SAM")]
+QUICK += [f"extra {name}" for name in ("GaLore, projected", "Lookahead", "TRAC", "SAM", "magma")]
 
 
 @pytest.mark.parametrize("name", rows(OPTIMIZERS, QUICK))

@@ -83,6 +83,7 @@ class AttributeTracker:
         self._left = listed
         for each in self._all():
             each.left |= listed
+            each.loaded = tuple(f"{name}." for name in listed)
 
     def undo(self, among: Callable[[str], bool]) -> None:
         """Before a second resume, which may be of a step from before these changes. Old contents are not known."""

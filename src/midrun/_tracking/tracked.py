@@ -41,6 +41,7 @@ class Tracked:
     ) -> None:
         self.obj = node.obj
         self.left: set[str] = set()  # names that are passed over from now on
+        self.loaded: tuple[str, ...] = ()  # the prefixes of what lies in an attribute that its loading code sets
         self._incomplete: set[int] = set()  # objects with a change that is not saved
         self._above_incomplete: set[int] = set()
         self._steady: tuple[Any, bool | None, dict[str, Any]] = None, False, {}
@@ -135,7 +136,7 @@ class Tracked:
         arrays = [leaf for leaf in leaves if isinstance(leaf, Array)]
         size = sum(math.prod(each.shape) * dtypes.itemsize(each.dtype) for each in arrays)
         problem = self._problem(change, node, arrays)
-        if problem or size > _SMALL_BYTES or len(leaves) > _SMALL_LEAVES:
+        if problem or size > _SMALL_BYTES or len(leaves) > _SMALL_LEAVES or change.name.startswith(self.loaded):
             if arrays and all(map(own.has_copy, arrays)):
                 self.left.add(change.name)
                 return node, None, ""
