@@ -32,8 +32,9 @@ def check_empty(folder: Folder, in_use: Collection[str]) -> None:
         level = [(child, _list(child)) for child in children[:_FOLDERS] if child.path not in in_use]
         for child, listed in level:
             name = named[child.path]
-            if has_steps([name]) or name.startswith(("abandoned-step-", "interrupted-step-")):
-                suspects += [child] * name.startswith(("abandoned", "interrupted"))
+            is_aside = name.startswith(("abandoned-step-", "interrupted-step-"))
+            if has_steps([name]) or is_aside:
+                suspects += [child] * is_aside
                 listed.clear()  # midrun's own
             elif has_steps(listed) and any(
                 child.child(step).has("manifest.json") for step in listed if has_steps([step])

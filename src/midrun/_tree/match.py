@@ -200,9 +200,7 @@ class Matcher:
                 return self.as_saved(saved, name)
             info = self.reader.info(saved)
             # An empty array is how objects commonly say "nothing yet".
-            if mode is Mode.OPAQUE or 0 in target.shape or 0 in info.shape:
-                return self.as_saved(saved, name, lambda _, info: target.like(info.dtype, info.shape))
-            if self.was(growth.RESIZED, target, name):
+            if mode is Mode.OPAQUE or 0 in target.shape or 0 in info.shape or self.was(growth.RESIZED, target, name):
                 return self.as_saved(saved, name, lambda _, info: target.like(info.dtype, info.shape))
             target = target.like(target.dtype, target.shape)
         if type(saved) is int:

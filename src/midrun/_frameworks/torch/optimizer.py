@@ -120,10 +120,7 @@ class _OptimizerNode(Group):
         if not all(isinstance(part, Array | Plain) for part in parts):
             for at, obstacle in recreate.obstacles(node, name):
                 if not isinstance(obstacle, Array) and not isinstance(obstacle.obj, dict):
-                    walker.refuse(
-                        at,
-                        recreate.lacking(obstacle.obj),
-                    )
+                    walker.refuse(at, recreate.lacking(obstacle.obj))
         return node
 
     def unnamed_weights(self) -> list[tuple[str, Any]]:
@@ -141,7 +138,7 @@ class _OptimizerNode(Group):
         sizes = [len(group["params"]) for group in self.obj.param_groups]
         if len(sizes) < len(start[1]) or any(map(operator.lt, sizes, start[1])):
             return [("", "has fewer parameters than at resume")]
-        if sizes != list(start[1]) and any(len(parameter.known_as) == 1 for parameter in self._parameters):
+        if sizes != list(start[1]) and self.unnamed_weights():
             return [("", "has gained parameters since resume, and has some that are in no module of the state")]
         return []
 
