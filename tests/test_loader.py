@@ -273,7 +273,8 @@ def test_a_stream_with_a_state_is_not_replayed(path):
     loader = make()
     list(itertools.islice(loader, 90))
     fresh, Counted.reads = through(path, loader, make()), 0
-    assert indices(next(iter(fresh))) == list(range(900, 910)) and Counted.reads == 10
+    assert indices(next(iter(fresh))) == list(range(900, 910))
+    assert Counted.reads == 20  # this batch, and the one before it, which confirms the state
 
 
 @pytest.mark.parametrize("dataset", [Forgetful, lambda: hugging_face(shuffled=True)])

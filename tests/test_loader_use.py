@@ -331,3 +331,63 @@ def test_itertools_cycle_is_refused(path):
     next(itertools.cycle(loader := wrapped()))
     with pytest.raises(midrun.UnsupportedState, match="itertools.cycle.*yield from"):
         midrun.save(path, loader)
+
+
+def test_a_restart_that_takes_ahead_again_is_refused(path):
+    def start(around, stop):
+        with midrun.Checkpointer(path) as ckpt:
+            loader, done = ckpt.resume(wrapped())
+            for step, _ in zip(range(done + 1, stop + 1), around(loader), strict=False):
+                ckpt.save(step, loader)
+        return ckpt.steps()[-1]
+
+    with pytest.warns(UserWarning, match="prefetcher or a peek"):
+        start(one_ahead, 2)
+    with pytest.raises(midrun.UnsupportedState, match="skip batches; nothing was saved"):
+        start(one_ahead, 4)
+    assert start(iter, 4) == 4  # the advice works, and a first step that was special only once is no obstacle
+
+
+class Shards(data.IterableDataset):
+    """Its state forgets the shard, which no trial of the first batches shows."""
+
+    row = 0
+
+    def __iter__(self):
+        for shard in range(3):
+            while self.row < 6:
+                self.row += 1
+                yield shard * 10 + self.row
+            self.row = 0
+
+    def state_dict(self):
+        return {"row": self.row}
+
+    def load_state_dict(self, state):
+        self.row = state["row"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("stop", [6, 7, 9, 14])
+def test_a_state_dict_that_goes_wrong_late_is_passed_over(path, workers, stop):
+    def make():
+        return midrun.resumable(DataLoader(Shards(), None, num_workers=workers))
+
+    first = make()
+    seen = list(itertools.islice(first, stop))
+    assert seen + list(through(path, first, make())) == list(Shards())
+
+
+def test_a_stream_whose_later_contents_have_changed_is_refused(path):
+    class Listed(data.IterableDataset):
+        def __init__(self, *items):
+            self.items = items
+
+        def __iter__(self):
+            return iter(self.items)
+
+    first = midrun.resumable(DataLoader(Listed(0, 1, 2, 3), None))
+    list(itertools.islice(first, 3))
+    resumed = through(path, first, midrun.resumable(DataLoader(Listed(0, 9, 1, 2, 3), None)))
+    with pytest.raises(midrun.StateMismatch, match="the last is another"):
+        next(iter(resumed))

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from midrun._data.attributes import Attributes
+from midrun._introspect.listing import file_order
 from midrun._keras.callback import Checkpoint, Data
 from midrun._keras.loading import load_config, load_model
 from midrun._keras.parts import is_model
@@ -35,7 +36,8 @@ def fit(model: Any, /, *args: Any, checkpoint: Checkpoint | PathLike, **kwargs: 
         given["x"] = given["x"]._loader  # from `resumable`, which Keras does not know
     validation = given.get("validation_data")
     lasting = getattr(validation, "persistent_workers", False)
-    callback._data = Data(_watch(args[0] if args else kwargs.get("x")), _watch(validation), lasting)
+    training = args[0] if args else kwargs.get("x")
+    callback._data = Data(_watch(training), _watch(validation), lasting, getattr(training, "_midrun_file_order", None))
     try:
         return model.fit(*call.args, **call.kwargs)
     finally:
@@ -48,5 +50,6 @@ def _watch(data: Any) -> Attributes | None:
         return None
     # Kept with the dataset, so that what an earlier `fit` has changed still counts as changed.
     if "_midrun_attributes" not in vars(data):
-        data._midrun_attributes = Attributes(data, is_model)
+        data._midrun_file_order = file_order(data, None)
+        data._midrun_attributes = Attributes(data, is_model).cover_rest()
     return data._midrun_attributes  # type: ignore[no-any-return]

@@ -180,10 +180,23 @@ def generator():
         (True, lambda: {"x": generator(), "steps_per_epoch": 4}, "have no position"),
     ],
 )
-def test_a_resume_that_will_not_be_exact_warns(tmp_path, own, data, advice):
-    with pytest.warns(UserWarning, match=f"will not be exact.*{advice}"):
-        run(tmp_path, data, own=own, unit="step", kill={"batch": 6})
+def test_data_that_cannot_be_resumed_exactly_is_refused(tmp_path, own, data, advice):
+    with pytest.raises(midrun.UnsupportedState, match=f"would not be exact.*{advice}.*exact=False"):
+        run(tmp_path, data, own=own, unit="step")
+    run(tmp_path, data, own=own, unit="step", kill={"batch": 6}, exact=False)
+    with pytest.warns(UserWarning, match="is not exact"):  # a run that has begun goes on
         assert run(tmp_path, data, own=own, unit="step")[2] == [0, 1, 2]
+
+
+def test_files_in_another_order_are_refused(tmp_path):
+    def listing(order):
+        dataset = Batches()
+        dataset.files = [f"{name}.png" for name in order]
+        return lambda: {"x": dataset}
+
+    run(tmp_path, listing("abc"), epochs=1)
+    with pytest.raises(midrun.StateMismatch, match="another order"):
+        run(tmp_path, listing("bac"))
 
 
 def test_threads_that_draw_are_not_used(tmp_path):

@@ -12,17 +12,17 @@ import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sized
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from midrun._data.fingerprint import fingerprint
 from midrun._introspect import rng
-from midrun._introspect.contents import Contents, is_same_value, overwrite
+from midrun._introspect.contents import Contents, is_large, is_same_value, overwrite
 from midrun._introspect.kinds import SCALARS, Kind, is_a, is_shared, kind_of, slots
-from midrun._introspect.walk import assign, members, nested, remove, sample, walk
+from midrun._introspect.walk import assign, is_sampled, members, nested, remove, sample, walk
+from midrun._introspect.whole import Whole
 
-LARGE_BYTES = 64 << 20  # a dataset's array beyond this is compared by a sample, and not copied
 _LONG = 10_000  # a longer list of integers is saved as an array
 _DICTS = (dict, OrderedDict, defaultdict, Counter)
 
@@ -126,18 +126,25 @@ def held_generators(root: Any) -> list[rng.Controls]:
 class _Kept:
     """An attribute's value, and what the containers and arrays in it held at one time."""
 
-    __slots__ = ("obj", "parts")
+    __slots__ = ("obj", "parts", "rest")
 
     def __init__(self, obj: Any, whole: bool) -> None:
         self.obj = obj
+        self.rest: list[Whole] = []  # covers what `parts` leaves out
         self.parts = [
             Contents(each) if whole or not is_large(each) else Contents(each, copies=False, sampled=True)
             for each in nested(obj, None if whole else sample)
             if kind_of(each) in (Kind.CONTAINER, Kind.ARRAY) and not isinstance(each, tuple)
         ]
 
-    def is_intact(self) -> bool:
-        return all(part.is_same() for part in self.parts)
+    def cover_rest(self) -> None:
+        """The records of a long container are taken in their first order, since `parts` has that."""
+        for part in self.parts:
+            if part.is_partial if part.kind is Kind.ARRAY else is_sampled(part.obj) and _has_records(part.then):
+                self.rest.append(Whole(part.obj if part.then is None else part.then))
+
+    def is_intact(self, first: int = 0) -> bool:
+        return all(part.is_same() for part in self.parts[first:]) and all(rest.is_same() for rest in self.rest)
 
     def put_back(self) -> Any:
         for part in self.parts:
@@ -145,12 +152,9 @@ class _Kept:
         return self.obj
 
 
-def is_large(obj: Any) -> bool:
-    return (
-        kind_of(obj) is Kind.ARRAY
-        and str(getattr(obj, "layout", "strided")).endswith("strided")
-        and obj.nbytes > LARGE_BYTES
-    )
+def _has_records(items: Any) -> bool:
+    kinds = set(map(type, items.values() if isinstance(items, dict) else items))
+    return not kinds <= SCALARS
 
 
 class Attributes:
@@ -196,6 +200,20 @@ class Attributes:
         return [
             (name, value) for name, value in named if not self._skip(value) and (self.deep or name not in slots(holder))
         ]
+
+    def cover_rest(self) -> Self:
+        """Also notice changes outside the samples. Call it at once."""
+        for each in self._kept().values():
+            each.cover_rest()
+        return self
+
+    def compare_whole(self) -> list[str]:
+        """The slow part of that. Returns the names of what `changes` has not had so far, and now will."""
+        found = {name: each for name, each in self._kept().items() if sum(rest.compare() for rest in each.rest)}
+        return [name for name, each in found.items() if all(part.is_same() for part in each.parts)]
+
+    def _kept(self) -> dict[str, _Kept]:
+        return {path + name: each for path, _, kept in self._holders for name, each in kept.items()}
 
     def now(self) -> "Attributes":
         now = Attributes(self._root, self._skip, self._only, whole=self._whole)
@@ -283,7 +301,7 @@ def _change(kept: _Kept | None, value: Any) -> dict[str, Any] | None:
             else {"value": list(value), "in_place": in_place}
         )
     listed = kept is not None and type(value) is list and type(kept.obj) is list
-    if kept and listed and value and all(part.is_same() for part in kept.parts[1:]):
+    if kept and listed and value and kept.is_intact(1):
         # A shuffled list is saved as its order, whatever its items are.
         places = {id(item): place for place, item in enumerate(kept.parts[0].then)}
         if all(id(item) in places for item in value):

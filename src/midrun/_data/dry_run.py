@@ -14,9 +14,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from midrun._data.attributes import is_holder, is_large
+from midrun._data.attributes import is_holder
 from midrun._introspect import rng
-from midrun._introspect.contents import Contents
+from midrun._introspect.contents import Contents, is_large
 from midrun._introspect.kinds import Kind, is_library, kind_of
 from midrun._introspect.walk import assign, globals_of, members, sample, walk
 

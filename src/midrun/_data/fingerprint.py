@@ -12,14 +12,15 @@ from midrun._introspect.kinds import is_a
 from midrun._introspect.walk import walk_tree
 
 _FORMAT_1_LEVELS = 12  # the first release looked no deeper, and its fingerprints must still match
+_BRIEF_ITEMS, _BRIEF_ELEMENTS = 16, 256
 
 Fingerprint = tuple[str, float]
 
 
-def fingerprint(batch: Any, *, exact: bool = False, levels: float = math.inf) -> Fingerprint:
+def fingerprint(batch: Any, *, exact: bool = False, levels: float = math.inf, brief: bool = False) -> Fingerprint:
     """A digest of all but the floats, and a weighted sum of those: another machine may round them otherwise.
 
-    With `exact`, the digest covers the floats too.
+    With `exact`, the digest covers the floats too. With `brief`, it has only some elements of an array or list.
     """
     digest, sums = xxhash.xxh3_64(), list[float]()
 
@@ -30,6 +31,8 @@ def fingerprint(batch: Any, *, exact: bool = False, levels: float = math.inf) ->
             array = np.asarray(item)
             return [(level, array.tolist())] if array.dtype.hasobject else ()
         listed = isinstance(item, list | tuple | deque)
+        if brief and isinstance(item, list | tuple):
+            item = item[:: 1 + len(item) // _BRIEF_ITEMS]
         parts = item if listed else item.items() if isinstance(item, Mapping) else _attributes(item)
         return ((level + 1, part) for part in parts)
 
@@ -37,13 +40,14 @@ def fingerprint(batch: Any, *, exact: bool = False, levels: float = math.inf) ->
         if is_a(item, "torch", "Tensor"):
             if str(item.layout) != "torch.strided" or item.is_nested or item.is_quantized:
                 continue
+            item = _some(item) if brief else item
             item = (item.float() if item.is_floating_point() and item.itemsize < 4 else item).numpy(force=True)
         if isinstance(item, str | bytes | int | None):
             digest.update(ascii(item).encode())
         elif exact and isinstance(item, set | frozenset):
             digest.update(ascii(sorted(map(repr, item))).encode())
         elif _is_numeric(item):
-            array = np.asarray(item)
+            array = _some(np.asarray(item)) if brief else np.asarray(item)
             digest.update(repr(array.shape).encode())
             if array.dtype.kind in "fc" and not exact:
                 values = np.nan_to_num(np.abs(array.reshape(-1)).astype(np.float64), posinf=0.0)
@@ -54,8 +58,17 @@ def fingerprint(batch: Any, *, exact: bool = False, levels: float = math.inf) ->
 
 
 def matches(batch: Any, saved: Fingerprint) -> bool:
-    options = (fingerprint(batch, levels=levels) for levels in (math.inf, _FORMAT_1_LEVELS))
-    return any(digest == saved[0] and math.isclose(total, saved[1], rel_tol=1e-5) for digest, total in options)
+    return any(is_close(fingerprint(batch, levels=levels), saved) for levels in (math.inf, _FORMAT_1_LEVELS))
+
+
+def is_close(a: Fingerprint, b: Fingerprint) -> bool:
+    return a[0] == b[0] and math.isclose(a[1], b[1], rel_tol=1e-5)
+
+
+def _some(array: Any) -> Any:
+    """An odd stride, so that it does not keep to one column."""
+    flat = array.reshape(-1)
+    return flat[:: len(flat) // _BRIEF_ELEMENTS | 1]
 
 
 def _is_numeric(item: Any) -> bool:

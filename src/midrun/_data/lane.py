@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from midrun._data.attributes import Attributes, Changes, differing, holders, is_data
 from midrun._data.dry_run import Irreversible, dry_run
-from midrun._data.fingerprint import Fingerprint, fingerprint, matches
+from midrun._data.fingerprint import Fingerprint, fingerprint, is_close, matches
 from midrun._data.seeding import Loan, derive, seed_globals, show_initial_seed
 from midrun._data.workers import Fetcher, only_next
 
@@ -40,8 +40,9 @@ class Start(NamedTuple):
 
 
 def new_record() -> dict[str, Any]:
-    """`mark` is the dataset's own state, with the epoch and count at which it was taken."""
-    return {"count": 0, "way": None, "first": None, "mark": None, "attributes": None}
+    """`mark` is the dataset's own state, with the epoch and count at which it was taken; `earlier` is the one
+    before. `first` and `last` are the fingerprints of those batches."""
+    return {"count": 0} | dict.fromkeys(["way", "first", "last", "mark", "earlier", "attributes"])
 
 
 class Lane(Fetcher):
@@ -79,8 +80,11 @@ class Lane(Fetcher):
         if reading is None:
             yield [], {"changed": True}
             return
+        lost: dict[str, Any] = {}
+        if reading.despite_state:
+            way, lost = DESPITE_STATE, {"way": DESPITE_STATE, "mark": None, "earlier": None}
         for batch in reading:
-            news: dict[str, Any] = {"count": reading.count}
+            news: dict[str, Any] = {"count": reading.count, "last": fingerprint(batch, brief=True), **lost}
             if reading.count == 1:
                 first = fingerprint(batch)
                 news |= {"first": first, "way": way if expected in (None, first) else NO_WAY}
@@ -94,8 +98,38 @@ class Lane(Fetcher):
         return _Reading(self, epoch, mark)
 
     def _catch_up(self, start: Start) -> "_Reading | None":
-        """None if the data is not what it was."""
-        mark = start.record["mark"]
+        """None if the data is not what it was.
+
+        A state may be wrong where the trial did not look, as after the first shard. So the last batch is read again,
+        from the mark before it, and compared. If that fails, the pass is read from its start.
+        """
+        record, mark = start.record, start.record["mark"]
+        if record.get("last") is None:  # at the start of a pass, or in format 1
+            return self._from(start, mark)
+
+        def confirmed(reading: "_Reading | None") -> "_Reading | None":
+            if reading is None or reading.is_steered:
+                return reading
+            last, reading.last = fingerprint(reading.last, brief=True), None
+            return reading if is_close(last, record["last"]) else None
+
+        if mark is None:
+            return confirmed(self._from(start, None))
+        if (mark["epoch"], mark["count"]) == (start.epoch, record["count"]):
+            if (earlier := record["earlier"]) is None or earlier["epoch"] < start.epoch:
+                return self._from(start, mark)  # a pass's first mark is what the trial has tested
+            mark = earlier
+        before, initial = self.attributes.now(), self._state()
+        if reading := confirmed(self._from(start, mark)):
+            return reading
+        before.put_back()
+        if initial is not None:
+            self.dataset.load_state_dict(initial)
+        if reading := confirmed(self._from(start, None)):
+            reading.despite_state = True
+        return reading
+
+    def _from(self, start: Start, mark: dict[str, Any] | None) -> "_Reading | None":
         if mark is not None and mark["epoch"] < start.epoch:
             # What a dataset carries into the next pass, it does as the last one ends.
             for _ in self._open(mark["epoch"], mark):
@@ -106,13 +140,21 @@ class Lane(Fetcher):
             return reading
         # What is left is the training loop's doing: to the dataset, or to something that they share.
         if mark is None:
+            reading.is_steered = bool(differing(start.now, self.attributes.changes()))
             self.attributes.settle(start.now)
         elif foreign := self._untouched(start.attributes, start.now):
             next(reading, None)  # a generator function changes nothing before this
             foreign &= self._untouched(start.attributes, start.now)
             kept = {name: change for name, change in start.attributes.items() if name not in foreign}
-            return self._read_up_to(start, mark, kept | {name: start.now[name] for name in foreign & start.now.keys()})
+            kept |= {name: start.now[name] for name in foreign & start.now.keys()}
+            if reading := self._read_up_to(start, start.record["mark"] if foreign else mark, kept):
+                reading.is_steered = bool(foreign)
         return reading
+
+    def _state(self) -> Any:
+        with suppress(Exception):  # some have no state until they are iterated over
+            return copy.deepcopy(self.dataset.state_dict()) if _is_stateful(self.dataset) else None
+        return None
 
     def _untouched(self, then: Changes, now: Changes) -> set[str]:
         return differing(then, now) - differing(then, self.attributes.changes())
@@ -124,6 +166,7 @@ class Lane(Fetcher):
         for batch in itertools.islice(reading, count - reading.count):
             if reading.count == 1 and not matches(batch, start.record["first"]):
                 return None
+            reading.last = batch
         return reading if reading.count == count else None
 
     def _trial(self, epoch: int) -> tuple[str, Fingerprint | None]:
@@ -135,10 +178,7 @@ class Lane(Fetcher):
             return BY_STATE if _is_stateful(self.dataset) else NO_WAY if stopped.consumes else BY_REPLAY, None
 
     def _try_resumes(self, epoch: int, rewind: Callable[[], None]) -> tuple[str, Fingerprint | None]:
-        before, initial = self.attributes.now(), None
-        if _is_stateful(self.dataset):
-            with suppress(Exception):  # some have no state until they are iterated over
-                initial = copy.deepcopy(self.dataset.state_dict())
+        before, initial = self.attributes.now(), self._state()
 
         def resumes(mark: dict[str, Any]) -> bool:
             rewind()
@@ -183,6 +223,8 @@ class _Reading:
     def __init__(self, lane: Lane, epoch: int, mark: dict[str, Any] | None) -> None:
         self._lane, self._epoch, dataset = lane, epoch, lane.dataset
         self.count, self.ended = 0 if mark is None else mark["count"], False
+        self.last: Any = None  # the batch that `_read_up_to` has ended on
+        self.is_steered = self.despite_state = False  # by the training loop; whether its mark had to be passed over
         states = {} if mark is None else copy.deepcopy(mark["states"])
         self._seed("open")
         if hasattr(dataset, "set_epoch"):

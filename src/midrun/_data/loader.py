@@ -16,15 +16,14 @@ from midrun._data.mapped import Mapped
 from midrun._data.streamed import Streamed, length
 from midrun._errors import POSITION_ADVICE, CheckpointError, StateMismatch, UnsupportedState, table
 from midrun._format.tree import Branch, Value
-from midrun._introspect.listing import file_order
+from midrun._introspect.listing import FILE_ORDER_ADVICE, file_order
 from midrun._tree.match import Matcher
 from midrun._tree.nodes import Anything, Build, Group, Mode, Node, Regrouping, StepListener
 from midrun._tree.walk import Unsupported, Walker, fixed
 
 T = TypeVar("T")
 
-_OPTIONAL = {"left": False, "counts": False, "file_order": None}  # saved only if they are something else
-_SORT = f"The dataset lists its files in another order, as os.listdir and glob may. {POSITION_ADVICE}"
+_OPTIONAL = {"left": False, "counts": False, "file_order": None, "ahead": None}  # saved only if they are something else
 _ENDED = "The epoch is over. After a resume, it has len(loader) - loader.position batches left, which may be none."
 
 
@@ -100,6 +99,7 @@ class ResumableLoader(Generic[T]):
                 self._interrupt()
                 raise
         self._position += 1
+        lookahead.iterators += iterator.taken_at is None
         iterator.taken_at = lookahead.taken = lookahead.taken + 1
         self._left, self._iterator, self._by_for_loop = False, weakref.ref(iterator), iterator.is_for_loop
         return batch
@@ -161,7 +161,8 @@ class ResumableLoader(Generic[T]):
         self._seed, self._epoch, self._position = state["seed"], state["epoch"], state["position"]
         self._left, self._counts, self._iterator = bool(state.get("left")), bool(state.get("counts")), None
         self._asked_length, self._by_for_loop = self._asked_length or self._left, False
-        self._lookahead.thread, self._loaded_at = None, self._lookahead.taken
+        self._lookahead.on_load(state.get("ahead"), in_epoch=bool(self._position))
+        self._loaded_at = self._lookahead.taken
         self._source.restore(state)
 
     def _check(self) -> None:
@@ -183,6 +184,7 @@ class ResumableLoader(Generic[T]):
             "seed": self._seed,
             "epoch": self._epoch,
             "position": self._position,
+            "ahead": self._lookahead.first_step,
         }
         return place | {"left": self._was_counted_off(), "counts": self._counts} | self._source.state()
 
@@ -195,7 +197,7 @@ class ResumableLoader(Generic[T]):
         parts = walker.children(loader, loader._state().items(), name)
         children: dict[str, Node] = {key: Anything(part) for key, part in parts.items()}
         children |= {
-            key: fixed(value, _SORT if key == "file_order" else POSITION_ADVICE)
+            key: fixed(value, FILE_ORDER_ADVICE if key == "file_order" else POSITION_ADVICE)
             for key, value in loader._facts().items()
         }
         return _LoaderNode(loader, "record", children, lambda state, _: _loaded(loader, state), mode=Mode.LIVE)
@@ -225,6 +227,16 @@ class _LoaderNode(Group):
     def around_first_batch(self, context: Callable[[], AbstractContextManager[None]]) -> None:
         self.obj._observers.append(weakref.WeakMethod(context))
 
+    @property
+    def is_in_mid_epoch(self) -> bool:
+        return bool(self.obj.position)
+
+    def compare_whole(self) -> list[str]:
+        source = self.obj._source
+        return (
+            [f"dataset.{name.partition('.')[2]}" for name in source.compare_whole()] if type(source) is Streamed else []
+        )
+
     def step_listener(self) -> StepListener:
         return self.obj._lookahead.on_step  # type: ignore[no-any-return]
 
@@ -233,7 +245,9 @@ class _LoaderNode(Group):
         deals_anew = self.obj._source.is_sharded or job.current().size == 1
         if leaf.below == ["shuffle_seed"] and deals_anew:
             self.children["shuffle_seed"] = fixed(None, "")
-        return "" if leaf.below in (["seed"], ["shuffle_seed"], ["left"], ["counts"]) and deals_anew else None
+        return (
+            "" if leaf.below in (["seed"], ["shuffle_seed"], ["left"], ["counts"], ["ahead"]) and deals_anew else None
+        )
 
 
 def _loaded(loader: ResumableLoader[T], state: dict[str, Any]) -> ResumableLoader[T]:

@@ -20,7 +20,7 @@ class Streamed:
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader, fetcher = loader, lane.Lane(loader)
-        self.workers, self._attributes = Workers(loader, fetcher), fetcher.attributes
+        self.workers, self._attributes = Workers(loader, fetcher), fetcher.attributes.cover_rest()
         self._records = [lane.new_record() for _ in range(loader.num_workers or 1)]
         self._turn = 0
         self._start: Changes | None = None  # this process's dataset, at the start of a pass that has begun
@@ -67,13 +67,16 @@ class Streamed:
                 "reads the pass again up to its place."
             )
 
+    def compare_whole(self) -> list[str]:
+        return self._attributes.compare_whole()
+
     def skip_failed(self) -> bool:
         """An error ends a stream's iterator."""
         return False
 
     def cut_short(self) -> None:
         for record in self._records:
-            record.update(count=0, first=None, mark=None)
+            record.update(count=0, first=None, mark=None, earlier=None, last=None)
         self._turn, self._start, self._in_step = 0, None, False
 
     def batches(self, seed: int, epoch: int) -> Iterator[Any]:
@@ -103,17 +106,18 @@ class Streamed:
             if "changed" in news:
                 raise StateMismatch(
                     f"The dataset does not give the {records[number]['count']} batches that worker {number} had given "
-                    f"in epoch {epoch}: the first is another, or there are fewer.\n{POSITION_ADVICE}"
+                    f"in epoch {epoch}: the first or the last is another, or there are fewer.\n{POSITION_ADVICE}"
                 )
             if "ended" in news:
                 ended[number] = news["ended"]
             elif batch:
-                records[number].update(news)
+                records[number].update({"earlier": records[number]["mark"]} if news.get("mark") else {}, **news)
                 self._turn = (number + 1) % count
                 yield batch[0]
         carried = self.workers.persistent or not self.workers.count
         for number, record in enumerate(records):
-            record.update(count=0, first=None, mark=record["mark"] if carried else None, attributes=ended[number])
+            mark = record["mark"] if carried else None
+            record.update(count=0, first=None, mark=mark, earlier=None, last=None, attributes=ended[number])
         self._turn, self._start, self._in_step = 0, None, True
 
 

@@ -19,6 +19,7 @@ from midrun._introspect import rng
 from midrun._introspect.kinds import SCALARS, Kind, kind_of
 from midrun._introspect.walk import assign, members, remove, sample, set_items, walk
 
+LARGE_BYTES = 64 << 20  # a dataset's array beyond this is not copied
 _FETCHED = 1 << 20  # a larger tensor is summed on its device, not fetched
 
 
@@ -42,6 +43,11 @@ class Contents:
                 self.then = obj.copy() if isinstance(obj, np.ndarray) else obj.detach().clone()
         elif self.kind is not Kind.STREAM and not sampled:
             self.then = list(obj) if isinstance(obj, list | tuple | set | deque) else dict(members(obj))
+
+    @property
+    def is_partial(self) -> bool:
+        """Of an array: whether there are rows that may change, and are not compared."""
+        return self._sampled and self._digest is not None and is_large(self.obj, _FETCHED - 1)
 
     def is_same(self) -> bool:
         if self._sampled or self.kind in (Kind.ARRAY, Kind.RNG, Kind.STREAM):
@@ -142,6 +148,11 @@ def deep_digest(value: Any) -> str:
 
     parts = [value] if type(value) in SCALARS else [part(obj) for _, obj in walk([(None, value)], inside)]
     return xxhash.xxh3_64_hexdigest(ascii(parts).encode())
+
+
+def is_large(obj: Any, limit: int = LARGE_BYTES) -> bool:
+    is_strided = kind_of(obj) is Kind.ARRAY and str(getattr(obj, "layout", "strided")).endswith("strided")
+    return bool(is_strided and obj.nbytes > limit)
 
 
 def _some_rows(array: Any) -> Any:

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from midrun._errors import POSITION_ADVICE
 from midrun._introspect.kinds import Kind, is_a, is_shared, kind_of
 from midrun._introspect.walk import members, sample, walk
 
+FILE_ORDER_ADVICE = f"The dataset lists its files in another order, as os.listdir and glob may. {POSITION_ADVICE}"
 _FILE = re.compile(r".*[^\s.]\.[A-Za-z]\w{0,11}|[^\s]*/[^\s]+")
 
 

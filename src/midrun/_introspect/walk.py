@@ -12,7 +12,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from midrun._introspect.kinds import SCALARS, Kind, is_library, kind_of, slots
+from midrun._introspect.kinds import SCALARS, Kind, is_a, is_library, kind_of, slots
 
 C = TypeVar("C")
 # Given an object and the caller's context for it, such as its path: the objects to visit next, with theirs.
@@ -124,13 +124,21 @@ def set_items(container: Any, items: Any) -> None:
 def sample(container: Any) -> Iterable[tuple[Any, Any]]:
     """The `members` of a container, or of a long one about `LONG` of them, evenly spread.
 
-    For the records of a dataset, which are alike and may be millions. Whoever uses this says so in the docs.
+    For the records of a dataset, which are alike and may be millions. `Whole` notices a change among the rest.
     """
-    step = -(-len(container) // LONG) or 1
+    step = -(-len(container) // LONG) if is_sampled(container) else 1
     if isinstance(container, list | tuple) and step > 1:
         return [(index, _base(container).__getitem__(container, index)) for index in range(0, len(container), step)]
     items = _base(container).items(container) if isinstance(container, dict) else members(container).items()
     return itertools.islice(items, 0, None, step)
+
+
+def is_sampled(container: Any) -> bool:
+    """Datasets and generators are no records: each may have state of its own."""
+    if len(container) <= LONG:
+        return False
+    first = next(iter(dict.values(container)) if isinstance(container, dict) else _base(container).__iter__(container))
+    return kind_of(first) not in (Kind.RNG, Kind.STREAM) and not is_a(first, "torch.utils.data", "Dataset")
 
 
 def globals_of(code: Any) -> list[tuple[dict[str, Any], str]]:

@@ -14,12 +14,14 @@ from keras.src.utils.io_utils import print_msg
 from midrun import _frameworks
 from midrun._cluster import job
 from midrun._data.attributes import Attributes
-from midrun._errors import StateMismatch, explained, warn
+from midrun._errors import StateMismatch, UnsupportedState, explained, warn
+from midrun._introspect.listing import FILE_ORDER_ADVICE
 from midrun._keras import parts
 from midrun._keras.feed import KerasFeed, OwnFeed, Step
 from midrun._keras.loading import start_at
 from midrun._keras.sources import source_of
 from midrun._run.checkpointer import Checkpointer
+from midrun._run.policy import flags
 from midrun._storage import PathLike, folder_at, split
 
 # By directory. Keras tells no callback when `fit` raises, so the next one there closes what was left open.
@@ -41,6 +43,7 @@ class Data:
     training: Attributes | None
     validation: Attributes | None
     validates_on_lasting_workers: bool
+    file_order: str | None
 
 
 class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
@@ -50,6 +53,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         every: how many units lie between saves, or a duration such as "10min".
         unit: "epoch" or "step". A checkpoint's number is the count of those that are finished.
         marker: a file in which process 0 writes COMPLETED once training has ended and all is durable.
+        exact: refuse to start a run whose data could not be resumed exactly.
         options: further keywords of `Checkpointer`, such as `keep`.
     """
 
@@ -62,12 +66,14 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         every: int | str = 1,
         unit: Literal["epoch", "step"] = "epoch",
         marker: PathLike | None = None,
+        exact: bool = True,
         **options: Any,
     ) -> None:
         super().__init__()
         if unit not in ("epoch", "step"):
             raise ValueError(f"unit is 'epoch' or 'step'; got {unit!r}.")
-        self._directory, self._unit = directory, unit
+        flags(exact=exact)
+        self._directory, self._unit, self._exact = directory, unit, exact
         self._options: dict[str, Any] = {"every": every, **options}
         self._step = self._saved = 0
         self._cut_short = self._has_trained = False
@@ -141,17 +147,8 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         self._run = _open[self._key] = Checkpointer(self._directory, **self._options)
         source = self._data and source_of(self._epochs.data_adapter, self._data.training)
         self._feed = OwnFeed(self._epochs, source) if source else KerasFeed(self._epochs)
-        if not self._feed.exact:
-            advice = (
-                "Generators and tf.data have no position to save; use arrays, a PyDataset, Grain or a torch loader."
-                if self._data
-                or type(self._epochs.data_adapter).__name__ in ("GeneratorDataAdapter", "TFDatasetAdapter")
-                else "Call midrun.keras.fit(model, ..., checkpoint=...) in place of model.fit."
-            )
-            warn(
-                "a resume of this fit will not be exact: it will start an interrupted epoch over, and the data may "
-                f"come in another order. {advice}"
-            )
+        if self._exact and not self._feed.exact:
+            self._object_to_data()
         self._epochs._enumerate_iterator = self._steps
         self._callbacks, self._layers = parts.of_callbacks(self._others), parts.of_layers(self.model)
         self._progress, self._cut_short, self._has_trained = _Progress(), False, False
@@ -162,6 +159,26 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             if self.params.get("verbose"):
                 ended = ": the run has ended, so nothing is trained" * (progress.stopped or progress.epoch >= epochs)
                 print_msg(f"Resumed from {self._unit} {self._step} of {self._key}{ended}.")
+
+    def _object_to_data(self) -> None:
+        has_none = self._data or type(self._epochs.data_adapter).__name__ in (
+            "GeneratorDataAdapter",
+            "TFDatasetAdapter",
+        )
+        problem = "an interrupted epoch starts over, and the data may come in another order"
+        if self._run.steps():  # a run that is under way is not stranded
+            warn(f"a resume of this fit is not exact: {problem}. Pass exact=False to the Checkpoint to accept that.")
+            return
+        self._close()
+        advice = (
+            "Generators and tf.data have no position to save; use arrays, a PyDataset, Grain or a torch loader"
+            if has_none
+            else "Call midrun.keras.fit(model, ..., checkpoint=...) in place of model.fit"
+        )
+        raise UnsupportedState(
+            f"A resume of this fit would not be exact: {problem}. {advice}; or pass exact=False to the Checkpoint to "
+            "accept that."
+        )
 
     def _restore(self, step: int | None) -> int:
         try:
@@ -187,6 +204,8 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             "held": parts.Held(model, self._others),
             "data": self._feed.state(),
         }
+        if self._data and self._data.file_order:
+            state["file_order"] = parts.Fact(self._data.file_order, FILE_ORDER_ADVICE)
         if self._data and self._data.validation:
             state["validation"] = parts.of_dataset(self._data.validation)
         return state

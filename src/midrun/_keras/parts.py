@@ -143,6 +143,7 @@ def of_dataset(attributes: Attributes) -> Opaque:
                 f"the PyDataset has a new {', '.join(lost)}, of a type that cannot be saved, so a resume will not be "
                 "exact. To shuffle, keep the order in a NumPy array."
             )
+        attributes.compare_whole()
         return attributes.changes()
 
     return Opaque(get, attributes.restore)

@@ -329,7 +329,7 @@ class Checkpointer:
             numbers = as_metrics(metrics)
             self.wait()
             snapshot = _state.capture(state, partial(self._own, step), alone=meeting.size == 1, step=step)
-            snapshot.watched = []
+            check, snapshot.watched = self._tracker.slow_check(snapshot.watched, step), []
             cause = self._interruptions.cause()
             if not self._writer.admit(meeting, step, snapshot, numbers, force):
                 return False
@@ -341,6 +341,6 @@ class Checkpointer:
                 )
             for task in snapshot.tasks if cause is None else ():
                 task()
-            write = partial(self._writer.write, interrupted=cause is not None)
-            self._handover.start(snapshot, self._background, stack, partial(write, meeting, step, snapshot, numbers))
+            write = partial(self._writer.write, meeting, step, snapshot, numbers, interrupted=cause is not None)
+            self._handover.start(snapshot, self._background, stack, write, check)
         return True

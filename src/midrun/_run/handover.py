@@ -16,7 +16,7 @@ class Handover:
         self._loans: list[Loan] = []  # the one that the next optimizer step waits for
         self._unhook: Callable[[], object] | None = None
 
-    def start(self, snapshot: Snapshot, background: Background, stack: ExitStack, write: Callable[[], None]) -> None:
+    def start(self, snapshot: Snapshot, background: Background, stack: ExitStack, *work: Callable[[], None]) -> None:
         """The background takes over the `stack`, once what is copied at once has been."""
         if self._overlap and snapshot.optimizers:
             from midrun._frameworks.torch import overlap
@@ -36,7 +36,7 @@ class Handover:
         elif not streams:
             loan.end()
         try:
-            background.start(partial(self._work, stack.pop_all(), loan, [*steps, write]))
+            background.start(partial(self._work, stack.pop_all(), loan, [*steps, *work]))
             if streams:
                 loan.wait()
         except BaseException:

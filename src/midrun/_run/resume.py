@@ -70,6 +70,7 @@ def restore(meeting: Meeting, run: Run, step: int, state: T, matching: _state.Ma
     # Last, since the objects' own loading code may draw numbers.
     _frameworks.set_generators(generators)
     _frameworks.seed_generators(seeds)
+    tracker.on_resumed(restored)
     regroup.announce(reader, meeting.size, ["the global random generators are derived afresh"] * bool(seeds))
     return restored
 

@@ -73,6 +73,9 @@ class AttributeTracker:
     def changes(self) -> list[Difference]:
         return [change for each in self._all() for part in each.watch.changes() for change in part]
 
+    def compare_whole(self) -> list[str]:
+        return [name for each in self._all() for name in each.watch.compare_whole()]
+
     def digests(self) -> dict[str, str]:
         """Of each value that has changed, saved or not."""
         found = {shown_name(change.name): deep_digest(change.new) for change in self.changes()}
@@ -139,6 +142,8 @@ class AttributeTracker:
                 f"training had changed {', '.join(lost[:5])}{' and more' * (len(lost) > 5)}, and the state has no "
                 "place for that now, so it is not restored. Build the state as it was, or name these in scratch=."
             )
+        if saved.get("contents"):
+            self.compare_whole()  # so that the next save has them again
         for name, each in self._tracked.items():
             if each and each.mode:
                 each.mode.on_restored(name in trained)

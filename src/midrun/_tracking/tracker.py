@@ -10,11 +10,13 @@
 from collections.abc import Callable
 from typing import Any
 
+from midrun import _frameworks
 from midrun._engine.snapshot import Snapshot
-from midrun._errors import UnsupportedState, table
+from midrun._errors import UnsupportedState, table, warn
 from midrun._format import names, values
 from midrun._tracking import settings
 from midrun._tracking.attributes import AttributeTracker, tell_unsaved
+from midrun._tracking.reentry import Reentry
 from midrun._tree import nodes
 from midrun._tree.growth import Change, Growth
 from midrun._tree.nodes import Array, Node, Plain, StepListener
@@ -34,9 +36,10 @@ class Tracker:
         self.audit: AttributeTracker | None = None
         self.script: settings.Settings | None = None  # None if the state was first seen in a save
         self._in_force: Node | None = None
-        self._began_on_mesh = True
+        self._began_on_mesh, self._in_mid_epoch = True, False
         self._statics: dict[str, Any] = {}
         self._listeners: list[StepListener] = []
+        self._reentry: Reentry | None = None
 
     @property
     def is_watching(self) -> bool:
@@ -58,19 +61,45 @@ class Tracker:
         if self.attributes is None:
             self.attributes = AttributeTracker(root, self.is_scratch, restored=restored)
             self.audit = AttributeTracker(root, lambda name: False, restored=restored) if self._audits else None
+        self._in_mid_epoch = any(node.is_in_mid_epoch for _, node in nodes.every(root) if node.holds_dataset)
         listeners = (node.step_listener() for _, node in nodes.every(root) if node.is_watched)
         self._listeners = [*filter(None, listeners), *self.attributes.step_listeners()]
         for listener in self._listeners:
             listener(step, resumed=True)
         return self.attributes
 
+    def on_resumed(self, state: Any) -> None:
+        """Last of all, once the global generators are restored too."""
+        root = _frameworks.walker().walk(state, "restored") if self._in_mid_epoch else None
+        loaders = {name: node for name, node in (nodes.every(root) if root else ()) if node.holds_dataset}
+        self._reentry = Reentry(state, loaders, self.attributes, self.is_scratch) if root and self.attributes else None
+
+    def slow_check(self, watched: list[tuple[str, Node]], step: int) -> Callable[[], None]:
+        """For the background: a stall has the time to compare only a sample of a large dataset."""
+        attributes, loaders = self.attributes, [item for item in watched if item[1].holds_dataset]
+
+        def check() -> None:
+            missed = [names.join(name, below) for name, node in loaders for below in node.compare_whole()]
+            missed += attributes.compare_whole() if attributes and loaders else []
+            if missed := [name for name in missed if not self.is_scratch(name)]:
+                warn(
+                    f"{', '.join(missed)} changed outside the part that a save compares at once, so step {step} may "
+                    "lack that change. From the next save on it is treated like any other. If the loop changes a "
+                    "large dataset, put what it changes in the state."
+                )
+
+        return check
+
     def release(self) -> None:
         """Let go of the state's objects."""
         self.attributes, self.audit, self._listeners, self.is_unused = None, None, [], lambda name: False
+        self._reentry = None
 
     def on_step(self, step: int) -> None:
         for listener in self._listeners:
             listener(step, resumed=False)
+        if self._reentry is not None and not self._reentry.on_step():
+            self._reentry = None
 
     def additions(self, root: Node, snapshot: Snapshot, step: int) -> dict[str, Node]:
         """Raises `UnsupportedState` if a restart could not take the state."""

@@ -70,6 +70,15 @@ class Node:
     def around_first_batch(self, context: Callable[[], AbstractContextManager[None]]) -> None:
         """If it `holds_dataset`: load the next batch within this."""
 
+    @property
+    def is_in_mid_epoch(self) -> bool:
+        """If it `holds_dataset`."""
+        return False
+
+    def compare_whole(self) -> list[str]:
+        """If it `holds_dataset`: the names below it of changes that a save has missed. Called in the background."""
+        return []
+
     def step_listener(self) -> StepListener | None:
         """If `is_watched`: what to call at each step, whether it is saved or not."""
         return None
@@ -89,7 +98,8 @@ class Plain(Node):
 
 
 class Fixed(Plain):
-    """A fact that the rest of the state depends on. It is compared, never restored; None means unknown."""
+    """A fact that the rest of the state depends on. It is compared, never restored; None means unknown,
+    and so does its absence from a checkpoint."""
 
     __slots__ = ("advice",)
 

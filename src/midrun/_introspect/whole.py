@@ -1,0 +1,80 @@
+"""Comparing all of a dataset's long container or large array, of which the walkers follow only a sample."""
+
+import pickle
+from collections.abc import Collection, Hashable
+from typing import Any
+
+import xxhash
+
+from midrun._introspect.contents import Contents, digest, is_large
+from midrun._introspect.kinds import Kind, is_shared, kind_of
+from midrun._introspect.walk import members
+
+# Work is counted in bytes of an array that could be hashed in the same time.
+_QUICK, _PER_PICKLED_BYTE, _PER_OBJECT = 16 << 20, 16, 32 << 10
+
+
+class Whole:
+    """A digest of everything below `obj`, but for the objects whose ids are in `stop`.
+
+    If that takes a millisecond or two, `is_same` compares it. Otherwise `is_same` only knows what `compare` has
+    found, which a save calls in the background.
+    """
+
+    def __init__(self, obj: Any, stop: Collection[int] = ()) -> None:
+        self._obj, self._stop, self._has_changed = obj, stop, False
+        self._digest, work = _Hasher(stop).run(obj)
+        self._is_quick = work <= _QUICK
+
+    def is_same(self) -> bool:
+        return self._matches() if self._is_quick else not self._has_changed
+
+    def compare(self) -> bool:
+        """True if it finds a change that `is_same` has not known of."""
+        if self._is_quick or self._has_changed:
+            return False
+        self._has_changed = not self._matches()
+        return self._has_changed
+
+    def _matches(self) -> bool:
+        try:
+            return _Hasher(self._stop).run(self._obj)[0] == self._digest
+        except RuntimeError:  # a container changed its size as it was read
+            return False
+
+
+class _Hasher(pickle.Pickler):
+    """The pickler goes through built-in containers at C's speed. Nothing is unpickled, and no object's code runs."""
+
+    def __init__(self, stop: Collection[int]) -> None:
+        super().__init__(self)
+        self._hash, self._work, self._stop, self._queue = xxhash.xxh3_64(), 0, stop, list[Any]()
+
+    def run(self, root: Any) -> tuple[int, int]:
+        self._queue.append(root)
+        while self._queue:
+            self.dump(self._queue.pop())
+        return self._hash.intdigest(), self._work
+
+    def write(self, data: Any) -> None:
+        self._hash.update(data)
+        self._work += len(data) * _PER_PICKLED_BYTE
+
+    def reducer_override(self, obj: Any) -> Any:
+        if obj is int:
+            return NotImplemented
+        self._work += _PER_OBJECT
+        return int, (hash(self._summary(obj)),)
+
+    def _summary(self, obj: Any) -> Hashable:
+        match kind_of(obj):
+            case Kind.ARRAY:
+                self._work += obj.nbytes if is_large(obj, 0) else 0
+                return digest(obj)
+            case Kind.RNG:
+                return Contents(obj, copies=False)._digest
+            case Kind.CONTAINER | Kind.OBJECT if id(obj) not in self._stop and not is_shared(members(obj).values()):
+                self._queue.append(dict(members(obj)))
+            case Kind.OPAQUE if isinstance(obj, Hashable):  # such as a path or a NumPy scalar
+                return obj
+        return id(obj)

@@ -1,0 +1,169 @@
+"""What the loop does to a large dataset, and at the top of an epoch."""
+
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from exactness import assert_resumes, start
+from torch.utils import data
+
+import midrun
+
+
+class Labelled(data.Dataset):
+    def __init__(self, labels, read):
+        self.labels, self.read = labels, read
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        return index + float(self.read(self.labels))
+
+
+class Streamed(data.IterableDataset):
+    def __init__(self, labels, read):
+        self.labels, self.read = labels, read
+
+    def __iter__(self):
+        return (index + float(self.read(self.labels)) for index in range(64))
+
+
+def relabelling(kind, make, key=None):
+    """Each step changes one label that no sample of the container has."""
+
+    def build():
+        labels = make()
+        loader = midrun.resumable(data.DataLoader(kind(labels, lambda each: each[7][key] if key else each[7]), 2))
+        batches = iter(loader)
+
+        def train(state, step):
+            batch = next(batches).tolist()
+            (labels[7] if key else labels)[key or 7] += step
+            return batch
+
+        return {"data": loader}, train
+
+    return build
+
+
+LABELS = {
+    "list": (lambda: [0] * 50_000,),
+    "dict": (lambda: dict.fromkeys(range(5000), 0),),
+    "array": (lambda: np.zeros(1_000_000),),
+    "tensor": (lambda: torch.zeros(3_000_000),),
+    "records": (lambda: [{"label": 0} for _ in range(3000)], "label"),
+}
+
+
+@pytest.mark.parametrize("kind", [Labelled, Streamed])
+@pytest.mark.parametrize("labels", LABELS)
+def test_one_changed_label_among_many_is_saved(path, kind, labels):
+    assert_resumes(path, relabelling(kind, *LABELS[labels]), stops=(1, 3, 5))
+
+
+@pytest.mark.parametrize(("kind", "size"), [(Labelled, 3_000_000), (Streamed, 9_000_000)])
+def test_one_in_too_many_to_compare_at_once_is_told_of_and_then_saved(path, kind, size):
+    build = relabelling(kind, lambda: np.zeros(size))
+    with pytest.warns(UserWarning, match="data/dataset.labels changed outside.*step 1 may lack"):
+        start(path, build, 2)
+    assert start(path, build, 3) | start(path, build, 4) == {3: [7, 8], 4: [12, 13]}
+
+
+def test_a_changed_object_among_many_is_told_of(path):
+    class Record:
+        label = 0
+
+    def build():
+        records = [Record() for _ in range(3000)]
+        loader = midrun.resumable(data.DataLoader(Labelled(records, len)))
+        return {"data": loader}, lambda state, step: setattr(records[7], "label", step)
+
+    with pytest.warns(UserWarning, match="data/dataset.labels"):
+        start(path, build, 1)
+
+
+def test_records_that_only_lead_back_to_their_dataset_have_not_changed(path):
+    def build():
+        dataset = Labelled([], len)
+        dataset.labels += [SimpleNamespace(owner=dataset, pixels=np.zeros(2)) for _ in range(1500)]
+        batches = iter(loader := midrun.resumable(data.DataLoader(dataset)))
+        return {"data": loader}, lambda state, step: (next(batches), setattr(dataset, "stage", step))
+
+    assert_resumes(path, build, stops=(2, 3))
+
+
+class Noisy(data.Dataset):
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return [self.rng.random()]
+
+
+def test_each_of_many_datasets_has_its_generator_seeded():
+    def noise(seed):
+        torch.manual_seed(seed)
+        loader = data.DataLoader(data.ConcatDataset([Noisy() for _ in range(1500)]), 4)
+        return next(iter(midrun.resumable(loader)))[0]
+
+    assert (noise(0) != noise(1)).all()
+
+
+def epochs(path, stop, top=lambda state: None, each_step=lambda state: None):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(1, 1).eval()
+    opt, loader = torch.optim.SGD(model.parameters(), 1.0), midrun.resumable(data.DataLoader(range(4)))
+    with midrun.Checkpointer(path) as ckpt:
+        state, step = ckpt.resume({"model": model, "opt": opt, "data": loader, "total": torch.zeros(())})
+        while step < stop:
+            top(state)
+            each_step(state)
+            for _ in loader:
+                state["total"] += 1
+                ckpt.save(step := step + 1, state)
+                if step == stop:
+                    break
+                each_step(state)
+    return state["opt"].param_groups[0]["lr"]
+
+
+def halve(state):
+    state["opt"].param_groups[0]["lr"] /= 2
+
+
+@pytest.mark.parametrize("stop", [2, 4])
+@pytest.mark.parametrize(
+    ("top", "name"),
+    [
+        (halve, "opt/param_groups/0/lr"),
+        (lambda state: state["total"].zero_(), "total"),
+        (lambda state: torch.rand(1), "the global random generator of torch"),
+        (lambda state: setattr(state["model"], "epochs", getattr(state["model"], "epochs", 0) + 1), "model/epochs"),
+    ],
+)
+def test_the_top_of_an_epoch_that_runs_twice_is_named(path, stop, top, name):
+    epochs(path, stop, top)
+    with pytest.warns(UserWarning, match=f"resumed in mid-epoch, and {name} changed.*position == 0"):
+        epochs(path, 7, top)
+
+
+def test_a_guarded_or_repeatable_top_is_no_finding(path):
+    def top(state):
+        state["model"].train()
+        state["opt"].param_groups[0]["momentum"] = state["data"].epoch / 10
+        if state["data"].position == 0:
+            halve(state)
+
+    epochs(path, 2, top)
+    assert epochs(path, 7, top) == 0.25
+
+
+def test_nor_is_what_each_step_does_before_it_takes_its_batch(path):
+    epochs(path, 2, each_step=halve)
+    assert epochs(path, 4, each_step=halve) == 1 / 16
