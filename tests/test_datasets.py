@@ -67,7 +67,7 @@ def test_one_changed_label_among_many_is_saved(path, kind, labels):
 @pytest.mark.parametrize(("kind", "size"), [(Labelled, 3_000_000), (Streamed, 9_000_000)])
 def test_one_in_too_many_to_compare_at_once_is_told_of_and_then_saved(path, kind, size):
     build = relabelling(kind, lambda: np.zeros(size))
-    with pytest.warns(UserWarning, match="data/dataset.labels changed outside.*step 1 may lack"):
+    with pytest.warns(UserWarning, match="changed data/dataset.labels, which is too large.*step 1 and"):
         start(path, build, 2)
     assert start(path, build, 3) | start(path, build, 4) == {3: [7, 8], 4: [12, 13]}
 
@@ -167,3 +167,58 @@ def test_a_guarded_or_repeatable_top_is_no_finding(path):
 def test_nor_is_what_each_step_does_before_it_takes_its_batch(path):
     epochs(path, 2, each_step=halve)
     assert epochs(path, 4, each_step=halve) == 1 / 16
+
+
+def test_a_forced_save_compares_everything(path):
+    state, train = relabelling(Labelled, lambda: np.zeros(3_000_000))()
+    with midrun.Checkpointer(path) as ckpt:
+        ckpt.resume(state), train(state, 1)
+        ckpt.save(1, state, force=True)
+    assert start(path, relabelling(Labelled, lambda: np.zeros(3_000_000)), 2) == {2: [3, 4]}
+
+
+def test_a_list_that_is_changed_and_then_copied(path):
+    def build():
+        dataset = Labelled([0] * 5000, sum)
+        batches = iter(loader := midrun.resumable(data.DataLoader(dataset)))
+
+        def train(state, step):
+            batch = next(batches).item()
+            dataset.labels[7] += step
+            dataset.labels = list(dataset.labels)
+            return batch
+
+        return {"data": loader}, train
+
+    assert_resumes(path, build, stops=(1, 3))
+
+
+def test_shuffled_records_that_fill_caches_keep_their_order(path):
+    class Shuffled(data.IterableDataset):
+        def __init__(self):
+            self.records = [SimpleNamespace(number=number, owner=self) for number in range(1500)]
+
+        def __iter__(self):
+            random.shuffle(self.records)
+            for record in self.records[:3]:
+                record.cached = True
+                yield record.number
+
+    def build():
+        loader = midrun.resumable(data.DataLoader(Shuffled(), None))
+        return {"data": loader}, lambda state, step: list(loader)
+
+    assert_resumes(path, build, stops=(1, 2, 3))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: list(np.zeros(2000, "i4,f4")), lambda: torch.zeros(3_000_000).unfold(0, 1_000_000, 1)],
+    ids=["structured rows", "windows of 8 TB"],
+)
+def test_unusual_constant_data(path, make):
+    def build():
+        batches = iter(loader := midrun.resumable(data.DataLoader(Labelled(make(), len))))
+        return {"data": loader}, lambda state, step: next(batches)
+
+    assert_resumes(path, build, stops=(1, 2))

@@ -333,19 +333,33 @@ def test_itertools_cycle_is_refused(path):
         midrun.save(path, loader)
 
 
+@pytest.mark.filterwarnings("ignore:.*prefetcher or a peek")
+def test_steps_of_uneven_size_are_never_refused(path):
+    for stop in (1, 34, 40):
+        with midrun.Checkpointer(path, every=1 if stop == 1 else stop) as ckpt:
+            loader, step = ckpt.resume(midrun.resumable(DataLoader(range(10))))
+            while step < stop:
+                for number, _ in enumerate(loader, loader.position + 1):
+                    if number in (4, 8, 10):
+                        ckpt.save(step := step + 1, loader)
+                    if step == stop:
+                        break
+    assert ckpt.steps() == [1, 34, 40]
+
+
 def test_a_restart_that_takes_ahead_again_is_refused(path):
     def start(around, stop):
-        with midrun.Checkpointer(path) as ckpt:
-            loader, done = ckpt.resume(wrapped())
+        with midrun.Checkpointer(path, every=2) as ckpt:
+            loader, done = ckpt.resume(midrun.resumable(DataLoader(range(99))))
             for step, _ in zip(range(done + 1, stop + 1), around(loader), strict=False):
                 ckpt.save(step, loader)
         return ckpt.steps()[-1]
 
     with pytest.warns(UserWarning, match="prefetcher or a peek"):
-        start(one_ahead, 2)
+        start(one_ahead, 30)
     with pytest.raises(midrun.UnsupportedState, match="skip batches; nothing was saved"):
-        start(one_ahead, 4)
-    assert start(iter, 4) == 4  # the advice works, and a first step that was special only once is no obstacle
+        start(one_ahead, 34)
+    assert start(iter, 34) == 34  # the advice works, and a first step that was special only once is no obstacle
 
 
 class Shards(data.IterableDataset):
@@ -378,7 +392,7 @@ def test_a_state_dict_that_goes_wrong_late_is_passed_over(path, workers, stop):
     assert seen + list(through(path, first, make())) == list(Shards())
 
 
-def test_a_stream_whose_later_contents_have_changed_is_refused(path):
+def test_a_stream_whose_later_contents_have_changed_is_pointed_out(path):
     class Listed(data.IterableDataset):
         def __init__(self, *items):
             self.items = items
@@ -389,5 +403,5 @@ def test_a_stream_whose_later_contents_have_changed_is_refused(path):
     first = midrun.resumable(DataLoader(Listed(0, 1, 2, 3), None))
     list(itertools.islice(first, 3))
     resumed = through(path, first, midrun.resumable(DataLoader(Listed(0, 9, 1, 2, 3), None)))
-    with pytest.raises(midrun.StateMismatch, match="the last is another"):
+    with pytest.warns(UserWarning, match="last batch before the save came out differently"):
         next(iter(resumed))

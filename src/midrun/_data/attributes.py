@@ -19,9 +19,9 @@ import numpy as np
 from midrun._data.fingerprint import fingerprint
 from midrun._introspect import rng
 from midrun._introspect.contents import Contents, is_large, is_same_value, overwrite
+from midrun._introspect.full import FullDigest
 from midrun._introspect.kinds import SCALARS, Kind, is_a, is_shared, kind_of, slots
 from midrun._introspect.walk import assign, is_sampled, members, nested, remove, sample, walk
-from midrun._introspect.whole import Whole
 
 _LONG = 10_000  # a longer list of integers is saved as an array
 _DICTS = (dict, OrderedDict, defaultdict, Counter)
@@ -130,7 +130,7 @@ class _Kept:
 
     def __init__(self, obj: Any, whole: bool) -> None:
         self.obj = obj
-        self.rest: list[Whole] = []  # covers what `parts` leaves out
+        self.rest: list[FullDigest] = []  # covers what `parts` leaves out
         self.parts = [
             Contents(each) if whole or not is_large(each) else Contents(each, copies=False, sampled=True)
             for each in nested(obj, None if whole else sample)
@@ -138,23 +138,23 @@ class _Kept:
         ]
 
     def cover_rest(self) -> None:
-        """The records of a long container are taken in their first order, since `parts` has that."""
-        for part in self.parts:
-            if part.is_partial if part.kind is Kind.ARRAY else is_sampled(part.obj) and _has_records(part.then):
-                self.rest.append(Whole(part.obj if part.then is None else part.then))
+        """Records are taken in their first order, since `parts` has a list's order."""
+        for each in nested(self.obj, sample):
+            if is_large(each):
+                self.rest.append(FullDigest(each))
+            elif kind_of(each) is Kind.CONTAINER and is_sampled(each):
+                some = [item for _, item in sample(each)]
+                if not set(map(type, some)) <= SCALARS and is_data(some):
+                    self.rest.append(FullDigest(list(each.values() if isinstance(each, dict) else each)))
 
-    def is_intact(self, first: int = 0) -> bool:
-        return all(part.is_same() for part in self.parts[first:]) and all(rest.is_same() for rest in self.rest)
+    def is_intact(self, *, but_for_order: bool = False) -> bool:
+        parts = self.parts[1:] if but_for_order else self.parts
+        return all(part.is_same() for part in parts) and all(rest.is_same() for rest in self.rest)
 
     def put_back(self) -> Any:
         for part in self.parts:
             part.put_back()
         return self.obj
-
-
-def _has_records(items: Any) -> bool:
-    kinds = set(map(type, items.values() if isinstance(items, dict) else items))
-    return not kinds <= SCALARS
 
 
 class Attributes:
@@ -189,6 +189,7 @@ class Attributes:
             for path, obj in found.items()
             if kind_of(obj) is Kind.RNG and id(obj) not in direct and not rng.is_global(obj)
         }
+        self._saved: set[str] = set()  # those whose values the last `changes` had
         self._drawn = {name: Contents(generator) for name, generator in self._generators()}
 
     @property
@@ -207,10 +208,10 @@ class Attributes:
             each.cover_rest()
         return self
 
-    def compare_whole(self) -> list[str]:
+    def compare_in_full(self) -> list[str]:
         """The slow part of that. Returns the names of what `changes` has not had so far, and now will."""
-        found = {name: each for name, each in self._kept().items() if sum(rest.compare() for rest in each.rest)}
-        return [name for name, each in found.items() if all(part.is_same() for part in each.parts)]
+        unsaved = (item for item in self._kept().items() if item[0] not in self._saved)
+        return [name for name, each in unsaved if sum(rest.compare() for rest in each.rest)]
 
     def _kept(self) -> dict[str, _Kept]:
         return {path + name: each for path, _, kept in self._holders for name, each in kept.items()}
@@ -237,6 +238,7 @@ class Attributes:
             for name, value in self._watched(holder):
                 if change := _change(kept.get(name), value):
                     changes[path + name] = change
+        self._saved = {name for name, change in changes.items() if "order" not in change}
         return changes
 
     def replaced_by_objects(self) -> list[str]:
@@ -301,7 +303,7 @@ def _change(kept: _Kept | None, value: Any) -> dict[str, Any] | None:
             else {"value": list(value), "in_place": in_place}
         )
     listed = kept is not None and type(value) is list and type(kept.obj) is list
-    if kept and listed and value and kept.is_intact(1):
+    if kept and listed and value and kept.is_intact(but_for_order=True):
         # A shuffled list is saved as its order, whatever its items are.
         places = {id(item): place for place, item in enumerate(kept.parts[0].then)}
         if all(id(item) in places for item in value):

@@ -49,7 +49,10 @@ def fingerprint(batch: Any, *, exact: bool = False, levels: float = math.inf, br
         elif _is_numeric(item):
             array = _some(np.asarray(item)) if brief else np.asarray(item)
             digest.update(repr(array.shape).encode())
-            if array.dtype.kind in "fc" and not exact:
+            if array.dtype.kind in "fc" and brief:
+                total = float(np.abs(array).sum(dtype=np.float64))
+                sums.append(total if math.isfinite(total) else 0.0)
+            elif array.dtype.kind in "fc" and not exact:
                 values = np.nan_to_num(np.abs(array.reshape(-1)).astype(np.float64), posinf=0.0)
                 sums.append(float((values * np.linspace(1, 2, values.size)).sum()))
             elif not array.dtype.hasobject:

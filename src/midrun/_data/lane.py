@@ -76,15 +76,14 @@ class Lane(Fetcher):
             )
         record, epoch = start.record, start.epoch
         way, expected = (record["way"], None) if record["way"] else self._trial(epoch)
-        reading = self._catch_up(start) if start.resumed else self._open(epoch)
+        reading, found = self._catch_up(start) if start.resumed else (self._open(epoch), {})
         if reading is None:
             yield [], {"changed": True}
             return
-        lost: dict[str, Any] = {}
-        if reading.despite_state:
-            way, lost = DESPITE_STATE, {"way": DESPITE_STATE, "mark": None, "earlier": None}
+        way = found.get("way", way)
         for batch in reading:
-            news: dict[str, Any] = {"count": reading.count, "last": fingerprint(batch, brief=True), **lost}
+            news: dict[str, Any] = {"count": reading.count, "last": fingerprint(batch, brief=True), **found}
+            found = {}
             if reading.count == 1:
                 first = fingerprint(batch)
                 news |= {"first": first, "way": way if expected in (None, first) else NO_WAY}
@@ -97,37 +96,32 @@ class Lane(Fetcher):
     def _open(self, epoch: int, mark: dict[str, Any] | None = None) -> "_Reading":
         return _Reading(self, epoch, mark)
 
-    def _catch_up(self, start: Start) -> "_Reading | None":
-        """None if the data is not what it was.
+    def _catch_up(self, start: Start) -> tuple["_Reading | None", dict[str, Any]]:
+        """The reading, or None if the data is not what it was; and news of how that went.
 
         A state may be wrong where the trial did not look, as after the first shard. So the last batch is read again,
-        from the mark before it, and compared. If that fails, the pass is read from its start.
+        from the mark before it, and compared. If that fails, the pass is read from its start. If that fails too, the
+        data has changed or the loop steers it from out of sight, and the saved state is all there is to go by.
         """
         record, mark = start.record, start.record["mark"]
-        if record.get("last") is None:  # at the start of a pass, or in format 1
-            return self._from(start, mark)
-
-        def confirmed(reading: "_Reading | None") -> "_Reading | None":
-            if reading is None or reading.is_steered:
-                return reading
-            last, reading.last = fingerprint(reading.last, brief=True), None
-            return reading if is_close(last, record["last"]) else None
-
-        if mark is None:
-            return confirmed(self._from(start, None))
-        if (mark["epoch"], mark["count"]) == (start.epoch, record["count"]):
-            if (earlier := record["earlier"]) is None or earlier["epoch"] < start.epoch:
-                return self._from(start, mark)  # a pass's first mark is what the trial has tested
+        if mark is not None and (mark["epoch"], mark["count"]) == (start.epoch, record["count"]):
+            earlier = record.get("earlier")
+            if earlier is None or earlier["epoch"] < start.epoch:  # the trial has tested a pass's first mark
+                return self._from(start, mark), {}
             mark = earlier
+        if record.get("last") is None:  # at the start of a pass, or in format 1
+            return self._from(start, mark), {}
+        if mark is None:
+            reading = self._from(start, None)
+            return reading, {} if reading is None or reading.confirms(record["last"]) else {"unconfirmed": True}
         before, initial = self.attributes.now(), self._state()
-        if reading := confirmed(self._from(start, mark)):
-            return reading
-        before.put_back()
-        if initial is not None:
-            self.dataset.load_state_dict(initial)
-        if reading := confirmed(self._from(start, None)):
-            reading.despite_state = True
-        return reading
+        for origin, news in ((mark, {}), (None, {"way": DESPITE_STATE, "mark": None, "earlier": None})):
+            if (reading := self._from(start, origin)) and reading.confirms(record["last"]):
+                return reading, news
+            before.put_back()
+            if initial is not None:
+                self.dataset.load_state_dict(initial)
+        return self._from(start, record["mark"]), {"unconfirmed": True}
 
     def _from(self, start: Start, mark: dict[str, Any] | None) -> "_Reading | None":
         if mark is not None and mark["epoch"] < start.epoch:
@@ -224,7 +218,7 @@ class _Reading:
         self._lane, self._epoch, dataset = lane, epoch, lane.dataset
         self.count, self.ended = 0 if mark is None else mark["count"], False
         self.last: Any = None  # the batch that `_read_up_to` has ended on
-        self.is_steered = self.despite_state = False  # by the training loop; whether its mark had to be passed over
+        self.is_steered = False  # by the training loop, so that its last batch may come out otherwise
         states = {} if mark is None else copy.deepcopy(mark["states"])
         self._seed("open")
         if hasattr(dataset, "set_epoch"):
@@ -249,6 +243,10 @@ class _Reading:
             raise StopIteration
         self.count += 1
         return lane._collate(samples if lane._size else samples[0])
+
+    def confirms(self, last: Fingerprint) -> bool:
+        batch, self.last = self.last, None
+        return self.is_steered or is_close(fingerprint(batch, brief=True), last)
 
     def mark(self) -> dict[str, Any]:
         states = {role: copy.deepcopy(owner.state_dict()) for role, owner in self.owners.items()}

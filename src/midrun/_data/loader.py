@@ -231,10 +231,12 @@ class _LoaderNode(Group):
     def is_in_mid_epoch(self) -> bool:
         return bool(self.obj.position)
 
-    def compare_whole(self) -> list[str]:
+    def compare_in_full(self) -> list[str]:
         source = self.obj._source
         return (
-            [f"dataset.{name.partition('.')[2]}" for name in source.compare_whole()] if type(source) is Streamed else []
+            [f"dataset.{name.partition('.')[2]}" for name in source.compare_in_full()]
+            if type(source) is Streamed
+            else []
         )
 
     def step_listener(self) -> StepListener:

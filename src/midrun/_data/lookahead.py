@@ -1,8 +1,8 @@
 """Noticing batches that were taken from a loader and not trained on, which a resume would skip.
 
 A prefetcher in the loop, or a peek, shows only in that the first step of a start takes more batches than the second.
-So does a first step that differs for a good reason, such as a data-dependent initialization. That is a warning; and an
-error once a later start does the same at another step, which leaves no doubt.
+So do steps of uneven size, and a data-dependent initialization. That is a warning. It is an error only if many
+steps since have all taken fewer, and a restart in mid-epoch takes the larger number again.
 """
 
 import threading
@@ -11,14 +11,17 @@ from midrun._errors import UnsupportedState, warn
 from midrun._tree.walk import Unsupported
 
 _ADVICE = "prefetch with the DataLoader's num_workers and pin_memory, and move each batch to the device in the loop"
+_IF_WRONG = "If every batch is trained on, pass Checkpointer(..., scratch='**lookahead')"
+_STEADY_STEPS = 20
 
 
 class Lookahead:
     def __init__(self) -> None:
         self.taken = self.iterators = 0
-        self.first_step: int | None = None  # the batches that a start's first step took, if the second took fewer
         self.thread: int | None = None  # that took the last batch
-        self._counts: list[tuple[int, int]] = []  # steps, with the batches taken by then
+        self.first_step: int | None = None  # the batches that a start's first step took, if all others take fewer
+        self._counts: list[tuple[int, int]] = []  # the first steps, with the batches taken by then
+        self._suspect, self._steady, self._last = 0, 0, (0, 0)
         self._warned = self._in_epoch = False
 
     def on_load(self, first_step: int | None, *, in_epoch: bool) -> None:
@@ -35,35 +38,44 @@ class Lookahead:
 
     def on_step(self, step: int, *, resumed: bool) -> None:
         if resumed:
-            self._counts = []
-        if len(self._counts) == 3:
-            return
+            self._counts, self._suspect = [], 0
+        if len(self._counts) < 3:
+            self._on_first_steps(step)
+        elif self._suspect:
+            self._on_later_step()
+
+    def _on_first_steps(self, step: int) -> None:
         if self._counts and step == self._counts[-1][0]:  # as when the steps count from 0, or micro-batches are saved
             self._counts.pop()
+        if len(self._counts) == 1:
+            self._check_first_step(self.taken - self._counts[0][1])
         self._counts.append((step, self.taken))
-        if len(self._counts) == 2:
-            self._check_first_step()
-        elif len(self._counts) == 3:
-            self.first_step = None
+        if len(self._counts) == 3:
             (s0, n0), (s1, n1), (s2, n2) = self._counts
+            self.first_step = None
             if s1 - s0 == s2 - s1 and n1 - n0 > n2 - n1 > 0:
-                self.first_step = n1 - n0
+                self._suspect, self._steady, self._last = n1 - n0, 0, (self.taken, self.iterators)
                 self._warn(
                     f"{n1 - n0} batches were taken from the loader up to step {s1}, and {n2 - n1} up to step {s2}. "
-                    "If a prefetcher or a peek took the difference, a resume in mid-epoch will be refused. "
-                    "Peek at the bare loader"
+                    f"If a prefetcher or a peek took the difference, a resume will skip as many. {_IF_WRONG}. "
+                    "Otherwise peek at the bare loader"
                 )
 
-    def _check_first_step(self) -> None:
-        # At the start of an epoch a prefetcher is empty, and fills up in an unbroken run too.
-        (_, before), (_, after) = self._counts
-        if after - before == self.first_step and (self._in_epoch or self.iterators > 1):
-            self._counts.pop()
+    def _on_later_step(self) -> None:
+        (taken, iterators), self._last = self._last, (self.taken, self.iterators)
+        if iterators != self.iterators:  # a prefetcher fills up again at the start of each epoch
+            return
+        self._steady += 1
+        if self.taken - taken >= self._suspect:
+            self._suspect = 0
+        self.first_step = self._suspect if self._suspect and self._steady >= _STEADY_STEPS else None
+
+    def _check_first_step(self, taken: int) -> None:
+        if taken == self.first_step and (self._in_epoch or self.iterators > 1):
             raise UnsupportedState(
-                f"The first step after this resume took {self.first_step} batches from the loader, as the first step "
-                "of the start before did, and other steps take fewer. So a peek or a prefetcher has made this run "
-                f"skip batches; nothing was saved. Peek at the bare loader; {_ADVICE}. Batches that a prefetcher held "
-                "at the last save are left out of this epoch."
+                f"The first step after each start takes {taken} batches from the loader, and later steps take fewer. "
+                "So a peek or a prefetcher makes each resume skip batches; nothing was saved. Peek at the bare loader; "
+                f"{_ADVICE}. {_IF_WRONG}."
             )
 
     def _warn(self, finding: str) -> None:

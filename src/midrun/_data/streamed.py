@@ -67,8 +67,8 @@ class Streamed:
                 "reads the pass again up to its place."
             )
 
-    def compare_whole(self) -> list[str]:
-        return self._attributes.compare_whole()
+    def compare_in_full(self) -> list[str]:
+        return self._attributes.compare_in_full()
 
     def skip_failed(self) -> bool:
         """An error ends a stream's iterator."""
@@ -106,7 +106,13 @@ class Streamed:
             if "changed" in news:
                 raise StateMismatch(
                     f"The dataset does not give the {records[number]['count']} batches that worker {number} had given "
-                    f"in epoch {epoch}: the first or the last is another, or there are fewer.\n{POSITION_ADVICE}"
+                    f"in epoch {epoch}: the first is another, or there are fewer.\n{POSITION_ADVICE}"
+                )
+            if news.pop("unconfirmed", False):
+                warn(
+                    "the stream's last batch before the save came out differently when it was read again. If the "
+                    "loop steers the dataset, as by a curriculum, that is expected; otherwise the data has changed, "
+                    "and this run does not go on with the batches of an unbroken one."
                 )
             if "ended" in news:
                 ended[number] = news["ended"]

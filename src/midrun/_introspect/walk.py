@@ -124,7 +124,7 @@ def set_items(container: Any, items: Any) -> None:
 def sample(container: Any) -> Iterable[tuple[Any, Any]]:
     """The `members` of a container, or of a long one about `LONG` of them, evenly spread.
 
-    For the records of a dataset, which are alike and may be millions. `Whole` notices a change among the rest.
+    For the records of a dataset, which are alike and may be millions. `FullDigest` notices a change among the rest.
     """
     step = -(-len(container) // LONG) if is_sampled(container) else 1
     if isinstance(container, list | tuple) and step > 1:
@@ -134,7 +134,7 @@ def sample(container: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def is_sampled(container: Any) -> bool:
-    """Datasets and generators are no records: each may have state of its own."""
+    """Not if its items are datasets, iterators or generators, since each of those may have state of its own."""
     if len(container) <= LONG:
         return False
     first = next(iter(dict.values(container)) if isinstance(container, dict) else _base(container).__iter__(container))

@@ -148,7 +148,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         source = self._data and source_of(self._epochs.data_adapter, self._data.training)
         self._feed = OwnFeed(self._epochs, source) if source else KerasFeed(self._epochs)
         if self._exact and not self._feed.exact:
-            self._object_to_data()
+            self._refuse_inexact_data()
         self._epochs._enumerate_iterator = self._steps
         self._callbacks, self._layers = parts.of_callbacks(self._others), parts.of_layers(self.model)
         self._progress, self._cut_short, self._has_trained = _Progress(), False, False
@@ -160,7 +160,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
                 ended = ": the run has ended, so nothing is trained" * (progress.stopped or progress.epoch >= epochs)
                 print_msg(f"Resumed from {self._unit} {self._step} of {self._key}{ended}.")
 
-    def _object_to_data(self) -> None:
+    def _refuse_inexact_data(self) -> None:
         has_none = self._data or type(self._epochs.data_adapter).__name__ in (
             "GeneratorDataAdapter",
             "TFDatasetAdapter",
@@ -205,7 +205,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             "data": self._feed.state(),
         }
         if self._data and self._data.file_order:
-            state["file_order"] = parts.Fact(self._data.file_order, FILE_ORDER_ADVICE)
+            state["file_order"] = parts.Fact(self._data.file_order, FILE_ORDER_ADVICE, is_optional=True)
         if self._data and self._data.validation:
             state["validation"] = parts.of_dataset(self._data.validation)
         return state

@@ -26,10 +26,11 @@ class Fact:
 
     value: Any
     advice: str = "Call fit as before, or start a run in another directory."
+    is_optional: bool = False
 
     @staticmethod
     def _midrun_node(walker: Walker, fact: "Fact", name: str) -> Node:
-        return fixed(fact.value, fact.advice)
+        return fixed(fact.value, fact.advice, is_optional=fact.is_optional)
 
 
 @dataclass
@@ -143,7 +144,7 @@ def of_dataset(attributes: Attributes) -> Opaque:
                 f"the PyDataset has a new {', '.join(lost)}, of a type that cannot be saved, so a resume will not be "
                 "exact. To shuffle, keep the order in a NumPy array."
             )
-        attributes.compare_whole()
+        attributes.compare_in_full()
         return attributes.changes()
 
     return Opaque(get, attributes.restore)

@@ -328,8 +328,10 @@ class Checkpointer:
             meeting = stack.enter_context(convene(self._channel, action, "Earlier steps are intact."))
             numbers = as_metrics(metrics)
             self.wait()
+            if force:  # it may be the last
+                self._tracker.compare_in_full()
             snapshot = _state.capture(state, partial(self._own, step), alone=meeting.size == 1, step=step)
-            check, snapshot.watched = self._tracker.slow_check(snapshot.watched, step), []
+            snapshot.watched = []
             cause = self._interruptions.cause()
             if not self._writer.admit(meeting, step, snapshot, numbers, force):
                 return False
@@ -342,5 +344,7 @@ class Checkpointer:
             for task in snapshot.tasks if cause is None else ():
                 task()
             write = partial(self._writer.write, meeting, step, snapshot, numbers, interrupted=cause is not None)
-            self._handover.start(snapshot, self._background, stack, write, check)
+            self._handover.start(
+                snapshot, self._background, stack, write, partial(self._tracker.check_after_save, step)
+            )
         return True

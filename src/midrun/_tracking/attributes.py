@@ -73,8 +73,8 @@ class AttributeTracker:
     def changes(self) -> list[Difference]:
         return [change for each in self._all() for part in each.watch.changes() for change in part]
 
-    def compare_whole(self) -> list[str]:
-        return [name for each in self._all() for name in each.watch.compare_whole()]
+    def compare_in_full(self) -> list[str]:
+        return [name for each in self._all() for name in each.watch.compare_in_full()]
 
     def digests(self) -> dict[str, str]:
         """Of each value that has changed, saved or not."""
@@ -143,7 +143,7 @@ class AttributeTracker:
                 "place for that now, so it is not restored. Build the state as it was, or name these in scratch=."
             )
         if saved.get("contents"):
-            self.compare_whole()  # so that the next save has them again
+            self.compare_in_full()  # so that the next save has them again
         for name, each in self._tracked.items():
             if each and each.mode:
                 each.mode.on_restored(name in trained)

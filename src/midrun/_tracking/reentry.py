@@ -29,11 +29,12 @@ class Reentry:
         self._state, self._loaders, self._attributes, self._scratch = state, loaders, attributes, scratch
         self._suspects: set[str] | None = None
         self._then: dict[str, Hashable] | None = None
+        self._is_done = False
         self._begin()
 
     def on_step(self) -> bool:
         """Returns whether it has more to do."""
-        if self._then is not None or not self._suspects:
+        if self._then is not None or self._suspects is None or self._is_done:
             return False
         self._begin()
         return True
@@ -51,8 +52,8 @@ class Reentry:
             if self._suspects is None:
                 self._suspects = changed
             else:
-                found, self._suspects = sorted(self._suspects - changed), set()
-                _tell(found)
+                self._is_done = True
+                _tell(sorted(self._suspects - changed))
         yield
 
     def _values(self) -> dict[str, Hashable]:
@@ -61,7 +62,9 @@ class Reentry:
         found: dict[str, Hashable] = {
             name: repr(leaf.encoded) if isinstance(leaf, Plain) else deep_digest(leaf.obj)
             for name, leaf in nodes.leaves(_frameworks.walker().walk(self._state, "saved"))
-            if not name.startswith(loaders) and (isinstance(leaf, Plain) or _is_small(leaf))
+            if not name.startswith(loaders)
+            and type(leaf.obj) is not bool
+            and (isinstance(leaf, Plain) or _is_small(leaf))
         }
         for name, state in _frameworks.get_generators().items():
             found[f"the global random generator of {name}"] = deep_digest(state)

@@ -67,10 +67,10 @@ class Tracked:
     @contextmanager
     def loading(self) -> Iterator[None]:
         """Around a dataset's first batch. What loading changes is a cache: with workers it would be lost too."""
-        self.watch.compare_whole()
+        self.watch.compare_in_full()
         before = {each.name: each.new for part in self.watch.changes() for each in part}
         yield
-        self.watch.compare_whole()
+        self.watch.compare_in_full()
         after = (each for part in self.watch.changes() for each in part)
         self.left |= {each.name for each in after if before.get(each.name, ABSENT) is not each.new}
 

@@ -7,10 +7,10 @@
 @midrun/trained       the models that have been seen in training mode: see `modes`
 """
 
+import time
 from collections.abc import Callable
 from typing import Any
 
-from midrun import _frameworks
 from midrun._engine.snapshot import Snapshot
 from midrun._errors import UnsupportedState, table, warn
 from midrun._format import names, values
@@ -20,6 +20,8 @@ from midrun._tracking.reentry import Reentry
 from midrun._tree import nodes
 from midrun._tree.growth import Change, Growth
 from midrun._tree.nodes import Array, Node, Plain, StepListener
+
+_CHECK_SHARE = 0.03
 
 
 class Tracker:
@@ -36,10 +38,12 @@ class Tracker:
         self.audit: AttributeTracker | None = None
         self.script: settings.Settings | None = None  # None if the state was first seen in a save
         self._in_force: Node | None = None
-        self._began_on_mesh, self._in_mid_epoch = True, False
+        self._began_on_mesh = True
         self._statics: dict[str, Any] = {}
         self._listeners: list[StepListener] = []
         self._reentry: Reentry | None = None
+        self._loaders: list[tuple[str, Node]] = []
+        self._next_check = 0.0
 
     @property
     def is_watching(self) -> bool:
@@ -61,8 +65,11 @@ class Tracker:
         if self.attributes is None:
             self.attributes = AttributeTracker(root, self.is_scratch, restored=restored)
             self.audit = AttributeTracker(root, lambda name: False, restored=restored) if self._audits else None
-        self._in_mid_epoch = any(node.is_in_mid_epoch for _, node in nodes.every(root) if node.holds_dataset)
-        listeners = (node.step_listener() for _, node in nodes.every(root) if node.is_watched)
+        self._loaders = [item for item in nodes.every(root) if item[1].holds_dataset]
+        watched = (item for item in nodes.every(root) if item[1].is_watched)
+        listeners = (
+            node.step_listener() for name, node in watched if not self.is_scratch(names.join(name, "lookahead"))
+        )
         self._listeners = [*filter(None, listeners), *self.attributes.step_listeners()]
         for listener in self._listeners:
             listener(step, resumed=True)
@@ -70,30 +77,33 @@ class Tracker:
 
     def on_resumed(self, state: Any) -> None:
         """Last of all, once the global generators are restored too."""
-        root = _frameworks.walker().walk(state, "restored") if self._in_mid_epoch else None
-        loaders = {name: node for name, node in (nodes.every(root) if root else ()) if node.holds_dataset}
-        self._reentry = Reentry(state, loaders, self.attributes, self.is_scratch) if root and self.attributes else None
+        self._reentry = None
+        if self.attributes and any(node.is_in_mid_epoch for _, node in self._loaders):
+            self._reentry = Reentry(state, dict(self._loaders), self.attributes, self.is_scratch)
 
-    def slow_check(self, watched: list[tuple[str, Node]], step: int) -> Callable[[], None]:
-        """For the background: a stall has the time to compare only a sample of a large dataset."""
-        attributes, loaders = self.attributes, [item for item in watched if item[1].holds_dataset]
+    def compare_in_full(self) -> list[str]:
+        """A stall has the time for only a sample of a large dataset. Returns what the saves so far have missed."""
+        missed = [names.join(name, below) for name, node in self._loaders for below in node.compare_in_full()]
+        missed += self.attributes.compare_in_full() if self.attributes and self._loaders else []
+        return [name for name in missed if not self.is_scratch(name)]
 
-        def check() -> None:
-            missed = [names.join(name, below) for name, node in loaders for below in node.compare_whole()]
-            missed += attributes.compare_whole() if attributes and loaders else []
-            if missed := [name for name in missed if not self.is_scratch(name)]:
-                warn(
-                    f"{', '.join(missed)} changed outside the part that a save compares at once, so step {step} may "
-                    "lack that change. From the next save on it is treated like any other. If the loop changes a "
-                    "large dataset, put what it changes in the state."
-                )
-
-        return check
+    def check_after_save(self, step: int) -> None:
+        """In the background, for a bounded share of the time."""
+        if (start := time.monotonic()) < self._next_check:
+            return
+        missed = self.compare_in_full()
+        self._next_check = start + (time.monotonic() - start) / _CHECK_SHARE
+        if missed:
+            warn(
+                f"training has changed {', '.join(missed)}, which is too large to be compared within each save, so "
+                f"step {step} and those just before it may lack that change. Later ones save it, or say why not. "
+                "To save it from the start, put it in the state."
+            )
 
     def release(self) -> None:
         """Let go of the state's objects."""
         self.attributes, self.audit, self._listeners, self.is_unused = None, None, [], lambda name: False
-        self._reentry = None
+        self._reentry, self._loaders = None, []
 
     def on_step(self, step: int) -> None:
         for listener in self._listeners:

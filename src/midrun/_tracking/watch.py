@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from midrun._introspect import rng
 from midrun._introspect.contents import Contents, is_same_value
+from midrun._introspect.full import FullDigest
 from midrun._introspect.kinds import SCALARS, Kind, is_a, is_shared, kind_of, slots
 from midrun._introspect.walk import is_sampled, members, nested, sample, walk
-from midrun._introspect.whole import Whole
 from midrun._tracking import libraries
 
 ABSENT: Any = type("Absent", (), {})()
@@ -42,6 +42,7 @@ class _Entry:
     __slots__ = (
         "contents",
         "differences",
+        "full",
         "ignores",
         "is_shared",
         "key",
@@ -52,7 +53,6 @@ class _Entry:
         "prefix",
         "then",
         "unit",
-        "whole",
     )
 
     def __init__(self, prefix: str, obj: Any, parent: "_Entry | None", key: Any) -> None:
@@ -65,8 +65,11 @@ class _Entry:
         self.ignores: Callable[[Any], Any] = _never
         self.then: dict[Any, Any] | None = None  # its members, if they are looked at one by one
         self.contents: Contents | None = None  # otherwise
-        self.whole: Whole | None = None  # if `contents` has only a sample
+        self.full: FullDigest | None = None  # if `contents` has only a sample
         self.differences: list[Difference] = []
+
+    def is_same(self) -> bool:
+        return self.contents is not None and self.contents.is_same() and (self.full is None or self.full.is_same())
 
     def current_prefix(self) -> str | None:
         """Of the first path that still leads to it."""
@@ -101,7 +104,7 @@ class Watch:
         is_saved: whether an array is the same memory as one that is saved.
         shown_keys: those of the root's `state_dict`.
         skips: a test for names that are not to be watched.
-        sampled: follow only a `sample` of long containers and of large arrays, as for a dataset. See `compare_whole`.
+        sampled: follow only a `sample` of long containers and of large arrays, as for a dataset. See `compare_in_full`.
     """
 
     def __init__(
@@ -147,7 +150,7 @@ class Watch:
                 # Training changes all of a weight, if any.
                 sampled = kind is Kind.ARRAY and (self._sampled or is_a(obj, "torch.nn", "Parameter"))
                 entry.contents = Contents(obj, copies=False, sampled=sampled)
-                entry.whole = Whole(obj) if sampled and self._sampled and entry.contents.is_partial else None
+                entry.full = FullDigest(obj) if sampled and self._sampled and entry.contents.is_partial else None
                 self.entries.append(entry)
             return ()
         items = self._container(entry) if kind is Kind.CONTAINER else self._object(entry)
@@ -171,7 +174,7 @@ class Watch:
             return entry.then.items()
         if sampled or not isinstance(obj, tuple):
             entry.contents = Contents(obj, sampled=sampled)
-            entry.whole = Whole(obj, entry.owners) if sampled else None
+            entry.full = FullDigest(obj, entry.owners) if sampled else None
             self.entries.append(entry)
         return sample(obj) if self._sampled else members(obj).items()
 
@@ -265,10 +268,12 @@ class Watch:
 
     def _compare(self, entry: _Entry) -> list[Difference]:
         if entry.then is None:
-            if entry.contents and entry.contents.is_same() and (entry.whole is None or entry.whole.is_same()):
+            if entry.is_same():
                 return []
             if kind_of(entry.obj) is Kind.ARRAY:  # once changed it is always saved, and needs no digest
-                entry.contents = entry.whole = None
+                entry.contents = entry.full = None
+            elif entry.full is not None:
+                entry.full.has_changed = True
             unit = entry.unit or entry
             name = (unit.current_prefix() or "")[:-1]
             return (
@@ -296,17 +301,15 @@ class Watch:
         if old is new or type(old) is not type(new) or not (is_frozen or isinstance(old, tuple | list | Mapping)):
             return is_same_value(old, new)
         entry = self._by_id.get(id(old))
-        if entry is not None and entry.contents is not None and not entry.contents.is_same():
+        if entry is not None and entry.contents is not None and not entry.is_same():
             return False
         then, now = members(old) if entry is None or entry.then is None else entry.then, members(new)
         return then.keys() == now.keys() and all(self._is_equal(then[key], now[key]) for key in then)
 
-    def compare_whole(self) -> list[str]:
+    def compare_in_full(self) -> list[str]:
         """The slow part of the comparison. Returns the names of what `changes` has not shown so far, and now will."""
-        wholes = [(entry, entry.whole) for entry in self._hot if entry.whole is not None]
-        named = [((entry.unit or entry).prefix[:-1], entry, whole) for entry, whole in wholes]
-        unseen = [(name, entry) for name, entry, whole in named if not self._skips(name) and whole.compare()]
-        return [shown_name(name) for name, entry in unseen if entry.contents and entry.contents.is_same()]
+        named = [((entry.unit or entry).prefix[:-1], entry.full) for entry in self._hot]
+        return [shown_name(name) for name, full in named if full and not self._skips(name) and full.compare()]
 
     def first_attribute(self, among: Iterable[str]) -> tuple[Any, str] | None:
         """The outermost object with one of these attributes, and which."""

@@ -120,7 +120,7 @@ class Matcher:
         return lambda: self._fill(target.obj, _run(builds), target.rebuild, mode)
 
     def missing(self, target: Node, name: str) -> Build:
-        for leaf_name, leaf in () if isinstance(target, Fixed) else nodes.leaves(target, name):
+        for leaf_name, leaf in () if isinstance(target, Fixed) and target.is_optional else nodes.leaves(target, name):
             self.report.missing(leaf_name, abstract=isinstance(leaf, Array) and leaf.abstract)
         return partial(_constant, target.obj)
 

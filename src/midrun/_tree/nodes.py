@@ -75,7 +75,7 @@ class Node:
         """If it `holds_dataset`."""
         return False
 
-    def compare_whole(self) -> list[str]:
+    def compare_in_full(self) -> list[str]:
         """If it `holds_dataset`: the names below it of changes that a save has missed. Called in the background."""
         return []
 
@@ -98,14 +98,13 @@ class Plain(Node):
 
 
 class Fixed(Plain):
-    """A fact that the rest of the state depends on. It is compared, never restored; None means unknown,
-    and so does its absence from a checkpoint."""
+    """A fact that the rest of the state depends on. It is compared, never restored; None means unknown."""
 
-    __slots__ = ("advice",)
+    __slots__ = ("advice", "is_optional")
 
-    def __init__(self, obj: Any, encoded: Any, advice: str) -> None:
+    def __init__(self, obj: Any, encoded: Any, advice: str, *, is_optional: bool = False) -> None:
         super().__init__(obj, encoded)
-        self.advice = advice
+        self.advice, self.is_optional = advice, is_optional  # whether a checkpoint may lack it
 
 
 class Code(Node):

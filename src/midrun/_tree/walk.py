@@ -82,8 +82,8 @@ class Walker:
         self._ancestors.add(id(obj))
 
 
-def fixed(value: Any, advice: str) -> Fixed:
-    return Fixed(value, values.encode(value), advice)
+def fixed(value: Any, advice: str, *, is_optional: bool = False) -> Fixed:
+    return Fixed(value, values.encode(value), advice, is_optional=is_optional)
 
 
 def refuse(problems: list[tuple[str, str]], action: str) -> None:

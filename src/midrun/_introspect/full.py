@@ -2,8 +2,10 @@
 
 import pickle
 from collections.abc import Collection, Hashable
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from midrun._introspect.contents import Contents, digest, is_large
@@ -14,7 +16,7 @@ from midrun._introspect.walk import members
 _QUICK, _PER_PICKLED_BYTE, _PER_OBJECT = 16 << 20, 16, 32 << 10
 
 
-class Whole:
+class FullDigest:
     """A digest of everything below `obj`, but for the objects whose ids are in `stop`.
 
     If that takes a millisecond or two, `is_same` compares it. Otherwise `is_same` only knows what `compare` has
@@ -22,19 +24,19 @@ class Whole:
     """
 
     def __init__(self, obj: Any, stop: Collection[int] = ()) -> None:
-        self._obj, self._stop, self._has_changed = obj, stop, False
+        self._obj, self._stop, self.has_changed = obj, stop, False
         self._digest, work = _Hasher(stop).run(obj)
         self._is_quick = work <= _QUICK
 
     def is_same(self) -> bool:
-        return self._matches() if self._is_quick else not self._has_changed
+        return self._matches() if self._is_quick else not self.has_changed
 
     def compare(self) -> bool:
         """True if it finds a change that `is_same` has not known of."""
-        if self._is_quick or self._has_changed:
+        if self._is_quick or self.has_changed:
             return False
-        self._has_changed = not self._matches()
-        return self._has_changed
+        self.has_changed = not self._matches()
+        return self.has_changed
 
     def _matches(self) -> bool:
         try:
@@ -44,7 +46,7 @@ class Whole:
 
 
 class _Hasher(pickle.Pickler):
-    """The pickler goes through built-in containers at C's speed. Nothing is unpickled, and no object's code runs."""
+    """The pickler goes through built-in containers at C's speed. Nothing is unpickled."""
 
     def __init__(self, stop: Collection[int]) -> None:
         super().__init__(self)
@@ -68,6 +70,8 @@ class _Hasher(pickle.Pickler):
 
     def _summary(self, obj: Any) -> Hashable:
         match kind_of(obj):
+            case Kind.ARRAY if is_large(obj) and not _is_in_memory(obj):
+                return getattr(obj, "_version", None)
             case Kind.ARRAY:
                 self._work += obj.nbytes if is_large(obj, 0) else 0
                 return digest(obj)
@@ -75,6 +79,19 @@ class _Hasher(pickle.Pickler):
                 return Contents(obj, copies=False)._digest
             case Kind.CONTAINER | Kind.OBJECT if id(obj) not in self._stop and not is_shared(members(obj).values()):
                 self._queue.append(dict(members(obj)))
-            case Kind.OPAQUE if isinstance(obj, Hashable):  # such as a path or a NumPy scalar
-                return obj
+            case Kind.OPAQUE if isinstance(obj, np.generic):
+                return obj.tobytes()
+            case Kind.OPAQUE if isinstance(obj, Hashable):  # such as a path or a date
+                with suppress(TypeError):
+                    return hash(obj)
         return id(obj)
+
+
+def _is_in_memory(array: Any) -> bool:
+    """Otherwise it may be a huge file, or overlapping windows. A tensor does not say, but counts its writes."""
+    if not isinstance(array, np.ndarray):
+        return False
+    owner = array
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    return bool(owner.flags.owndata and owner.nbytes >= array.nbytes)
