@@ -2,13 +2,32 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench table torture fuzz installs finetune seaweedfs xla
+.PHONY: demo test lint bench table torture fuzz installs finetune seaweedfs azurite xla test-gpu test-oldest
 
 demo: .venv/has-demo
 	$(BIN)/python examples/kill_and_resume.py
 
-test: .venv/has-dev seaweedfs xla
+test: .venv/has-dev seaweedfs azurite xla
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+# With what is installed for $(PYTHON): it installs and downloads nothing.
+test-gpu:
+	PYTHONPATH=src:. $(PYTHON) -m bench.gpu_report $(ARGS)
+
+# JAX 0.8 needs NumPy 2, so a second pass runs what needs no JAX on NumPy 1.26.
+OLDEST := .venv/oldest
+test-oldest: $(OLDEST)/ready seaweedfs azurite
+	$(OLDEST)/bin/python -m pytest --numprocesses 2 --dist worksteal -m "not newest" $(ARGS)
+	PYTHONPATH=$(CURDIR)/$(OLDEST)/numpy1 $(OLDEST)/bin/python -m pytest --numprocesses 2 --dist worksteal -m "not newest" \
+		$(patsubst %,tests/test_%.py,$(WITHOUT_JAX))
+
+$(OLDEST)/ready: pyproject.toml constraints-oldest.txt
+	rm -rf $(OLDEST)
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(OLDEST)" --channel conda-forge --override-channels \
+		python=3.11 pytorch-cpu=2.8 numpy=2.0 pip
+	$(OLDEST)/bin/python -m pip install --quiet --constraint constraints-oldest.txt --editable ".[test]"
+	$(OLDEST)/bin/python -m pip install --quiet --target $(OLDEST)/numpy1 numpy==1.26.4
+	touch $@
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -40,6 +59,11 @@ finetune: .venv/has-finetune
 seaweedfs: | $(BIN)/python
 	@if ! command -v weed >/dev/null && [ ! -x .venv/seaweedfs/bin/weed ] && command -v micromamba >/dev/null; then \
 		micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/seaweedfs" --channel conda-forge seaweedfs=4.18; fi
+
+# Microsoft's emulator of Azure's storage. Without npm its tests are skipped, except in CI.
+azurite:
+	@if [ ! -x .venv/azurite/node_modules/.bin/azurite-blob ] && command -v npm >/dev/null; then \
+		npm install --silent --no-audit --no-fund --no-package-lock --ignore-scripts --prefix .venv/azurite azurite@3.35.0; fi
 
 # PyTorch/XLA and torchvision need another torch, so an environment of their own. Without micromamba their tests are skipped, except in CI.
 xla: | $(BIN)/python

@@ -6,13 +6,14 @@ import random
 import shutil
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 BUCKET, KEY, SECRET = "midrun", "dummy-key", "dummy-secret"
-PROGRAM = shutil.which("weed", path=f"{sys.prefix}/seaweedfs/bin{os.pathsep}{os.environ['PATH']}")
+PROGRAM = shutil.which(
+    "weed", path=f"{Path(__file__).parent.parent}/.venv/seaweedfs/bin{os.pathsep}{os.environ['PATH']}"
+)
 
 
 def environment(port):

@@ -446,3 +446,19 @@ def test_a_closed_checkpointer_keeps_no_model(path):
     del state, train
     gc.collect()
     assert weight() is None and ckpt.steps() == [1]
+
+
+def test_a_grad_scaler_is_no_finding(path):
+    def build():
+        model, scaler = torch.nn.Linear(8, 1), torch.amp.GradScaler("cpu", growth_interval=2)
+        opt = torch.optim.AdamW(model.parameters(), fused=True)
+
+        def train(state, step):
+            opt.zero_grad()
+            scaler.scale(model(torch.randn(4, 8)).square().mean()).backward()
+            scaler.step(opt), scaler.update()
+            return scaler.get_scale(), model.weight.detach().clone()
+
+        return {"model": model, "opt": opt, "scaler": scaler}, train
+
+    assert_resumes(path, build)

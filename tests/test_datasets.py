@@ -1,5 +1,7 @@
 """What the loop does to a large dataset, and at the top of an epoch."""
 
+import gc
+import multiprocessing
 import random
 from types import SimpleNamespace
 
@@ -222,3 +224,64 @@ def test_unusual_constant_data(path, make):
         return {"data": loader}, lambda state, step: next(batches)
 
     assert_resumes(path, build, stops=(1, 2))
+
+
+@pytest.mark.parametrize("rows", [8, 50_000])
+def test_an_edited_dataframe_is_told_of(path, rows):
+    import pandas
+
+    def build():
+        frame = pandas.DataFrame({"file": [f"{n}.png" for n in range(rows)], "label": 0.0})
+        loader = midrun.resumable(data.DataLoader(Labelled(frame, len)))
+
+        def train(state, step):
+            frame.loc[7, "label"] = step - 1
+
+        return {"data": loader}, train
+
+    start(path, build, 1)
+    with pytest.warns(UserWarning, match="data/dataset.labels"):
+        start(path, build, 2)
+
+
+class Caching(data.Dataset):
+    def __init__(self):
+        self.cache = {}
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return self.cache.setdefault(index, SimpleNamespace(value=index)).value
+
+
+def test_caches_that_the_first_batch_does_not_reach(path):
+    def build():
+        batches = iter(loader := midrun.resumable(data.DataLoader(data.ConcatDataset([Caching() for _ in range(4)]))))
+        return {"data": loader}, lambda state, step: next(batches)
+
+    assert_resumes(path, build)
+
+
+def test_workers_end_with_the_loop_that_was_left(path):
+    def build():
+        batches = iter(loader := midrun.resumable(data.DataLoader(range(64), num_workers=1)))
+        return {"data": loader}, lambda state, step: next(batches)
+
+    before = set(multiprocessing.active_children())
+    gc.disable()
+    try:
+        for stop in (2, 3):
+            start(path, build, stop)
+            assert set(multiprocessing.active_children()) <= before
+    finally:
+        gc.enable()
+
+
+def test_gradients_that_the_top_of_an_epoch_clears(path):
+    def accumulate(state):
+        state["model"](torch.ones(1)).backward()
+
+    epochs(path, 2, lambda state: state["opt"].zero_grad(), accumulate)
+    with pytest.warns(UserWarning, match="opt/grads/model/bias"):
+        epochs(path, 7, lambda state: state["opt"].zero_grad())

@@ -15,7 +15,7 @@ from midrun._errors import Damaged, explained, warn
 from midrun._format import checksums, names, tree
 from midrun._format.tree import Saved
 from midrun._tracking.resumption import Resumption
-from midrun._tree import host, nodes, recreate, regroup
+from midrun._tree import host, nodes, pipeline, recreate, regroup
 from midrun._tree.fill import Fills
 from midrun._tree.flatten import flatten
 from midrun._tree.match import Matcher
@@ -129,11 +129,14 @@ def restore(
     fills, notes = Fills(reader, report, matching.cast), list[str]()
     meeting, every_entry = resuming or Meeting(""), resuming is not None
 
+    size, targets = 1 if place is None else place.size, list[Node]()
+
     def check() -> Build:
-        target = _frameworks.walker().walk(into, "restored")
+        targets.append(target := _frameworks.walker().walk(into, "restored"))
         _warn_of_copies(into)
         with explained(f"read {reader.folder}", "Nothing was changed."):
             fills.shardings = tracking.shardings(target) if tracking and matching.device is None else {}
+            pipeline.fit(reader, target, report, size)
             outcome = matching.surgery.apply(reader)
             report.allow(outcome.may_miss)
             if place is not None and place.size != reader.processes:
@@ -160,6 +163,8 @@ def restore(
             fills.read()
 
     def finish() -> Any:
+        if resuming:
+            _frameworks.make_room(fills.replaced(targets.pop()))
         fills.close()
         restored = build()
         if tracking:
@@ -167,6 +172,10 @@ def restore(
         return restored
 
     build = meeting.together(check)
+    if resuming:
+        pipeline.check_all_taken(meeting, reader, report)
+    if tracking:
+        meeting.together(tracking.prepare)
     try:
         meeting.together(read)
     except Damaged as damage:

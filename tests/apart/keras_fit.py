@@ -178,6 +178,7 @@ def generator():
         (False, DATA["grain"], "Call midrun.keras.fit"),
         (False, DATA["arrays, passes unlike epochs"], "Call midrun.keras.fit"),
         (True, lambda: {"x": generator(), "steps_per_epoch": 4}, "have no position"),
+        (True, lambda: ARRAYS | {"validation_data": generator(), "validation_steps": 1}, "have no position"),
     ],
 )
 def test_data_that_cannot_be_resumed_exactly_is_refused(tmp_path, own, data, advice):
@@ -377,16 +378,20 @@ def test_stored_names_and_metrics_in_another_order(tmp_path):
     assert run(tmp_path / "run", DATA["arrays"], **with_metrics("mse", "mae"))[1] == expected[1]
 
 
-def test_a_shuffled_dataframe_warns(tmp_path):
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_shuffled_dataframe_warns(tmp_path, in_place):
     import pandas
 
     class Frames(Batches):
         def on_epoch_end(self):
-            self.frame = self.frame.sample(frac=1)
+            if in_place:
+                self.frame[0] = np.random.permutation(self.frame[0])
+            else:
+                self.frame = self.frame.sample(frac=1)
 
     dataset = Frames()
     dataset.frame = pandas.DataFrame(X)
-    with pytest.warns(UserWarning, match="new frame, of a type that cannot be saved"):
+    with pytest.warns(UserWarning, match="new or edited frame, of a type that cannot be saved"):
         run(tmp_path, lambda: {"x": dataset}, epochs=1)
 
 

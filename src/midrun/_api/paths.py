@@ -21,9 +21,9 @@ def find(folder: Folder, names: list[str], step: int | None) -> Folder:
     """The checkpoint that a path, with these files, and a step name."""
     if has_steps(names):
         run = Run(folder)
-        steps = list(run.scan())
+        steps = run.up_to_newest() if step is None else run.listed()
         if step is not None or steps:
-            return run.require(steps[-1] if step is None else step, steps)
+            return run.at(steps[-1]) if step is None else run.require(step, steps)
         raise CheckpointNotFound(f"{folder} is a run with no finished step. Wait for its first save, or save again.")
     status = commit.status(names)
     if status == "headless" or (status == "committed" and not _foreign_manifest(folder, names)):

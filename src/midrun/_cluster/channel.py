@@ -22,6 +22,7 @@ class Channel:
     def __init__(self, job: Job, timeout: float) -> None:
         self.job, self.rank, self.size, self.timeout = job, job.rank, job.size, timeout
         self.meetings = itertools.count()
+        self.withdrawn: bytes | None = None  # the last message of a process that has left, once it has been heard
         if job.size > 1:
             self._number = next(job.channels)
             with _reachable():

@@ -10,6 +10,8 @@ from functools import cached_property
 from typing import Any
 
 from midrun._cluster.stores import JaxStore, Store, TorchStore
+from midrun._errors import CheckpointError
+from midrun._introspect.private import private
 
 _EPOCH = "midrun/epoch"
 _jobs: "weakref.WeakKeyDictionary[Any, Job]" = weakref.WeakKeyDictionary()
@@ -86,10 +88,23 @@ ALONE = Job(1, lambda: 0, _no_store)
 def current() -> Job:
     """Asks no other process, and imports nothing."""
     # JAX first: such a job may use torch.distributed too, but only for its data.
-    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    state = private("jax", "jax._src.distributed", "global_state") if sys.modules.get("jax") else None
     if state is not None and state.client is not None and state.num_processes > 1:
         return _jobs.setdefault(state, Job(state.num_processes, sys.modules["jax"].process_index, JaxStore))
     dist = sys.modules.get("torch.distributed")
     if dist is not None and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         return _jobs.setdefault(dist.group.WORLD, Job(dist.get_world_size(), dist.get_rank, TorchStore))
     return ALONE
+
+
+def whole() -> Job:
+    """The `current` one, for work that all hosts must do together."""
+    job = current()
+    is_running = sys.modules.get("jax") and private("jax", "jax._src.xla_bridge", "backends_are_initialized")()
+    # The hosts of a TPU pod know of each other without a job.
+    if job.size == 1 and is_running and (hosts := sys.modules["jax"].process_count()) > 1:
+        raise CheckpointError(
+            f"JAX runs on {hosts} processes, which have no way to agree on a checkpoint. Call "
+            "jax.distributed.initialize() at the start of the script."
+        )
+    return job

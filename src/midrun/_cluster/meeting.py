@@ -12,13 +12,14 @@ from msgspec import Struct, msgpack
 
 from midrun import _errors
 from midrun._cluster.channel import Channel, Gathering, StoreLost, poll
-from midrun._errors import CheckpointError, Damaged, explained
+from midrun._errors import CheckpointError, Damaged, Preempted, explained
 
 R = TypeVar("R")
 V = TypeVar("V")
 S = TypeVar("S")
 
 _FINE, _FAILED = b"+", b"!"
+_WITHDRAWN, _LEFT = "withdrawn", "left"  # a kind of failure, and the key of the first such
 _FAREWELL = 2.0  # seconds that a failing process 0 stays, so that the others can read why
 
 
@@ -70,6 +71,27 @@ def convene(channel: Channel, action: str, outcome: str = "") -> Meeting:
     return Meeting(action, outcome) if channel.size == 1 else _Joint(channel, action, outcome)
 
 
+def withdraw(channel: Channel, error: BaseException) -> None:
+    """This process is leaving with an error. The others hear of it as soon as they next meet."""
+    is_planned = isinstance(error, Preempted | GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
+    if channel.size > 1 and channel.job.prefix is not None and not is_planned:
+        text = f"{type(error).__name__}: {error}\nThat process has left the run, so nothing more can be saved."
+        with suppress(StoreLost):
+            channel.claim(_LEFT, _encoded(channel.rank, _WITHDRAWN, text))
+            channel.claim(f"meeting/{next(channel.meetings)}/0/state", _encoded(channel.rank, _WITHDRAWN, text))
+
+
+def check_nobody_left(channel: Channel) -> None:
+    """For a process that waits for the others outside a meeting."""
+    if message := channel.get(_LEFT):
+        failure = _decode(message, _Failure)
+        raise CheckpointError(f"In process {failure.process}: {failure.text}")
+
+
+def _encoded(process: int | None, kind: str, text: str) -> bytes:
+    return _FAILED + msgpack.encode(_Failure(process, kind, text[:20_000].encode(errors="replace").decode()))
+
+
 class _Failure(Struct):
     process: int | None  # None if some gave no answer
     kind: str
@@ -84,6 +106,8 @@ class _Joint(Meeting):
         self._spent: list[tuple[str, int]] = []  # keys to delete once everyone has moved on
 
     def __enter__(self) -> Self:
+        if self._channel.withdrawn:
+            self._raise(self._channel.withdrawn, [])
         if not poll(self._channel.connect, self._channel.timeout):
             self._raise(self._absent(self._name), [])
         return self
@@ -148,8 +172,8 @@ class _Joint(Meeting):
         channel = self._channel
         channel.put(f"{key}/from/0", _FINE)
         reports = Gathering(channel, f"{key}/from", report)
-        complete = poll(reports.complete, channel.timeout)
-        if (state := channel.claim(f"{key}/state", _FINE if complete else self._absent(key))) != _FINE:
+        ended = poll(lambda: reports.complete() or channel.get(f"{key}/state"), channel.timeout)
+        if (state := channel.claim(f"{key}/state", _FINE if ended else self._absent(key))) != _FINE:
             return state
         self.all_heard = True
         failures = [report for report in reports.values if report.startswith(_FAILED)]
@@ -182,18 +206,19 @@ class _Joint(Meeting):
         return self._silence(self._channel.absent(f"{key}/from"), self.outcome)
 
     def _silence(self, ranks: list[int], outcome: str) -> bytes:
-        text = self._channel.silence(ranks, self.action, outcome)
-        return _FAILED + msgpack.encode(_Failure(None, "CheckpointError", text))
+        return _encoded(None, "CheckpointError", self._channel.silence(ranks, self.action, outcome))
 
     def _failure(self, error: BaseException) -> bytes:
         if isinstance(error, CheckpointError):
             kind, text = type(error).__name__, error.finding if isinstance(error, Damaged) else str(error)
         else:
             kind, text = "CheckpointError", f"{type(error).__name__}: {error}"
-        return _FAILED + msgpack.encode(_Failure(self.rank, kind, text[:20_000].encode(errors="replace").decode()))
+        return _encoded(self.rank, kind, text)
 
     def _raise(self, message: bytes, own: list[Exception]) -> NoReturn:
         failure: _Failure = _decode(message, _Failure)
+        if failure.kind == _WITHDRAWN:
+            self._channel.withdrawn = message
         if own and (failure.process == self.rank or failure.kind == type(own[0]).__name__):
             raise own.pop()
         kind = getattr(_errors, failure.kind, CheckpointError)

@@ -20,7 +20,7 @@ from midrun._data.fingerprint import fingerprint
 from midrun._introspect import rng
 from midrun._introspect.contents import Contents, is_large, is_same_value, overwrite
 from midrun._introspect.full import FullDigest
-from midrun._introspect.kinds import SCALARS, Kind, is_a, is_shared, kind_of, slots
+from midrun._introspect.kinds import SCALARS, Kind, is_a, is_shared, is_table, kind_of, slots
 from midrun._introspect.walk import assign, is_sampled, members, nested, remove, sample, walk
 
 _LONG = 10_000  # a longer list of integers is saved as an array
@@ -140,7 +140,7 @@ class _Kept:
     def cover_rest(self) -> None:
         """Records are taken in their first order, since `parts` has a list's order."""
         for each in nested(self.obj, sample):
-            if is_large(each):
+            if is_large(each) or is_table(each):
                 self.rest.append(FullDigest(each))
             elif kind_of(each) is Kind.CONTAINER and is_sampled(each):
                 some = [item for _, item in sample(each)]
@@ -242,13 +242,14 @@ class Attributes:
         return changes
 
     def replaced_by_objects(self) -> list[str]:
-        """Collections, such as a DataFrame, that have been replaced and are not among the `changes`."""
+        """Collections, such as a DataFrame, that have been replaced or edited and are not among the `changes`."""
         return [
             path + name
             for path, holder, kept in self._holders
             for name, value in self._watched(holder)
             if name in kept and isinstance(kept[name].obj, Sized)
-            if not is_same_value(value, kept[name].obj) and not _change(kept[name], value)
+            if not is_same_value(value, kept[name].obj) or (is_table(value) and not kept[name].is_intact())
+            if not _change(kept[name], value)
         ]
 
     def settle(self, changes: Changes) -> None:

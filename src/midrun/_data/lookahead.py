@@ -53,7 +53,7 @@ class Lookahead:
         if len(self._counts) == 3:
             (s0, n0), (s1, n1), (s2, n2) = self._counts
             self.first_step = None
-            if s1 - s0 == s2 - s1 and n1 - n0 > n2 - n1 > 0:
+            if s1 - s0 == s2 - s1 and n1 - n0 > max(n2 - n1, 1):
                 self._suspect, self._steady, self._last = n1 - n0, 0, (self.taken, self.iterators)
                 self._warn(
                     f"{n1 - n0} batches were taken from the loader up to step {s1}, and {n2 - n1} up to step {s2}. "

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 import xxhash
 
+from midrun._introspect.private import gone
+
 _States = tuple[Any, Any, Any, torch.Tensor]
 _SMALL = np.random.SFC64(0)
 _PYTHON: Any = random._inst
@@ -43,6 +45,8 @@ def show_initial_seed(seed: int) -> None:
     state = torch.default_generator.get_state()
     state.numpy()[:8].view(np.uint64)[0] = seed
     torch.default_generator.set_state(state)
+    if torch.initial_seed() != seed:
+        raise gone("torch", "the seed at the start of a generator's state")
 
 
 class Loan:

@@ -7,7 +7,7 @@ manifest. A commit needs its pending file, so a save that was swept can no longe
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Literal
 
@@ -26,7 +26,7 @@ def is_ours(name: str) -> bool:
     return bool(DATA_FILE.fullmatch(name) or _MARKER.fullmatch(name))
 
 
-def status(names: list[str]) -> Status:
+def status(names: Sequence[str]) -> Status:
     """What a folder with these files holds."""
     if MANIFEST in names:
         return "committed"
@@ -50,6 +50,7 @@ def home(folder: Folder) -> Folder:
 
 def read_json(folder: Folder, name: str) -> bytes:
     if isinstance(folder, LocalFolder):  # in a bucket, asking first would double the requests
+        folder.has_listed(name)
         limits.check_size(folder.size(name), f"{name} in {folder}")
     return folder.read(name)
 
@@ -76,7 +77,7 @@ def is_gone(folder: Folder, token: str | None) -> bool:
 
 
 def is_pending(folder: Folder, token: str) -> bool:
-    return folder.has(f"{token}.pending")
+    return folder.shares(f"{token}.pending")
 
 
 class Draft:
@@ -136,8 +137,12 @@ def sweep(folder: Folder) -> None:
     names = folder.list()
     if any(name.endswith(".pending") for name in names if is_ours(name)):
         return
-    if _tokens(names, _MARKER) or len(_tokens(names, DATA_FILE)) > 1:
+    if has_leftovers(names):
         _sweep(folder, names)
+
+
+def has_leftovers(names: Sequence[str]) -> bool:
+    return bool(_tokens(names, _MARKER)) or len(_tokens(names, DATA_FILE)) > 1
 
 
 def _retire(folder: Folder, names: list[str]) -> None:

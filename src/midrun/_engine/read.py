@@ -34,7 +34,22 @@ class _Scatter:
         self.cell, self.saved, self.wanted = cell, dtypes.to_numpy(saved), dtypes.to_numpy(wanted)
         self.windows: list[tuple[Box, Window]] = []
 
-    def needs(self, start: int, size: int) -> bool:
+    def blocks(self, size: int) -> Iterator[int]:
+        """The numbers of those of this size that a window needs. By halving, so a slice costs by the slice."""
+        total = math.prod(boxes.extent(self.cell)) * self.saved.itemsize
+        if any(boxes.contains(box, self.cell) for box, _ in self.windows):
+            yield from range(-(-total // size))
+            return
+        todo = [(0, -(-total // size))]
+        while todo:
+            first, end = todo.pop()
+            if self._needs(first * size, min(end * size, total) - first * size):
+                if end - first == 1:
+                    yield first
+                else:
+                    todo += [((first + end) // 2, end), (first, (first + end) // 2)]
+
+    def _needs(self, start: int, size: int) -> bool:
         return any(boxes.overlap(held, box) for held in self._cover(start, size) for box, _ in self.windows)
 
     def deliver(self, start: int, data: memoryview) -> None:
@@ -198,12 +213,12 @@ class ReadPlan:
                 yield span
                 continue
             step = checksums.block_size(limit, span.itemsize)
-            for number, start in enumerate(range(0, span.size, step)):
+            count = -(-span.size // step)
+            for number in span.target.blocks(step) if type(span.target) is _Scatter else range(count):
+                start = number * step
                 size, target = min(step, span.size - start), span.target
                 if isinstance(target, memoryview):
                     target = target[start : start + size]
-                elif target is not None and not target.needs(start, size):
-                    continue
                 checksum = span.checksums[number * DIGITS : (number + 1) * DIGITS]
                 yield _Span(span.offset + start, size, checksum, span.name, target, span.itemsize, start)
 

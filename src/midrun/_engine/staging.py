@@ -68,7 +68,13 @@ class Staging:
             self.release()
             # Spare room, free until touched, so that a state that grows a little keeps its warm pages.
             spare = min(total // 16, 32 << 20, math.inf if self._limit is None else self._limit - total)
-            self._memory = memory.allocate(total + int(spare))
+            try:
+                self._memory = memory.allocate(total + int(spare))
+            except OSError as error:
+                raise CheckpointError(
+                    f"Could not get {total >> 20} MiB of memory for a copy of the state ({error.strerror}); nothing "
+                    "was saved. Pass a smaller staging_limit=, or 0 to copy nothing; or raise ulimit -v."
+                ) from error
         elsewhere = [window for pack in packs for window in pack.windows if window.raw is None]
         pinner = next(filter(None, (window.pinner() for window in elsewhere)), None)
         if pinner is not None and self._unpin is None:

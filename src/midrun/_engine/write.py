@@ -7,7 +7,6 @@ from typing import Any
 from msgspec import Struct, structs
 
 from midrun import _threads
-from midrun._cluster.channel import poll
 from midrun._cluster.meeting import Meeting
 from midrun._engine import division
 from midrun._engine.commit import Draft, is_pending
@@ -20,8 +19,6 @@ from midrun._format.manifest import ArrayInfo, Index, Layout, Manifest, Pack
 from midrun._format.tree import Saved
 from midrun._storage import Folder, memory
 from midrun._storage.folder import Upload
-
-_VISIBLE_WITHIN = 5  # seconds; network file systems cache what they have not found
 
 
 class Label(Struct):
@@ -59,7 +56,7 @@ def write(
 
     def report() -> Report:
         assert outline is not None
-        if not poll(lambda: is_pending(folder, token), _VISIBLE_WITHIN):
+        if not is_pending(folder, token):
             raise CheckpointError(
                 f"{folder} is not the folder that process 0 is saving to; nothing was saved. "
                 "Give every process the same path, on storage that they all share."

@@ -81,6 +81,10 @@ def cover(box: Box, start: int, stop: int) -> Iterator[Box]:
             start += end - column
 
 
+def contains(box: Box, inner: Box) -> bool:
+    return all(a.step == 1 and a.start <= b.start and b.stop <= a.stop for a, b in zip(box, inner, strict=True))
+
+
 def overlap(solid: Box, other: Box) -> tuple[Index, Index] | None:
     """What two boxes share, as an index into each. `other` may have steps."""
     in_solid, in_other = [], []

@@ -1,8 +1,9 @@
 """One adapter for each framework. It is imported only if the user has imported that framework.
 
 An adapter offers any of: `rule` and `last_rule` (see `_tree.walk.Rule`; the second comes after `state_dict`),
-`blank(saved)`, a target for an array of its origin; `families()`, see `_tree.recreate`; and for the global random
-generators `get_generators()`, `set_generators(states)` and `seed_generators(seeds)`.
+`blank(saved)`, a target for an array of its origin; `families()`, see `_tree.recreate`; `make_room(arrays)`; and for
+the global random generators `get_generators()`, `set_generators(states)`, `seed_generators(seeds)`, `devices_in_use()`
+and `move_generators(states, devices)`.
 """
 
 import importlib
@@ -16,10 +17,10 @@ from midrun._tree.nodes import Array
 from midrun._tree.walk import Handler, Walker
 
 # In order of precedence: the module whose presence wakes an adapter, and the adapter.
-# That of Keras is one that Keras 2 lacks. Grain's is always awake: its iterators' wrappers are known by their methods.
+# Grain's is always awake: its iterators' wrappers are known by their methods.
 _ADAPTERS = [
     ("numpy", "python"),
-    ("keras.src.backend.common.global_state", "keras"),
+    ("keras", "keras"),
     ("torchax", "torchax"),
     ("torch", "torch"),
     ("flax.nnx", "nnx"),
@@ -59,6 +60,24 @@ def set_generators(states: dict[str, Any]) -> None:
         set_states(states)
 
 
+def devices_in_use() -> list[str]:
+    """The names of the generators of the devices that this process trains on."""
+    return [name for get in _offered("devices_in_use") for name in get()]
+
+
+def move_generators(states: dict[str, Any], devices: list[str] | None) -> dict[str, Any]:
+    """From the devices that were in use, if that is known, to those that are."""
+    for move in _offered("move_generators"):
+        states = move(states, devices)
+    return states
+
+
+def make_room(replaced: list[Any]) -> None:
+    """These are about to be replaced by restored arrays, and may be freed."""
+    for free in _offered("make_room"):
+        free(replaced)
+
+
 def seed_generators(seeds: dict[str, int]) -> None:
     for seed in _offered("seed_generators"):
         seed(seeds)
@@ -69,7 +88,13 @@ def _own_node(obj: Any) -> Handler | None:
     return getattr(type(obj), "_midrun_node", None)
 
 
+def _is_in_use(name: str) -> bool:
+    module = sys.modules.get(name)
+    # Keras 2 is TensorFlow's alone.
+    return module is not None and (name != "keras" or not getattr(module, "__version__", "2.").startswith("2."))
+
+
 def _offered(name: str) -> list[Callable[..., Any]]:
-    awake = (adapter for module, adapter in _ADAPTERS if sys.modules.get(module) is not None)
+    awake = (adapter for module, adapter in _ADAPTERS if _is_in_use(module))
     modules = (importlib.import_module(f"{__name__}.{adapter}") for adapter in awake)
     return [getattr(module, name) for module in modules if hasattr(module, name)]

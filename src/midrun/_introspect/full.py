@@ -1,6 +1,7 @@
-"""Comparing all of a dataset's long container or large array, of which the walkers follow only a sample."""
+"""Comparing all of a dataset's long container, large array or DataFrame, of which the walkers follow only a sample."""
 
 import pickle
+import sys
 from collections.abc import Collection, Hashable
 from contextlib import suppress
 from typing import Any
@@ -9,11 +10,11 @@ import numpy as np
 import xxhash
 
 from midrun._introspect.contents import Contents, digest, is_large
-from midrun._introspect.kinds import Kind, is_shared, kind_of
+from midrun._introspect.kinds import Kind, is_shared, is_table, kind_of
 from midrun._introspect.walk import members
 
 # Work is counted in bytes of an array that could be hashed in the same time.
-_QUICK, _PER_PICKLED_BYTE, _PER_OBJECT = 16 << 20, 16, 32 << 10
+_QUICK, _PER_PICKLED_BYTE, _PER_OBJECT, _PER_CELL = 16 << 20, 16, 32 << 10, 1000
 
 
 class FullDigest:
@@ -69,6 +70,9 @@ class _Hasher(pickle.Pickler):
         return int, (hash(self._summary(obj)),)
 
     def _summary(self, obj: Any) -> Hashable:
+        if is_table(obj):
+            self._work += obj.size * _PER_CELL
+            return digest(_row_hashes(obj)), tuple(map(repr, getattr(obj, "columns", ())))
         match kind_of(obj):
             case Kind.ARRAY if is_large(obj) and not _is_in_memory(obj):
                 return getattr(obj, "_version", None)
@@ -85,6 +89,14 @@ class _Hasher(pickle.Pickler):
                 with suppress(TypeError):
                     return hash(obj)
         return id(obj)
+
+
+def _row_hashes(table: Any) -> Any:
+    hashes = sys.modules["pandas"].util.hash_pandas_object
+    try:
+        return hashes(table).to_numpy(copy=True)
+    except TypeError:  # its cells are lists
+        return hashes(table.astype(str)).to_numpy(copy=True)
 
 
 def _is_in_memory(array: Any) -> bool:

@@ -44,6 +44,11 @@ def is_a(obj: Any, module: str, name: str) -> bool:
     return isinstance(obj, getattr(sys.modules.get(module), name, ()))
 
 
+def is_table(obj: Any) -> bool:
+    """pandas keeps the values out of sight, in compiled objects."""
+    return is_a(obj, "pandas", "DataFrame") or is_a(obj, "pandas", "Series")
+
+
 def kind_of(obj: Any) -> Kind:
     return _kinds.get(type(obj)) or _kinds.setdefault(type(obj), _classify(obj))
 
@@ -86,6 +91,16 @@ def package_of(code: Any) -> str:
 def is_library(code: Any) -> bool:
     """Whether a class or function comes from the standard library or an installed package, and not from the user."""
     return _is_installed(package_of(code))
+
+
+def is_transformer_engines(obj: Any) -> bool:
+    """By its bases' homes, since Transformer Engine's own list of its classes lacks some."""
+    return "transformer_engine" in _packages_of(obj.__class__)
+
+
+@functools.cache
+def _packages_of(kind: type) -> frozenset[str]:
+    return frozenset(map(package_of, kind.__mro__))
 
 
 def is_framework(code: Any) -> bool:

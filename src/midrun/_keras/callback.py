@@ -16,8 +16,8 @@ from midrun._cluster import job
 from midrun._data.attributes import Attributes
 from midrun._errors import StateMismatch, UnsupportedState, explained, warn
 from midrun._introspect.listing import FILE_ORDER_ADVICE
-from midrun._keras import parts
-from midrun._keras.feed import KerasFeed, OwnFeed, Step
+from midrun._keras import compat, parts
+from midrun._keras.feed import KerasFeed, OwnFeed
 from midrun._keras.loading import start_at
 from midrun._keras.sources import source_of
 from midrun._run.checkpointer import Checkpointer
@@ -98,7 +98,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         self._list.callbacks.append(keras.callbacks.LambdaCallback(on_train_begin=self._resume))
         self._list.callbacks = [self._first, *self._others, self]
         if self._unit == "step":
-            self._list._async_train = False  # as Keras decides too, if the callbacks came as a list
+            compat.replace(self._list, "_async_train", False)  # as Keras decides too, if the callbacks came as a list
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self._progress.batch:
@@ -147,9 +147,10 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         self._run = _open[self._key] = Checkpointer(self._directory, **self._options)
         source = self._data and source_of(self._epochs.data_adapter, self._data.training)
         self._feed = OwnFeed(self._epochs, source) if source else KerasFeed(self._epochs)
-        if self._exact and not self._feed.exact:
-            self._refuse_inexact_data()
-        self._epochs._enumerate_iterator = self._steps
+        is_generator = isinstance(_fit_locals().get("validation_data"), Iterator)
+        if self._exact and (is_generator or not self._feed.exact):
+            self._refuse_inexact_data(is_generator)
+        compat.replace(self._epochs, "_enumerate_iterator", self._steps)
         self._callbacks, self._layers = parts.of_callbacks(self._others), parts.of_layers(self.model)
         self._progress, self._cut_short, self._has_trained = _Progress(), False, False
         self._saved = self._step = self._restore(None)
@@ -160,7 +161,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
                 ended = ": the run has ended, so nothing is trained" * (progress.stopped or progress.epoch >= epochs)
                 print_msg(f"Resumed from {self._unit} {self._step} of {self._key}{ended}.")
 
-    def _refuse_inexact_data(self) -> None:
+    def _refuse_inexact_data(self, validates_on_generator: bool) -> None:
         has_none = self._data or type(self._epochs.data_adapter).__name__ in (
             "GeneratorDataAdapter",
             "TFDatasetAdapter",
@@ -172,7 +173,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         self._close()
         advice = (
             "Generators and tf.data have no position to save; use arrays, a PyDataset, Grain or a torch loader"
-            if has_none
+            if has_none or validates_on_generator
             else "Call midrun.keras.fit(model, ..., checkpoint=...) in place of model.fit"
         )
         raise UnsupportedState(
@@ -210,11 +211,11 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             state["validation"] = parts.of_dataset(self._data.validation)
         return state
 
-    def _steps(self) -> Iterator[Step]:
+    def _steps(self) -> Iterator[tuple[Any, ...]]:
         done, ran = self._progress.batch, False
         for step in self._feed.steps(done):
             ran = True
-            yield step
+            yield compat.step(*step)
         if done and not ran:
             # The save was on the epoch's last batch. Keras needs one step's logs to end an epoch.
             model, logs = self.model, dict(self._progress.logs)
@@ -222,12 +223,13 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             model.train_function = lambda *given: (logs, given[0]) if len(given) == 2 else logs
             self._list.callbacks = []
             try:
-                yield done - 1, done - 1, itertools.repeat(None)
+                yield compat.step(done - 1, done - 1, itertools.repeat(None))
             finally:
                 model.train_function, self._list.callbacks = function, callbacks
 
     def _end_batch(self, batch: int, logs: Any = None) -> None:
         progress, numbers = self._progress, _numbers(logs)
+        batch = compat.last_batch(batch, self._epochs.steps_per_execution)
         self._step += batch + 1 - progress.batch
         progress.batch, progress.logs = batch + 1, list(numbers.items())
         # If the epoch is known to end here, its end saves this step.
@@ -253,11 +255,13 @@ def _numbers(logs: Mapping[str, Any] | None) -> dict[str, float]:
 
 
 def _in_callers(kind: type) -> Any:
+    return next((each for each in _fit_locals().values() if isinstance(each, kind)), None)
+
+
+def _fit_locals() -> dict[str, Any]:
     """Keras gives a callback neither the other callbacks nor the data."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if frame.f_code.co_name == "fit" and (
-            found := [each for each in frame.f_locals.values() if isinstance(each, kind)]
-        ):
-            return found[0]
-    return None
+        if frame.f_code.co_name == "fit" and any(isinstance(each, EpochIterator) for each in frame.f_locals.values()):
+            return dict(frame.f_locals)
+    return {}

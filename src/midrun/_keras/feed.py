@@ -12,6 +12,9 @@ import keras
 from keras.src.trainers.data_adapters import data_adapter_utils
 
 from midrun import _frameworks
+from midrun._errors import warn
+from midrun._introspect.private import private
+from midrun._keras import compat
 from midrun._keras.parts import Fact, Opaque
 from midrun._keras.sources import Source, array_facts
 
@@ -22,27 +25,46 @@ class KerasFeed:
     """Keras reads the data as it would without midrun. Only the order of arrays can then be brought back."""
 
     def __init__(self, epochs: Any) -> None:
-        self._epochs, self._adapter, self._steps = epochs, epochs.data_adapter, epochs._enumerate_iterator
-        arrays = type(self._adapter).__name__ == "ArrayDataAdapter"
-        self.exact = arrays and epochs.steps_per_epoch in (None, self._adapter.num_batches)
+        self._epochs, self._adapter = epochs, epochs.data_adapter
+        self._steps = private("keras", epochs, "_enumerate_iterator")
+        self._at_start: dict[str, Any] = {}  # the global generators, where they shuffle
+        self.exact = type(self._adapter).__name__ == "ArrayDataAdapter"
+        if self.exact and compat.IS_RECENT:
+            self.exact = epochs.steps_per_epoch in (None, self._adapter.num_batches)
+        elif self.exact:  # it would draw ahead of the batch that is trained on
+            self.exact = epochs.steps_per_epoch is None and self._adapter._shuffle != "batch"
 
     def state(self) -> Any:
-        adapter = self._adapter
-        # Keras shuffles by a count of epochs that starts anew in each `fit`.
-        count = Opaque(lambda: getattr(adapter, "_epoch", 0), lambda epoch: setattr(adapter, "_epoch", epoch))
-        return {"read_by": Fact("keras"), "shuffles": count} | (array_facts(adapter) if self.exact else {})
+        facts = array_facts(self._adapter) if self.exact else {}
+        return {"read_by": Fact("keras"), "shuffles": Opaque(self._shuffles, self._set_shuffles)} | facts
+
+    def _shuffles(self) -> Any:
+        """What the order follows from: a count of epochs that starts anew in each `fit`, or the generators."""
+        if not compat.IS_RECENT:
+            return self._at_start
+        return private("keras", self._adapter, "_epoch") if self.exact else getattr(self._adapter, "_epoch", 0)
+
+    def _set_shuffles(self, saved: Any) -> None:
+        if isinstance(saved, int) != compat.IS_RECENT:
+            warn("the run was saved with a Keras that shuffles in another way, so the data comes in another order.")
+        elif compat.IS_RECENT:
+            self._adapter._epoch = saved
+        else:
+            self._at_start = saved
 
     def steps(self, done: int) -> Iterator[Step]:
-        generators = _frameworks.get_generators() if done else {}
-        # On jax the iterator gives all the batches of a step at once.
-        each = 1 if keras.backend.backend() == "jax" else self._epochs.steps_per_execution
-        for first, last, batches in self._steps():
+        generators, size = _frameworks.get_generators(), self._epochs.steps_per_execution
+        if not compat.IS_RECENT:
+            self._at_start = (done and self._at_start) or generators
+            _frameworks.set_generators(self._at_start)
+        each = 1 if compat.IS_RECENT and keras.backend.backend() == "jax" else size
+        for first, *_, batches in self._steps():
             if first >= done:
-                yield first, last, batches
+                yield first, first + size - 1, batches
                 continue
             list(itertools.islice(batches, each))
-            if last + 1 >= done:
-                _frameworks.set_generators(generators)  # torch's loader has drawn a seed
+            if first + size >= done:
+                _frameworks.set_generators(generators)  # the order, or the seed of torch's loader, has been drawn
 
 
 class OwnFeed:
@@ -78,18 +100,14 @@ class OwnFeed:
         self._source.end_epoch()
 
     def get_numpy_iterator(self) -> Iterator[Any]:
-        return (
-            keras.tree.map_structure(keras.ops.convert_to_numpy, batch, none_is_leaf=False) for batch in self._group
-        )
+        return (compat.map_batch(keras.ops.convert_to_numpy, batch) for batch in self._group)
 
     def get_jax_iterator(self, super_batch: int | None = None) -> Any:
         batches = data_adapter_utils.get_jax_iterator(self._group)
         return data_adapter_utils.super_batch_iterator(batches, super_batch) if super_batch else batches
 
     def get_torch_dataloader(self) -> Iterator[Any]:
-        return (
-            keras.tree.map_structure(keras.ops.convert_to_tensor, batch, none_is_leaf=False) for batch in self._group
-        )
+        return (compat.map_batch(keras.ops.convert_to_tensor, batch) for batch in self._group)
 
     def on_epoch_end(self) -> None:
         pass

@@ -16,6 +16,7 @@ from midrun._format import names, tree
 from midrun._format.tree import Branch, Saved, Value
 from midrun._frameworks.keras import naming
 from midrun._frameworks.keras.model import CONFIG, WEIGHTS, layer_node
+from midrun._keras import compat
 from midrun._storage import PathLike
 from midrun._tree import regroup
 from midrun._tree.nodes import Node
@@ -88,7 +89,7 @@ def start_at(model: Any, epoch: int) -> None:
             model._initial_epoch = None
             return epoch != 0
 
-    model._initial_epoch = Once(epoch)
+    compat.replace(model, "_initial_epoch", Once(epoch))
 
 
 @dataclass

@@ -139,12 +139,12 @@ def of_metrics(model: Any, in_epoch: Callable[[], bool]) -> Opaque:
 
 def of_dataset(attributes: Attributes) -> Opaque:
     def get() -> Any:
+        attributes.compare_in_full()
         if lost := attributes.replaced_by_objects():
             warn(
-                f"the PyDataset has a new {', '.join(lost)}, of a type that cannot be saved, so a resume will not be "
-                "exact. To shuffle, keep the order in a NumPy array."
+                f"the PyDataset has a new or edited {', '.join(lost)}, of a type that cannot be saved, "
+                "so a resume will not be exact. To shuffle, keep the order in a NumPy array."
             )
-        attributes.compare_in_full()
         return attributes.changes()
 
     return Opaque(get, attributes.restore)

@@ -10,8 +10,10 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from midrun import _frameworks, _signals
@@ -20,6 +22,7 @@ from midrun._data.attributes import Attributes, held_generators
 from midrun._data.dry_run import Irreversible, dry_run
 from midrun._data.fingerprint import fingerprint
 from midrun._errors import warn
+from midrun._keras import compat
 from midrun._keras.parts import Fact, of_dataset
 
 _PROBES = 16
@@ -72,7 +75,7 @@ class _Place:
 
 def array_facts(adapter: Any) -> dict[str, Fact]:
     facts = {"samples": adapter._num_samples, "batch_size": adapter._batch_size, "shuffle": str(adapter._shuffle)}
-    return {name: Fact(value) for name, value in (facts | {"shards": adapter._num_data_shards}).items()}
+    return {name: Fact(value) for name, value in (facts | {"shards": compat.shard(adapter)[1]}).items()}
 
 
 class _Arrays(Source):
@@ -81,9 +84,20 @@ class _Arrays(Source):
 
     def __iter__(self) -> Iterator[Any]:
         rest = copy.copy(self._adapter)
-        rest._epoch = self._place.shuffle_seed()
-        rest._data_shard_id += self._place.taken * rest._num_data_shards
-        return self._place.count(rest.get_native_iterator())
+        compat.replace(rest, "_get_iterator", partial(self._batches, self._place.shuffle_seed(), self._place.taken))
+        return self._place.count(rest.get_native_iterator() if compat.IS_RECENT else rest.get_numpy_iterator())
+
+    def _batches(self, seed: int, taken: int, rows_of: Callable[..., Any], inputs: Any) -> Iterator[Any]:
+        """In the order of Keras 3.16, on any version. That is format."""
+        adapter, (shard, shards) = self._adapter, compat.shard(self._adapter)
+        count, size, shuffle = adapter._num_samples, adapter._batch_size, adapter._shuffle
+        order = np.random.default_rng(seed).permutation(count) if shuffle and shuffle != "batch" else None
+        for number in range(shard + taken * shards, -(-count // size), shards):
+            start, stop = number * size, min((number + 1) * size, count)
+            rows: Any = slice(start, stop) if order is None else order[start:stop]
+            if shuffle == "batch":
+                rows = np.random.default_rng(seed + number).permutation(stop - start) + start
+            yield compat.map_batch(partial(rows_of, indices=rows), inputs)
 
     def end_epoch(self) -> None:
         self._place.epoch += 1
@@ -142,7 +156,7 @@ class _Indexed(Source):
         facts = {
             "batches": self._length,
             "shuffle": bool(self._adapter.shuffle),
-            "shards": self._adapter._num_data_shards,
+            "shards": compat.shard(self._adapter)[1],
         }
         state = {"place": self._place, "seed": self._seed, "attributes": of_dataset(self._attributes)}
         return state | {name: Fact(value) for name, value in facts.items()}
@@ -153,8 +167,8 @@ class _Indexed(Source):
         generator = random.Random(place.shuffle_seed())
         if length is not None and adapter.shuffle:
             generator.shuffle(order)
-        shards = adapter._num_data_shards
-        indices = itertools.islice(order, adapter._data_shard_id + place.taken * shards, None, shards)
+        shard, shards = compat.shard(adapter)
+        indices = itertools.islice(order, shard + place.taken * shards, None, shards)
         batches = self._in_parallel(indices) if self._parallel else map(self._dataset.__getitem__, indices)
         return place.count(map(adapter._standardize_batch, batches))
 

@@ -21,6 +21,8 @@ _SMALL = 64 << 10
 _FEW = 64  # distant arrays; more are a log
 _MODERATE = 1 << 20
 _TRIAL_BYTES = 256 << 20  # for each call
+# These have few kernels. Flash attention keeps its seed in one.
+SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _changed_by_regions = WeakIdKeyDictionary()
 
 
@@ -186,7 +188,11 @@ def checksum(array: Any) -> torch.Tensor:
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
     carrier = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(tensor.itemsize)
-    return tensor.view(carrier) if carrier and tensor.is_floating_point() and not tensor.is_neg() else tensor
+    return (
+        tensor.view(carrier)
+        if carrier and (tensor.is_floating_point() or tensor.dtype in SIGNED) and not tensor.is_neg()
+        else tensor
+    )
 
 
 def _write(values: list[tuple[Any, Any, int | None]]) -> None:

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from midrun._errors import RecomputeMismatch
-from midrun._recompute.arrays import checksum, is_plain, local, quietly
+from midrun._recompute.arrays import SIGNED, checksum, is_plain, local, quietly
 from midrun._recompute.options import FIRST_CALLS, enter_region
 
 _SAMPLES = 512
@@ -201,6 +201,7 @@ def _sample(tensor: Any, decides: bool, module: Any, *, elements: bool = True) -
         if not is_plain(tensor) or not tensor.numel() or (inexact and tensor.itemsize == 1):
             return _Sample(torch.empty(0, device="cpu"), 0, False, module)
         tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+        tensor = tensor.view(SIGNED[tensor.dtype]) if tensor.dtype in SIGNED else tensor
         wide = torch.float64 if tensor.dtype == torch.float64 else torch.float32
         # On a CPU the norm of a whole tensor takes one thread, and those of its rows take all.
         by_rows = inexact and tensor.is_cpu and tensor.ndim > 1 and tensor.shape[-1] >= 32

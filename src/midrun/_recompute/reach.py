@@ -11,7 +11,17 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from midrun._introspect import rng
-from midrun._introspect.kinds import SCALARS, Kind, is_a, is_framework, is_library, is_shared, kind_of, slots
+from midrun._introspect.kinds import (
+    SCALARS,
+    Kind,
+    is_a,
+    is_framework,
+    is_library,
+    is_shared,
+    is_transformer_engines,
+    kind_of,
+    slots,
+)
 from midrun._introspect.walk import LONG, functions_of, globals_of, members, walk
 
 # The context of the walk is how many steps an object lies from a variable of a function; 0 for the region's own.
@@ -91,7 +101,7 @@ class Reach:
     def _module(self, module: Any, distance: int) -> Found:
         self.modules.append(module)
         attributes = vars(module)
-        if is_engine(module):
+        if is_transformer_engines(module):
             # Transformer Engine replays its own state. A subclass may have generators.
             held = [module._modules, module._buffers, module._forward_hooks, module._forward_pre_hooks]
             held += [*module._parameters.values(), *(each for each in attributes.values() if kind_of(each) is Kind.RNG)]
@@ -164,16 +174,6 @@ def _below(objects: Iterable[Any], distance: int) -> Found:
 
 def _is_active(item: Any, distance: int) -> bool:
     return callable(item) or kind_of(item) is Kind.RNG or (not distance and kind_of(item) in (Kind.ARRAY, Kind.OBJECT))
-
-
-def is_engine(module: Any) -> bool:
-    """By its bases' homes, since Transformer Engine's own list of its classes lacks some."""
-    return _is_engine_type(module.__class__)
-
-
-@functools.cache
-def _is_engine_type(kind: type) -> bool:
-    return any(base.__module__.partition(".")[0] == "transformer_engine" for base in kind.__mro__)
 
 
 def _visit(obj: Any) -> Visit:

@@ -11,6 +11,8 @@ import torch
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils import _python_dispatch as dispatch
 
+from midrun._introspect.private import private
+
 _FLAGS = [
     *(f"{backend}_enabled" for backend in ("cudnn", "mkldnn", "nnpack")),
     *("cudnn_benchmark", "cudnn_deterministic", "mkldnn_deterministic", "math_sdp_allow_fp16_bf16_reduction"),
@@ -87,14 +89,16 @@ def _is_torchs(mode: Any) -> bool:
 def _switches(keras: bool, torchax: bool) -> list[Switch]:
     names = [(f"_get_{flag}", f"_set_{flag}") for flag in _FLAGS]
     names += [(f"_get_{kernel}_sdp_enabled", f"_set_sdp_use_{kernel}") for kernel in _ATTENTION]
-    switches = [Switch(*(getattr(torch._C, name) for name in pair)) for pair in names if hasattr(torch._C, pair[0])]
-    if hasattr(torch._C, "_get_fp32_precision_getter"):
-        get, put = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    switches = [Switch(*(private("torch", torch._C, name) for name in pair)) for pair in names]
+    if torch.__version__ >= "2.9":
+        get, put = (private("torch", torch._C, f"_{verb}_fp32_precision_{verb}ter") for verb in ("get", "set"))
         switches += [Switch(partial(get, *where), partial(put, *where)) for where in _PRECISIONS]
     for kind in ("fp16", "bf16"):
         name = f"allow_{kind}_reduced_precision_reduction"
         switches.append(
-            Switch(getattr(torch._C, f"_get_cublas_{name}"), partial(setattr, torch.backends.cuda.matmul, name))
+            Switch(
+                private("torch", torch._C, f"_get_cublas_{name}"), partial(setattr, torch.backends.cuda.matmul, name)
+            )
         )
     for device in (*_DEVICES, torch._C._get_privateuse1_backend_name()):
         switches.append(Switch(partial(torch.is_autocast_enabled, device), partial(torch.set_autocast_enabled, device)))

@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 import jax
 
 from midrun._errors import RecomputeMismatch
+from midrun._introspect.kinds import is_a
+from midrun._introspect.private import private
 from midrun._recompute.reach import Reach
 
 R = TypeVar("R")
@@ -65,22 +67,29 @@ def _holders(reach: Reach) -> list[tuple[Any, str]]:
 
 def _keras_scope() -> Any:
     """Where Keras keeps the variables' values during a step."""
-    module = sys.modules.get("keras.src.backend.common.stateless_scope")
-    return module and module.get_stateless_scope()
+    return (
+        private("keras", "keras.src.backend.common.stateless_scope", "get_stateless_scope")() if _has_keras() else None
+    )
+
+
+def _has_keras() -> bool:
+    return hasattr(sys.modules.get("keras"), "StatelessScope")  # Keras 2 has none
 
 
 def _of_keras(scope: Any, layers: list[Any], leaves: list[Any]) -> list[Exit]:
     """Updates of variables, added losses, and the masks of the outputs."""
-    if (masks := sys.modules.get("keras.src.backend.common.masking")) is None:
+    if not _has_keras():
         return []
+    masks = private("keras", "keras.src.backend.common", "masking")
+    layers = [layer for layer in layers if is_a(layer, "keras", "Layer")]
     exits: list[Exit] = []
     if scope:
         exits += [(value, partial(scope.state_mapping.__setitem__, key)) for key, value in scope.state_mapping.items()]
-    for losses in ([scope.losses] if scope else []) + [getattr(layer, "_losses", []) for layer in layers]:
+    for losses in ([scope.losses] if scope else []) + [private("keras", layer, "_losses") for layer in layers]:
         for number, loss in enumerate(losses):
             exits.append((loss, partial(losses.__setitem__, number)))
             # A layer knows its own by their ids.
-            owners = [layer._loss_ids for layer in layers if id(loss) in getattr(layer, "_loss_ids", ())]
+            owners = [ids for layer in layers if id(loss) in (ids := private("keras", layer, "_loss_ids"))]
             exits += [(loss, partial(_renumber, ids, id(loss), losses, number)) for ids in owners]
     for number, leaf in enumerate(leaves):
         if isinstance(leaf, jax.Array):

@@ -1,7 +1,8 @@
 """Regions with Transformer Engine's modules. Only its own `checkpoint` can bring back their FP8 scales."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,9 +10,10 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from midrun._errors import RecomputeMismatch
+from midrun._introspect.kinds import is_transformer_engines
+from midrun._introspect.walk import nested
 from midrun._recompute.check import Check, History, describe, module_of
 from midrun._recompute.options import Options, enter_region, thread
-from midrun._recompute.reach import is_engine
 from midrun._recompute.world import World
 
 _HOME = "transformer_engine.pytorch"
@@ -26,7 +28,7 @@ def is_needed(fn: Callable[..., Any], modules: list[Any]) -> bool:
     if _HOME not in sys.modules:
         return False
     # Any other callable may reach one in ways that cannot be seen.
-    return module_of(fn) is None or any(map(is_engine, modules))
+    return module_of(fn) is None or any(map(is_transformer_engines, modules))
 
 
 def run(
@@ -48,7 +50,7 @@ def run(
         raise ValueError("distribute_saved_activations=True needs a first argument that is a tensor and requires grad.")
     calls, backwards = 0, set[int]()
     # It hands a module's scales back first in, first out, and backward may come the other way round.
-    engines = list(filter(is_engine, world.modules))
+    engines = list(filter(is_transformer_engines, world.modules))
     if any(_waiting.get(module) for module in engines) and options.check is not False:
         check = Check(fn, world.modules, History(fn, world.modules))
         check.causes, check.exact = _OUT_OF_ORDER, True
@@ -101,3 +103,23 @@ def run(
 def _count(engines: list[Any], change: int) -> None:
     for module in engines:
         _waiting[module] = _waiting.get(module, 0) + change
+
+
+@contextmanager
+def scales_put_back(modules: list[Any]) -> Iterator[None]:
+    """Undo what a step does to the state of delayed scaling. In place, since global buffers hold these tensors too."""
+
+    def tensors() -> Iterator[tuple[torch.Tensor, int]]:
+        """Each with the value that it starts from."""
+        for module in filter(is_transformer_engines, modules):
+            held = [getattr(module, "fp8_meta", None), getattr(module, "_fp8_metas", None)]  # the second in `te.ops`
+            for state in nested(held):
+                if isinstance(getattr(state, "amax_history", None), torch.Tensor):
+                    yield from ((state.amax_history, 0), (state.scale, 1))
+
+    before = {id(tensor): (tensor, tensor.clone()) for tensor, _ in tensors()}
+    try:
+        yield
+    finally:
+        for tensor, start in tensors():
+            tensor.copy_(before[id(tensor)][1]) if id(tensor) in before else tensor.fill_(start)

@@ -14,10 +14,11 @@ import torch
 from midrun import _frameworks
 from midrun._errors import RecomputeMismatch
 from midrun._introspect.contents import Contents, holds
+from midrun._introspect.kinds import is_transformer_engines
 from midrun._introspect.walk import set_items
 from midrun._recompute.arrays import Arrays, quietly
 from midrun._recompute.options import Options, thread
-from midrun._recompute.reach import HUGE, Reach, is_engine
+from midrun._recompute.reach import HUGE, Reach
 from midrun._recompute.settings import Settings
 
 R = TypeVar("R")
@@ -35,7 +36,7 @@ class World:
         self._lengths = [(each, len(each)) for each in huge.values()]
         self._shared = [Contents(each) for each in reach.shared if id(each) not in huge]
         self._slots = reach.globals + [(vars(holder), name) for holder, name in reach.holders]
-        self._slots += [(vars(module), "training") for module in self.modules if is_engine(module)]
+        self._slots += [(vars(module), "training") for module in self.modules if is_transformer_engines(module)]
         self._generators: list[tuple[Any, Any]] = [(controls.get, controls.set) for controls in reach.generators]
         if (tracker := options.engine.get("get_rng_state_tracker")) is not None:
             self._generators.append((partial(_tracker_states, tracker()), partial(_set_tracker_states, tracker())))

@@ -1,6 +1,8 @@
 """The training loop's view of a run."""
 
+import atexit
 import math
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -11,7 +13,7 @@ from typing import Any, Self, TypeVar, cast
 from midrun import _frameworks, _state
 from midrun._cluster import job
 from midrun._cluster.channel import Channel
-from midrun._cluster.meeting import convene
+from midrun._cluster.meeting import convene, withdraw
 from midrun._engine.reader import Reader
 from midrun._engine.sharing import Sharing
 from midrun._engine.snapshot import Snapshot
@@ -36,6 +38,14 @@ T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 _open: "weakref.WeakSet[Checkpointer]" = weakref.WeakSet()
+
+
+def _withdraw_all() -> None:
+    """After an uncaught exception."""
+    if (error := getattr(sys, "last_value", None)) is not None:
+        for each in _open:
+            if "_channel" in vars(each) and not each._closed:
+                withdraw(each._channel, error)
 
 
 def _alone(method: Method) -> Method:
@@ -101,8 +111,7 @@ class Checkpointer:
         flags(preemption=preemption, share_unchanged=share_unchanged, overlap=overlap, new_settings=new_settings)
         self._tracker = Tracker(names.patterns(scratch, "scratch"), new_settings=new_settings, audits=is_checking())
         self._timeout = seconds(timeout, "timeout is a number of seconds")
-        # Retries end first, so that the other processes hear the storage's error.
-        self._run = Run(folder_at(directory, self._timeout / 2, writes=True))
+        self._run = Run(folder_at(directory, self._timeout, writes=True))
         self._schedule, self._retention = Schedule(every), Retention(keep, keep_every, keep_best)
         self._writer, self._background = Writer(self._run, self._retention, Sharing(share_unchanged)), Background()
         self._handover = Handover(overlap, None if staging_limit is None else as_bytes(staging_limit, "staging_limit"))
@@ -114,11 +123,15 @@ class Checkpointer:
         self._request: request.Request = {}
         self._interruptions = Interruptions()
         _open.add(self)
+        atexit.unregister(_withdraw_all)  # so that it runs before the exit handlers of a job that began meanwhile
+        atexit.register(_withdraw_all)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and "_channel" in vars(self):
+            withdraw(self._channel, error)
         self.close()
 
     @_alone
@@ -151,6 +164,7 @@ class Checkpointer:
             steps, done = meeting.ask(
                 lambda: step, partial(self._survey, asked), (int | None, tuple[list[int], list[str]])
             )
+            self._run.check_shared(meeting)
             if done:
                 request.announce(asked, done, steps[-1])
             matching.surgery = Surgery() if "surgery" in done else matching.surgery
@@ -271,7 +285,8 @@ class Checkpointer:
     @cached_property
     def _channel(self) -> Channel:
         """Made on first use: the job may start after this object, and one process may make one just to look."""
-        return Channel(job.current(), self._timeout)
+        # Another process may be waiting out an outage.
+        return Channel(job.whole(), self._timeout + self._run.folder.retry_seconds)
 
     def _first_call(self, step: int) -> None:
         self._writer.first_step = step
@@ -293,6 +308,8 @@ class Checkpointer:
         """What a checkpoint has besides the state."""
         own = _frameworks.walker().walk({"random": _frameworks.get_generators()}, "saved")
         assert isinstance(own, Group)
+        if devices := _frameworks.devices_in_use():
+            own.children["devices"] = Plain(None, devices)
         own.children |= self._tracker.additions(root, snapshot, step)
         if self._request:
             own.children[request.KEY] = Plain(None, values.encode(self._request))
@@ -303,7 +320,7 @@ class Checkpointer:
         if len(set(wanted)) > 1:
             raise CheckpointError(f"The processes ask to resume different steps: {set(wanted)}. Pass the same to each.")
         self._run.check_is_run()
-        steps = list(self._run.scan())
+        steps = self._run.up_to_newest()
         done = request.fulfilled(self._run, steps, asked) if self._is_new() else []
         if wanted[0] is not None and "step" not in done:
             self._run.require(wanted[0], steps)

@@ -108,15 +108,14 @@ class Retention:
         kept = set(steps[-self._newest :])
         if self._every is not None:
             kept |= {step for step in steps if step % self._every == 0}
-        if self.metric is not None:
-            ranked = []
-            for step in steps:
-                if (metrics := metrics_of(step)) is None:
-                    kept.add(step)
-                elif not math.isnan(score := metrics.get(self.metric, math.nan)):
-                    ranked.append((self._sign * score, step))
-            kept |= {step for _, step in sorted(ranked)[: self._best]}
+        if self.metric is not None and len(kept) < len(steps):
+            kept |= {*self.best(steps, metrics_of), *(step for step in steps if metrics_of(step) is None)}
         return [step for step in steps if step not in kept]
+
+    def best(self, steps: list[int], metrics_of: Callable[[int], Mapping[str, float] | None]) -> list[int]:
+        scores = (((metrics_of(step) or {}).get(self.metric or "", math.nan), step) for step in steps)
+        ranked = sorted((self._sign * score, step) for score, step in scores if not math.isnan(score))
+        return [step for _, step in ranked[: self._best]]
 
 
 def as_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """Restoring a step of a run, on every process alike."""
 
+from functools import partial
 from typing import Any, TypeVar
 
 from midrun import _frameworks, _state
@@ -7,7 +8,8 @@ from midrun._cluster.meeting import Meeting
 from midrun._engine.reader import Reader
 from midrun._errors import CheckpointError, CorruptCheckpoint, Damaged, warn
 from midrun._format import names, tree
-from midrun._format.tree import Branch
+from midrun._format.manifest import MANIFEST
+from midrun._format.tree import Branch, Value
 from midrun._run.steps import Run
 from midrun._tracking.resumption import Resumption
 from midrun._tracking.tracker import Tracker
@@ -21,6 +23,8 @@ def restore_newest(
 ) -> tuple[T, int]:
     damage: list[Damaged] = []
     for step in reversed(steps):
+        if damage and not meeting.lead(partial(run.is_step, step), bool):
+            continue
         if damage:
             warn(f"passing over a damaged step, and trying step {step}. {damage[-1].finding}")
         try:
@@ -40,8 +44,11 @@ def restore_newest(
 
 def restore(meeting: Meeting, run: Run, step: int, state: T, matching: _state.Matching, tracker: Tracker) -> T:
     opened: list[Reader] = []
+    is_there = meeting.size > 1 and meeting.lead(lambda: run.at(step).has(MANIFEST), bool)
 
     def open_step() -> str:
+        if meeting.rank and is_there:
+            run.at(step).shares(MANIFEST)
         opened.append(Reader(run.at(step), meeting.rank, meeting.size))
         if opened[0].manifest.step not in (step, None):
             raise CheckpointError(
@@ -68,7 +75,9 @@ def restore(meeting: Meeting, run: Run, step: int, state: T, matching: _state.Ma
             reader, state, matching, place, meeting, Resumption(tracker, reader, step, meeting.size)
         )
     # Last, since the objects' own loading code may draw numbers.
-    _frameworks.set_generators(generators)
+    devices = tree.find(reader.own, "devices")
+    then = [str(each) for each in devices.value] if type(devices) is Value and type(devices.value) is list else None
+    _frameworks.set_generators(_frameworks.move_generators(generators, then))
     _frameworks.seed_generators(seeds)
     tracker.on_resumed(restored)
     regroup.announce(reader, meeting.size, ["the global random generators are derived afresh"] * bool(seeds))

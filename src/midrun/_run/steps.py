@@ -5,13 +5,15 @@ and the steps that it abandons. The note counts only once that save's manifest i
 when those steps have been set aside.
 """
 
+import errno
+import os
 import re
-from collections.abc import Iterable
 from contextlib import suppress
 
 import msgspec
 
 from midrun import _threads
+from midrun._cluster.meeting import Meeting
 from midrun._engine import commit
 from midrun._errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint
 from midrun._format.manifest import DATA_FILE, MANIFEST
@@ -19,6 +21,7 @@ from midrun._storage import Folder
 
 _STEP = re.compile(r"step-(\d{8}|[1-9]\d{8,})", re.ASCII)
 INTERRUPTED = re.compile(r"interrupted-step-(\d{8,})", re.ASCII)
+PROBE = ".shared-"
 _NOTE = re.compile(r"rollback-([0-9a-f]{8})\.json")
 
 
@@ -32,7 +35,7 @@ class Run:
         self.folder = folder
 
     def at(self, step: int) -> Folder:
-        return self.folder.child(f"step-{step:08d}")
+        return self.folder.child(_name(step))
 
     def interrupted(self, step: int) -> Folder:
         return self.folder.child(f"interrupted-step-{step:08d}")
@@ -40,12 +43,27 @@ class Run:
     def all_interrupted(self) -> list[Folder]:
         return [self.folder.child(name) for name in self.folder.list() if INTERRUPTED.fullmatch(name)]
 
-    def scan(self) -> dict[int, commit.Status]:
-        """The steps that were ever committed and are not abandoned, ascending."""
+    def listed(self) -> list[int]:
+        """The numbers of the folders that are not abandoned, ascending. Some may hold no step."""
         names = self.folder.list()
         hidden = {step for _, abandons in self._rollbacks(names) for step in abandons}
-        steps = [step for step in _numbers(names) if step not in hidden]
-        found = dict(zip(steps, _threads.each(self._status, steps, self.folder.requests), strict=True))
+        return [step for step in _numbers(names) if step not in hidden]
+
+    def is_step(self, step: int) -> bool:
+        """Whether it was ever committed."""
+        return self.status(step) in ("committed", "headless")
+
+    def up_to_newest(self) -> list[int]:
+        """The `listed` ones, of which the last is a step. A run may have thousands, so the others are not looked at."""
+        steps = self.listed()
+        while steps and not self.is_step(steps[-1]):
+            steps.pop()
+        return steps
+
+    def scan(self) -> dict[int, commit.Status]:
+        """The steps that were ever committed and are not abandoned, ascending."""
+        steps = self.listed()
+        found = dict(zip(steps, _threads.each(self.status, steps, self.folder.requests), strict=True))
         return {step: status for step, status in found.items() if status in ("committed", "headless")}
 
     def steps(self) -> list[int]:
@@ -58,13 +76,40 @@ class Run:
             if self.at(step).exists() and not self.at(step).list()
         ]
 
-    def require(self, step: int, known: Iterable[int]) -> Folder:
-        steps = list(known)
-        if step not in steps:
+    def require(self, step: int, listed: list[int]) -> Folder:
+        if step not in listed or not self.is_step(step):
+            steps = list(self.scan())
             listing = ", ".join(map(str, steps if len(steps) <= 12 else [*steps[:3], "...", *steps[-8:]]))
             advice = f"Its steps are {listing}." if steps else "It has no steps at all."
             raise CheckpointNotFound(f"{self.folder} has no step {step}. {advice}")
         return self.at(step)
+
+    def check_shared(self, meeting: Meeting) -> None:
+        """Each process looks for a file that process 0 has just made."""
+
+        name = f"{PROBE}{os.urandom(4).hex()}"
+
+        def leave_mark() -> str | None:
+            try:
+                self.folder.create()
+                self.folder.write(name, b"")
+            except OSError as error:
+                if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):
+                    raise
+                return None  # a run that is only read
+            return name
+
+        def judge(seen: list[bool]) -> None:
+            self.folder.delete(name)
+            if not all(seen):
+                raise CheckpointError(
+                    f"Process {seen.index(False)} does not see the folder {self.folder} of process 0, as when each "
+                    "host has its own disk; nothing was changed. Give every process the same path, on storage that "
+                    "they all share."
+                )
+
+        if meeting.size > 1 and (mark := meeting.lead(leave_mark, str | None)):
+            meeting.ask(lambda: self.folder.shares(mark), judge, (bool, None))
 
     def check_is_run(self) -> None:
         self.folder.check_not_dangling()
@@ -101,24 +146,17 @@ class Run:
             self.folder.delete(name)
             self.folder.sync()
 
-    def retire(self) -> None:
-        """Stop the saves of earlier writers. Only for the holder of the run's lock."""
-        for folder in self._own_folders():
-            with suppress(OSError):
-                commit.retire(folder)
+    def survey(self) -> tuple[set[int], list[Folder]]:
+        """The committed steps; and the folders that are empty, or have a save in progress or a kill's leftovers."""
+        steps = _numbers(self.folder.list())
+        files = dict(zip(steps, self.folder.list_each([_name(step) for step in steps]).values(), strict=True))
+        untidy = [self.at(step) for step, names in files.items() if not names or commit.has_leftovers(names)]
+        committed = {step for step, names in files.items() if MANIFEST in names}
+        return committed, [folder for folder in untidy if not folder.is_link()]
 
-    def sweep(self) -> None:
-        """Delete what retired saves and killed deletions left behind."""
-        for folder in self._own_folders():
-            with suppress(OSError, CheckpointError):
-                commit.sweep(folder)
-                folder.remove()
-
-    def _own_folders(self) -> list[Folder]:
-        return [self.at(step) for step in _numbers(self.folder.list()) if not self.at(step).is_link()]
-
-    def _status(self, step: int) -> commit.Status:
+    def status(self, step: int) -> commit.Status:
         # Asking for one file is cheaper than listing those of a thousand processes.
+        self.folder.has_listed(_name(step))
         status = "committed" if self.at(step).has(MANIFEST) else commit.status(self.at(step).list())
         return "headless" if status == "none" and self.at(step).is_link() else status
 
@@ -158,6 +196,10 @@ class Run:
 
 def has_steps(names: list[str]) -> bool:
     return bool(_numbers(names))
+
+
+def _name(step: int) -> str:
+    return f"step-{step:08d}"
 
 
 def _numbers(names: list[str]) -> list[int]:

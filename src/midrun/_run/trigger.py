@@ -10,6 +10,7 @@ from typing import NamedTuple
 from msgspec import msgpack
 
 from midrun._cluster.channel import Channel, Gathering, StoreLost
+from midrun._cluster.meeting import check_nobody_left
 from midrun._errors import CheckpointError
 from midrun._signals import Listener
 
@@ -108,6 +109,8 @@ class Agreement(Trigger):
             raise self._lost
         channel, now = self._channel, time.monotonic()
         self._wanted_since = self._wanted_since or now
+        if now - self._wanted_since > 1 and channel.job.prefix is not None:
+            check_nobody_left(channel)
         if now - self._wanted_since > channel.timeout:
             self._wanted_since = None
             absent = channel.absent(f"{self._name}/{self._number}/from")

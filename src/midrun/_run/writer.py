@@ -3,8 +3,10 @@
 Every process has a `Writer`, and they all keep the same count. Process 0 alone locks and deletes.
 """
 
+import re
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 
 from midrun._cluster.meeting import Meeting
 from midrun._engine import commit, read
@@ -16,8 +18,9 @@ from midrun._errors import CheckpointError, CheckpointExists, CorruptCheckpoint,
 from midrun._format import names, tree, values
 from midrun._format.tree import Value
 from midrun._run.policy import Retention
-from midrun._run.steps import Run
-from midrun._storage.folder import Hold
+from midrun._run.scores import Scores
+from midrun._run.steps import PROBE, Run
+from midrun._storage.folder import Folder, Hold
 from midrun._tree import compare
 
 _LOCK = ".lock"
@@ -27,7 +30,7 @@ class Writer:
     def __init__(self, run: Run, retention: Retention, sharing: Sharing) -> None:
         self.sharing = sharing
         self._run, self.retention = run, retention
-        self._claimed = self._swept = self.went_aside = False
+        self._claimed = self.went_aside = False
         self._hold: Hold | None = None
         self.release: Callable[[], object] = lambda: None
         self.first_step: int | None = None  # the first that `save` was given, due or not
@@ -36,7 +39,9 @@ class Writer:
         self._abandoned: list[int] = []  # those that the next commit hides
         self._tries: dict[int, list[str]] = {}  # by step, the tokens of the saves since the last that succeeded
         self._spared: set[int] = set()  # steps that may be another run's
-        self._metrics: dict[int, dict[str, float]] = {}
+        self._committed: set[int] | None = None  # those known to be, once the run has been surveyed
+        self._untidy: list[Folder] = []
+        self._scores = Scores(run)
 
     def resumed(self, step: int | None, steps: list[int]) -> None:
         self._seen, self._current, self.first_step = steps, step, None
@@ -44,20 +49,22 @@ class Writer:
 
     def admit(self, meeting: Meeting, step: int, snapshot: Snapshot, metrics: dict[str, float], force: bool) -> bool:
         """Raise if the step may not be saved; False if it is there already. Only a first or repeated save meets."""
-        if not self._claimed:
-            self._current = meeting.lead(self._claim, int | None)
-            self._claimed = True
+        # A bucket has no lock that could refuse, and may be down, so there a resumed run claims in the background.
+        if self._seen is None or self._run.folder.atomic_markers or step == self._current:
+            self._ensure_claimed(meeting)
         self._check_order(step, force)
         if step == self._current:
+            meeting.lead(self._settle)
 
             def unchanged(answers: list[bool]) -> bool:
-                earlier = self._metrics_of(step) or {}
+                earlier = self._scores.of(step) or {}
                 metrics.update(earlier | metrics)
                 return all(answers) and values.encode(earlier | metrics) == values.encode(earlier)
 
             if meeting.ask(lambda: self._is_stored(meeting, step, snapshot), unchanged, (bool, bool)):
                 return False
-        if self._run.at(step).is_link():
+        # Process 0 alone: a network file system would remember that the others found nothing there.
+        if meeting.rank == 0 and self._run.at(step).is_link():
             raise CheckpointExists(
                 f"{self._run.at(step)} is a link, and saving would change what it points to. Remove the link."
             )
@@ -67,6 +74,7 @@ class Writer:
         self, meeting: Meeting, step: int, snapshot: Snapshot, metrics: dict[str, float], *, interrupted: bool
     ) -> None:
         """If any process was `interrupted`, the state may hold half a step, and is no step of the run."""
+        self._ensure_claimed(meeting)
         self.went_aside = meeting.ask(lambda: interrupted, any, (bool, bool))
         (self._write_aside if self.went_aside else self._write_step)(meeting, step, snapshot, metrics)
 
@@ -77,6 +85,7 @@ class Writer:
         self._tries.setdefault(step, []).append(draft.token)
 
         def before() -> None:
+            self._settle()
             self._check_held()
             run.finish_rollbacks()
             if self._abandoned:
@@ -95,7 +104,8 @@ class Writer:
             previous=previous,
         )
         for gone in [step, *self._abandoned]:
-            self._metrics.pop(gone, None)
+            self._forget(gone)
+        self._scores.note(step, metrics)
         self._current, self._abandoned = step, []
         self._tries.clear()
         meeting.action, meeting.outcome = f"clear away old steps of {run.folder}", f"Step {step} is saved."
@@ -105,6 +115,7 @@ class Writer:
         """With retention only the last is kept."""
         folder = self._run.interrupted(step)
         label = Label(step=step, metrics=values.encode(metrics))
+        meeting.lead(self._settle)
         write(meeting, commit.Draft(folder, replace=True), snapshot, label, before=self._check_held)
 
         def clear() -> None:
@@ -118,6 +129,11 @@ class Writer:
         """Whether the step is there from a save of ours, whose manifest went in just before its error."""
         head = commit.summary(self._run.at(step)) if step in self._tries else None
         return head is not None and head.token in self._tries[step]
+
+    def _ensure_claimed(self, meeting: Meeting) -> None:
+        if not self._claimed:
+            self._current = meeting.lead(self._claim, int | None)
+            self._claimed = True
 
     def _claim(self) -> int | None:
         """Become the run's one writer, and return the step to count on from."""
@@ -134,10 +150,6 @@ class Writer:
                 "Stop or close that one, or give this run a folder of its own."
             ) from None
         try:
-            self._run.retire()
-            # In a bucket a retired save may yet commit, so its files stay until ours is done.
-            if folder.atomic_markers:
-                self._sweep()
             steps = self._check_continues()
         except BaseException:
             hold.release()
@@ -153,9 +165,26 @@ class Writer:
             )
         return steps[-1]
 
+    def _settle(self) -> None:
+        """Once, before the first write: stop the saves of earlier writers. It looks at every step."""
+        if self._committed is not None:
+            return
+        run = self._run
+        committed, self._untidy = run.survey()
+        for folder in self._untidy:
+            with suppress(OSError):
+                commit.retire(folder)
+        # In a bucket a retired save may yet commit, so its files stay until ours is done.
+        if run.folder.atomic_markers:
+            self._sweep()
+        with suppress(OSError):
+            run.folder.delete(*(name for name in run.folder.list() if re.fullmatch(f"{PROBE}[0-9a-f]{{8}}", name)))
+        self._check_continues()
+        self._committed = committed
+
     def _check_continues(self) -> list[int]:
-        folder, steps = self._run.folder, list(self._run.scan())
-        if self._seen is not None and (new := sorted(set(steps) - set(self._seen))):
+        folder, steps = self._run.folder, self._run.up_to_newest()
+        if self._seen is not None and (new := list(filter(self._run.is_step, sorted(set(steps) - set(self._seen))))):
             raise CheckpointError(
                 f"Another writer added step {new[-1]} to {folder} after this run resumed; nothing was saved. "
                 "Resume again, or give this run a folder of its own."
@@ -206,24 +235,24 @@ class Writer:
             return False
 
     def _sweep(self) -> None:
-        if not self._swept:
-            self._run.sweep()
-            self._swept = True
+        """Delete what retired saves and killed deletions left behind."""
+        while self._untidy:
+            with suppress(OSError, CheckpointError):
+                commit.sweep(folder := self._untidy.pop())
+                folder.remove()
 
     def _clear(self) -> None:
         self._sweep()
-        self._run.finish_rollbacks()
+        run = self._run
+        run.finish_rollbacks()
         if self.retention.active:
-            steps = [step for step in self._run.steps() if step not in self._spared]
-            for old in self.retention.doomed(steps, self._metrics_of):
-                commit.remove(self._run.at(old))
-                self._metrics.pop(old, None)
+            known, self._committed = self._committed or set(), set()
+            steps = [step for step in run.listed() if step in known or run.status(step) == "committed"]
+            self._committed.update(steps)
+            for old in self._scores.to_delete([step for step in steps if step not in self._spared], self.retention):
+                self._forget(old)
+                commit.remove(run.at(old))
 
-    def _metrics_of(self, step: int) -> dict[str, float] | None:
-        if step not in self._metrics:
-            try:
-                head = commit.summary(self._run.at(step))
-            except CheckpointError:
-                return None
-            self._metrics[step] = (head and values.decode(head.metrics)) or {}
-        return self._metrics[step]
+    def _forget(self, step: int) -> None:
+        self._scores.forget(step)
+        (self._committed or set()).discard(step)

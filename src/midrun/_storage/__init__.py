@@ -16,7 +16,7 @@ _MANGLED_URL = re.compile(r"(?:^|[/\\])(s3[an]?|gs|gcs|az|abfss?|wasbs?|r2|hdfs|
 __all__ = ["TIMEOUT", "Folder", "LocalFolder", "PathLike", "folder_at", "split"]
 
 
-def folder_at(path: PathLike, patience: float = TIMEOUT, *, writes: bool = False) -> Folder:
+def folder_at(path: PathLike, timeout: float = TIMEOUT, *, writes: bool = False) -> Folder:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"The path comes first, as a str or a Path; got {type(path).__name__}.")
     text = os.fsdecode(path)
@@ -33,9 +33,9 @@ def folder_at(path: PathLike, patience: float = TIMEOUT, *, writes: bool = False
             from midrun._storage.clouds import bucket_at
         except ImportError as error:
             raise CheckpointError(
-                f"{text} needs midrun's extra `cloud`, and {error.name} is missing: pip install obstore boto3"
+                f"{text} needs midrun's extra `cloud`, and {error.name} is missing: pip install obstore boto3 tenacity"
             ) from None
-        return bucket_at(text, patience)
+        return bucket_at(text, timeout)
     if "://" in text:
         raise CheckpointError(f"{text} is a URL that midrun cannot reach. Pass a path, or s3://, gs:// or az://.")
     # What was written to such a folder by mistake can still be read.

@@ -1,16 +1,14 @@
 """A prefix in S3, Google Cloud Storage or Azure, through obstore."""
 
-import errno
 import os
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any
-
-from obstore import exceptions
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from midrun import _threads
 from midrun._errors import Refusal
+from midrun._storage.connection import Connection
 from midrun._storage.folder import Folder, Hold, Source, Upload
 from midrun._storage.memory import Scratch
 
@@ -19,50 +17,61 @@ _MOST_PARTS = 9000
 _LARGEST_COPY = 5 << 30  # on S3's side
 _FILES = 4  # uploaded at a time
 
-_first_user = os.getpid()
+T = TypeVar("T")
 
 
 class Bucket(Folder):
     atomic_markers = False
     requests, batch, gap = 16, 8 << 20, 1 << 20
 
-    def __init__(self, store: Any, root: str, prefix: str) -> None:
+    def __init__(self, connection: Connection, root: str, prefix: str) -> None:
         super().__init__(f"{root}/{prefix}".rstrip("/"))
-        self._store, self._root, self._prefix = store, root, prefix
+        self._connection, self._root, self._prefix = connection, root, prefix
+        self.retry_seconds = connection.timeout
 
     def child(self, name: str) -> "Bucket":
-        return Bucket(self._store, self._root, self._at(name))
+        return Bucket(self._connection, self._root, self._at(name))
 
     def is_file(self) -> bool:
-        return bool(self._prefix) and Bucket(self._store, self._root, "").has(self._prefix)
+        return bool(self._prefix) and Bucket(self._connection, self._root, "").has(self._prefix)
+
+    def list_each(self, folders: Sequence[str]) -> dict[str, Sequence[str]]:
+        """By one listing of everything below."""
+        found: dict[str, list[str]] = defaultdict(list)
+        pages = self.request(
+            "",
+            lambda store: [
+                [each["path"] for each in page] for page in store.list(self._prefix or None, chunk_size=1000)
+            ],
+        )
+        for path in (path for page in pages for path in page):
+            folder, _, rest = path.removeprefix(self._at("")).partition("/")
+            found[folder] += [rest.partition("/")[0]] * bool(rest)
+        return {folder: found[folder] for folder in folders}
 
     def list(self) -> list[str]:
-        with self.calling("") as store:
-            found = store.list_with_delimiter(self._prefix or None)
+        found = self.request("", lambda store: store.list_with_delimiter(self._prefix or None))
         paths = [*found["common_prefixes"], *(entry["path"] for entry in found["objects"])]
         # Consoles make an empty object for a folder.
         return [path.rpartition("/")[2] for path in paths if path != self._prefix]
 
     def size(self, name: str) -> int:
-        with self.calling(name) as store:
-            return int(store.head(self._at(name))["size"])
+        return int(self.request(name, lambda store: store.head(self._at(name)))["size"])
 
     def version(self, name: str) -> object:
-        with suppress(FileNotFoundError), self.calling(name) as store:
-            head = store.head(self._at(name))
+        with suppress(FileNotFoundError):
+            head = self.request(name, lambda store: store.head(self._at(name)))
             return {key: head[key] for key in ("e_tag", "version") if head[key] is not None}
         return None
 
     def read(self, name: str) -> bytes:
-        with self.calling(name) as store:
-            return bytes(store.get(self._at(name)).bytes())
+        return bytes(self.request(name, lambda store: store.get(self._at(name)).bytes()))
 
     def reader(self, name: str) -> Source:
         return _Object(self, name, self._at(name))
 
     def write(self, name: str, data: bytes) -> None:
-        with self.calling(name) as store:
-            store.put(self._at(name), data, use_multipart=False)
+        self.request(name, lambda store: store.put(self._at(name), data, use_multipart=False))
 
     def write_all(self, uploads: Sequence[Upload]) -> None:
         _threads.each(lambda upload: self._upload(upload, self.requests // min(_FILES, len(uploads))), uploads, _FILES)
@@ -71,8 +80,8 @@ class Bucket(Folder):
         # No call does both, so look for the marker on either side: a sweep takes it first, then reads `name`.
         self.size(marker)
         try:
-            with self.calling(name) as store:
-                store.put(self._at(name), data, mode=replaces or "create", use_multipart=False)
+            mode = replaces or "create"
+            self.request(name, lambda store: store.put(self._at(name), data, mode=mode, use_multipart=False))
         except FileExistsError:
             # A request that was carried out, answered with an error and retried runs into its own write.
             if self.read(name) != data:
@@ -90,16 +99,14 @@ class Bucket(Folder):
         assert isinstance(target, Bucket)
         with suppress(OSError):
             if self.size(name) <= _LARGEST_COPY:
-                with self.calling(name) as store:
-                    store.copy(self._at(name), target._at(new_name))
+                self.request(name, lambda store: store.copy(self._at(name), target._at(new_name)))
                 return True
         return False
 
     def copy(self, name: str, target: Folder) -> None:
         assert isinstance(target, Bucket)
         if (size := self.size(name)) <= _LARGEST_COPY:
-            with self.calling(name) as store:
-                store.copy(self._at(name), target._at(name))
+            self.request(name, lambda store: store.copy(self._at(name), target._at(name)))
             return
         source = self.reader(name)
 
@@ -112,46 +119,42 @@ class Bucket(Folder):
 
     def delete(self, *names: str) -> None:
         def one(name: str) -> None:
-            with suppress(FileNotFoundError), self.calling(name) as store:
-                store.delete(self._at(name))
+            with suppress(FileNotFoundError):
+                self.request(name, lambda store: store.delete(self._at(name)))
 
         _threads.each(one, names, self.requests)
 
     def lock(self, name: str) -> Hold:
         return _Fence(self, name)
 
-    @contextmanager
-    def calling(self, name: str) -> Iterator[Any]:
-        """The store, with its errors turned into the operating system's."""
-        if os.getpid() != _first_user:
-            raise Refusal(
-                "obstore would hang in this process, which was forked from one that had used it",
-                "Start the process with the spawn method.",
-            )
-        try:
-            yield self._store
-        except (exceptions.BaseError, OSError) as error:
-            raise _translated(error, f"{self}/{name}".rstrip("/")) from error
+    def request(self, name: str, call: Callable[[Any], T], *, in_parts: bool = False) -> T:
+        """`call` is given obstore's store, and may be made more than once."""
+        return self._connection.request(f"{self}/{name}".rstrip("/"), call, in_parts=in_parts)
 
     def _upload(self, upload: Upload, requests: int) -> None:
-        # obstore keeps what it is given until that is sent.
-        chunks = (view[:size] if upload.steady else bytes(view[:size]) for _, size, view in upload.chunks(Scratch()))
+        def chunks() -> Iterator[bytes | memoryview]:
+            # obstore keeps what it is given until that is sent.
+            return (view[:size] if upload.steady else bytes(view[:size]) for _, size, view in upload.chunks(Scratch()))
+
         if upload.size <= _PART:
-            self.write(upload.name, b"".join(chunks))
+            self.write(upload.name, b"".join(chunks()))
             return
         failures: list[BaseException] = []
 
         def drawn() -> Iterator[bytes | memoryview]:
             try:
-                yield from chunks
+                yield from chunks()
             except Exception as error:
                 failures.append(error)
                 raise
 
-        part = max(_PART, upload.size // _MOST_PARTS)
+        options = {
+            "use_multipart": True,
+            "chunk_size": max(_PART, upload.size // _MOST_PARTS),
+            "max_concurrency": requests,
+        }
         try:
-            with self.calling(upload.name) as store:
-                store.put(self._at(upload.name), drawn(), use_multipart=True, chunk_size=part, max_concurrency=requests)
+            self.request(upload.name, lambda store: store.put(self._at(upload.name), drawn(), **options), in_parts=True)
         finally:
             # obstore would take such an error for the end of the data, or reword it.
             if failures:
@@ -169,8 +172,9 @@ class _Object:
 
     def read(self, start: int, stop: int, scratch: Scratch) -> memoryview:
         try:
-            with self._bucket.calling(self._name) as store:
-                data = memoryview(store.get_range(self._key, start=start, end=stop))
+            data = memoryview(
+                self._bucket.request(self._name, lambda store: store.get_range(self._key, start=start, end=stop))
+            )
         except Refusal:
             # A range that starts past the end is an error like any other; one that ends there is cut short.
             if self._bucket.size(self._name) < stop:
@@ -201,16 +205,3 @@ class _Fence:
 
     def release(self) -> None:
         pass
-
-
-def _translated(error: Exception, where: str) -> OSError:
-    text = " ".join(str(error).partition("Debug source:")[0].split())[:500]
-    if re.search("NoSuchBucket|ContainerNotFound|bucket does not exist", text):
-        return Refusal(f"the bucket of {where} does not exist", "Check its name, or create it.")
-    if isinstance(error, FileNotFoundError):
-        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), where)
-    if isinstance(error, exceptions.AlreadyExistsError | exceptions.PreconditionError):
-        return FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), where)
-    if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError) or "403 Forbidden" in text:
-        return Refusal(text, "Check the credentials, and what they may do in the bucket.", errno.EACCES)
-    return Refusal(text, "Check that the server is up, and that the endpoint and region are right.")

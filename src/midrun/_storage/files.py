@@ -7,10 +7,12 @@ import os
 import stat
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
+from typing import Any
 
+from midrun._errors import Refusal
 from midrun._storage import memory
 from midrun._storage.folder import Folder
 
@@ -22,7 +24,23 @@ OPEN_FILES = 64  # at a time, in one save or load
 _DIRECT = getattr(os, "O_DIRECT", 0)
 _SAMPLES = 16
 _BINARY = getattr(os, "O_BINARY", 0)
-UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, 524}  # Linux's internal ENOTSUPP
+
+
+@contextmanager
+def needs(call: str) -> Iterator[None]:
+    """Around what no checkpoint can do without."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in UNSUPPORTED | {errno.EPERM}:
+            raise
+        raise Refusal(
+            f"the file system refuses {call} ({error.strerror})",
+            "If it is a mounted bucket, as with Mountpoint for S3, pass the bucket's own URL, such as s3://bucket/run. "
+            "Otherwise check the folder's permissions, or choose another file system.",
+            error.errno or errno.EIO,
+        ) from error
 
 
 def sync(descriptor: int) -> None:
@@ -86,7 +104,7 @@ class FileWriter(_File):
         self._size = size
         try:
             # A full disk shows at once, and writes that do not extend the file can run side by side.
-            if hasattr(os, "posix_fallocate"):
+            if _can_reserve(self._descriptor):
                 os.posix_fallocate(self._descriptor, 0, memory.round_up(size))
         except OSError as error:
             if error.errno not in UNSUPPORTED:
@@ -96,11 +114,14 @@ class FileWriter(_File):
 
     def write(self, offset: int, view: memoryview) -> None:
         """The offset and the view's address and length are whole pages."""
-        if self._transfer(self._write_once, view, offset, len(view)) < len(view):
+        with needs("a write at an offset (pwrite)"):
+            written = self._transfer(self._write_once, view, offset, len(view))
+        if written < len(view):
             raise OSError(errno.EIO, "The file system accepted no bytes")
 
     def finish(self) -> None:
-        os.ftruncate(self._descriptor, self._size)
+        with needs("ftruncate"):
+            os.ftruncate(self._descriptor, self._size)
         sync(self._descriptor)
         self.close()
 
@@ -146,6 +167,19 @@ class FileReader(_File):
             data = os.read(self._descriptor, len(view))
         view[: len(data)] = data
         return len(data)
+
+
+def _can_reserve(descriptor: int) -> bool:
+    """Where the file system has no `fallocate`, glibc's `posix_fallocate` writes a byte to each page instead."""
+    if sys.platform != "linux" or not hasattr(os, "posix_fallocate"):
+        return hasattr(os, "posix_fallocate")
+    refused = _fallocate()(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(1))
+    return not refused or ctypes.get_errno() not in UNSUPPORTED
+
+
+@cache
+def _fallocate() -> Any:
+    return ctypes.CDLL(None, use_errno=True).fallocate
 
 
 def _in_page_cache(descriptor: int) -> bool:

@@ -42,6 +42,7 @@ class Folder(ABC):
 
     atomic_markers = True  # whether `publish` is sure to fail once its marker has been renamed
     requests = 1  # how many calls to have in flight, to hide their latency
+    retry_seconds = 0.0  # for how long a call may wait out an outage
     batch = 2 << 20  # the most bytes in one read; they are hashed and copied while still in cache
     gap = 16 << 10  # reading over a gap this small is cheaper than a second call
 
@@ -53,6 +54,18 @@ class Folder(ABC):
 
     def has(self, name: str) -> bool:
         return self.version(name) is not None
+
+    def has_listed(self, name: str) -> bool:
+        """After a miss: whether the name is listed after all, and can now be read. Writes nothing."""
+        return False
+
+    def shares(self, name: str) -> bool:
+        """Whether a file that another host has just made is here, however this host caches. If so it can be read."""
+        return self.has(name)
+
+    def list_each(self, folders: Sequence[str]) -> dict[str, Sequence[str]]:
+        """The names in each of these folders below this one."""
+        return {name: self.child(name).list() for name in folders}
 
     @abstractmethod
     def child(self, name: str) -> "Folder": ...

@@ -19,7 +19,15 @@ def for_staging(held: int, root: Path = Path("/")) -> int:
     """Three quarters of this process's share, counting the `held` bytes as free. Unbounded where nothing tells."""
     counts = (re.match(r"\d+", os.environ.get(name, "")) for name in _LOCAL_RANKS)
     ranks = max(1, next((int(count[0]) for count in counts if count), 1))
-    return (min(_free(root), default=sys.maxsize) // ranks + held) * 3 // 4
+    share = min(_free(root), default=sys.maxsize) // ranks
+    return (min([share, *_address_space(root)]) + held) * 3 // 4
+
+
+def _address_space(root: Path) -> Iterator[int]:
+    """What `ulimit -v` leaves to this process."""
+    with suppress(OSError):
+        if limit := _field(root / "proc/self/limits", "Max address space", 0):
+            yield max(0, limit - _field(root / "proc/self/status", "VmSize:", 0) * 1024)
 
 
 def _free(root: Path) -> Iterator[int]:

@@ -10,12 +10,12 @@ from functools import partial
 
 from midrun import _threads
 from midrun._errors import OutsideLink
-from midrun._storage import files, links, memory
+from midrun._storage import files, links, memory, network
 from midrun._storage.folder import Folder, Upload
 from midrun._storage.lock import Lock
 
 _THREADS = 8
-_NO_LINKS = files.UNSUPPORTED | {errno.EPERM, errno.EMLINK, errno.EXDEV}
+_NO_LINKS = files.UNSUPPORTED | {errno.EPERM, errno.EACCES, errno.EMLINK, errno.EXDEV}
 
 
 class LocalFolder(Folder):
@@ -24,6 +24,12 @@ class LocalFolder(Folder):
 
     def exists(self) -> bool:
         return os.path.exists(self.path)
+
+    def has_listed(self, name: str) -> bool:
+        return network.is_listed(self._at(name))
+
+    def shares(self, name: str) -> bool:
+        return network.is_there(self._at(name))
 
     def is_file(self) -> bool:
         return os.path.isfile(self.path)
@@ -80,6 +86,8 @@ class LocalFolder(Folder):
                 os.mkdir(self.path)
                 parent.sync()
                 return True
+            if not network.wait_for(self.path):
+                return self.create()
         # Whoever made it may have failed or died before the sync.
         with suppress(PermissionError):
             parent.sync()
@@ -110,7 +118,10 @@ class LocalFolder(Folder):
     def write(self, name: str, data: bytes, mode: str = "wb") -> None:
         if os.path.islink(path := self._at(name)) or (os.path.exists(path) and not os.path.isfile(path)):
             self.delete(name)
-        with open(path, mode) as file:
+        with (
+            files.needs("writing to a file that exists" if "r" in mode else "creating a file"),
+            open(path, mode) as file,
+        ):
             if data:
                 file.write(data)
                 file.flush()
@@ -158,7 +169,8 @@ class LocalFolder(Folder):
         return False
 
     def rename(self, marker: str, name: str) -> None:
-        os.replace(self._at(marker), self._at(name))
+        with files.needs("rename"):
+            os.replace(self._at(marker), self._at(name))
 
     def delete(self, *names: str) -> None:
         for name in names:

@@ -133,11 +133,13 @@ class AttributeTracker:
             self._steady = steady, sorted(pairs, key=operator.itemgetter(0))
         return self._steady[1]
 
-    def restore(self, saved: dict[str, dict[str, Any]], trained: list[str], *, generators: bool) -> None:
+    def restore(self, saved: dict[str, dict[str, Any]], trained: list[str], *, generators: bool, partial: bool) -> None:
+        """With `partial`, the state is one stage of a pipeline, and has no place for the other stages' attributes."""
         places = {prefix: obj for each in self._all() for prefix, obj in each.watch.places().items()}
         left = self._left | {at[:-1] for at, obj in places.items() if not generators and kind_of(obj) is Kind.RNG}
         items = ((how, *item) for how, part in saved.items() for item in part.items() if item[0] not in left)
-        if lost := [shown_name(name) for how, name, value in items if not self._put(places, how, name, value)]:
+        lost = [shown_name(name) for how, name, value in items if not self._put(places, how, name, value)]
+        if lost and not partial:
             warn(
                 f"training had changed {', '.join(lost[:5])}{' and more' * (len(lost) > 5)}, and the state has no "
                 "place for that now, so it is not restored. Build the state as it was, or name these in scratch=."

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from midrun._introspect.kinds import is_a, is_framework, is_library
+from midrun._introspect.kinds import is_a, is_framework, is_library, is_transformer_engines
 
 # A hook changes what a model computes. The other dicts of hooks do not.
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -18,6 +18,10 @@ _KERAS_SET_BY_FIT = re.compile(
 _OPTIMIZER = re.compile(
     r"state|param_groups|defaults|step|_opt_called|_optimizer_\w+_hooks|_zero_grad_profile_name|_warned\w+|grad_scale|found_inf"
 )
+# What each forward sets up, or its extra state has.
+_TRANSFORMER_ENGINE = re.compile(
+    r"fp8|quantizer|workspace|activation_dtype|forwarded_at_least_once|allow_different_data"
+)
 _SET_UP = re.compile(r"install|regist|hook|warn|compil|patch")
 _CLOCK = re.compile(r"(^|_)(time|timestamp|clock|tic|t0|start|started)(_|$)", re.IGNORECASE)
 
@@ -26,8 +30,15 @@ def ignored(obj: Any, *, is_saved: bool) -> Callable[[str], Any]:
     """A test for the names of its attributes that are not to be watched. `is_saved`: its state_dict is."""
     if is_a(obj, "keras", "Layer"):
         return lambda name: name != "_trainable" and (name[0] == "_" or _KERAS_SET_BY_FIT.fullmatch(name))
+    if is_a(obj, "torch.nn", "Module") and is_transformer_engines(obj):
+        return lambda name: name in _module_internals() or _TRANSFORMER_ENGINE.search(name)
     if is_a(obj, "torch.nn", "Module"):
         return _module_internals().__contains__
+    if is_a(obj, "torch.amp", "GradScaler"):
+        return "_per_optimizer_states".__eq__  # made anew in each step
+    if is_a(obj, "torch.optim", "Optimizer") and is_transformer_engines(obj):
+        # Its loading works the scales out from the slots.
+        return lambda name: _OPTIMIZER.fullmatch(name) or name in ("_scales", "dtype_to_range_map")
     if is_a(obj, "torch.optim", "Optimizer"):
         return lambda name: _OPTIMIZER.fullmatch(name) and (is_saved or name != "state")
     if is_a(obj, "flax.nnx", "Pytree"):

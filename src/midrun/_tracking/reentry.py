@@ -48,7 +48,7 @@ class Reentry:
     def _taking(self) -> Iterator[None]:
         if self._then is not None:
             then, now, self._then = self._then, self._values(), None
-            changed = {name for name in now if then.get(name) != now[name]}
+            changed = {name for name in then | now if then.get(name) != now.get(name)}
             if self._suspects is None:
                 self._suspects = changed
             else:
@@ -57,14 +57,16 @@ class Reentry:
         yield
 
     def _values(self) -> dict[str, Hashable]:
-        """Of numbers, small arrays and generators. Flags are left out: setting one twice does no harm."""
+        """Of numbers, small arrays and generators; of a larger array, that it is there.
+
+        Flags are left out, since setting one twice does no harm.
+        """
         loaders = tuple(f"{name}/" if name else "" for name in self._loaders)
+        leaves = nodes.leaves(_frameworks.walker().walk(self._state, "saved"))
         found: dict[str, Hashable] = {
-            name: repr(leaf.encoded) if isinstance(leaf, Plain) else deep_digest(leaf.obj)
-            for name, leaf in nodes.leaves(_frameworks.walker().walk(self._state, "saved"))
-            if not name.startswith(loaders)
-            and type(leaf.obj) is not bool
-            and (isinstance(leaf, Plain) or _is_small(leaf))
+            name: _value(leaf)
+            for name, leaf in leaves
+            if isinstance(leaf, Plain | Array) and not name.startswith(loaders) and type(leaf.obj) is not bool
         }
         for name, state in _frameworks.get_generators().items():
             found[f"the global random generator of {name}"] = deep_digest(state)
@@ -73,8 +75,10 @@ class Reentry:
         return {name: value for name, value in found.items() if not self._scratch(name)}
 
 
-def _is_small(leaf: Node) -> bool:
-    return isinstance(leaf, Array) and kind_of(leaf.obj) is Kind.ARRAY and not is_large(leaf.obj, _SMALL)
+def _value(leaf: Plain | Array) -> str:
+    if isinstance(leaf, Plain):
+        return repr(leaf.encoded)
+    return deep_digest(leaf.obj) if kind_of(leaf.obj) is Kind.ARRAY and not is_large(leaf.obj, _SMALL) else ""
 
 
 def _tell(changed: list[str]) -> None:

@@ -84,6 +84,13 @@ class Resumption:
             for how, part in (("values", values), ("removed", removed))
         }
 
+    def prepare(self) -> None:
+        """Once every process has found that the checkpoint fits, and before anything is read."""
+        if self._tracker.buckets is not None:
+            from midrun._frameworks.torch.ddp import Record
+
+            self._tracker.buckets.replay(self._own("ddp", dict[str, Record]) or {})
+
     def finish(self) -> None:
         tracker = self._tracker
         if tracker.attributes is not None:
@@ -92,7 +99,9 @@ class Resumption:
         if self._before is not None:  # what an object's own loading code has set is its business
             attributes.leave({change.name for change in self._before.changes()})
         built = {how: {name: build() for name, build in part.items()} for how, part in self._builds.items()}
-        attributes.restore(built | self._plain, self._trained, generators=not self._is_regrouped)
+        attributes.restore(
+            built | self._plain, self._trained, generators=not self._is_regrouped, partial=bool(self._reader.parts)
+        )
         tracker.changes = self._changes or []
         tracker.set_in_force(self._in_force or {})
         if self._is_regrouped:

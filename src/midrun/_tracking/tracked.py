@@ -1,9 +1,11 @@
 """One object of the state: which of the changes below it are saved, and which the user is told of."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from midrun._format import dtypes, names
@@ -41,6 +43,7 @@ class Tracked:
     ) -> None:
         self.obj = node.obj
         self.left: set[str] = set()  # names that are passed over from now on
+        self._caches: set[str] = set()  # the same for all below them, and with any number in place of theirs
         self.loaded: tuple[str, ...] = ()  # the prefixes of what lies in an attribute that its loading code sets
         self._incomplete: set[int] = set()  # objects with a change that is not saved
         self._above_incomplete: set[int] = set()
@@ -56,7 +59,7 @@ class Tracked:
             seen,
             is_saved=covered.has_memory,
             shown_keys=keys,
-            skips=lambda name: name in self.left or scratch(shown_name(name)),
+            skips=partial(_is_skipped, self.left, self._caches, scratch),
             sampled=node.holds_dataset,
         )
         if node.holds_dataset:
@@ -72,7 +75,9 @@ class Tracked:
         yield
         self.watch.compare_in_full()
         after = (each for part in self.watch.changes() for each in part)
-        self.left |= {each.name for each in after if before.get(each.name, ABSENT) is not each.new}
+        found = {each.name for each in after if before.get(each.name, ABSENT) is not each.new}
+        self.left |= found
+        self._caches |= set(map(_unnumbered, found))
 
     def collect(self, node: Node, findings: Findings) -> dict[str, Any]:
         """Adds to the findings, but for the values that have been steady. Those it returns, in a dict that is the same
@@ -177,6 +182,16 @@ class Tracked:
         culprit = next(inside, change.new)
         what = f"{'is' if culprit is change.new else 'holds'} a {type_name(culprit)}"
         return f"{'has changed' if in_place else 'is new'}, and {what} that midrun cannot rebuild"
+
+
+def _is_skipped(left: set[str], caches: set[str], scratch: Callable[[str], bool], name: str) -> bool:
+    """No method, since a cycle would keep a loader's workers alive until the next collection."""
+    is_cache = caches and f"{_unnumbered(name)}.".startswith(tuple(f"{each}." for each in caches))
+    return bool(name in left or is_cache or scratch(shown_name(name)))
+
+
+def _unnumbered(name: str) -> str:
+    return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)
 
 
 def _prefix(name: str, below: str) -> str:

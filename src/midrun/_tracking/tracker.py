@@ -2,14 +2,16 @@
 
 @midrun/attributes    what has changed in the attributes of the state's objects
 @midrun/changes       the nodes whose structure has changed
+@midrun/ddp           the order of DDP's gradients: see `torch/ddp.py`
 @midrun/settings      the settings that the run began with
 @midrun/shardings     those of JAX's arrays
 @midrun/trained       the models that have been seen in training mode: see `modes`
 """
 
+import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from midrun._engine.snapshot import Snapshot
 from midrun._errors import UnsupportedState, table, warn
@@ -20,6 +22,9 @@ from midrun._tracking.reentry import Reentry
 from midrun._tree import nodes
 from midrun._tree.growth import Change, Growth
 from midrun._tree.nodes import Array, Node, Plain, StepListener
+
+if TYPE_CHECKING:
+    from midrun._frameworks.torch.ddp import Buckets
 
 _CHECK_SHARE = 0.03
 
@@ -44,6 +49,8 @@ class Tracker:
         self._reentry: Reentry | None = None
         self._loaders: list[tuple[str, Node]] = []
         self._next_check = 0.0
+        self.buckets: Buckets | None = None
+        self._is_first_save = False
 
     @property
     def is_watching(self) -> bool:
@@ -56,6 +63,7 @@ class Tracker:
             self._began_on_mesh = any(leaf.sharding() for _, leaf in nodes.every(root) if isinstance(leaf, Array))
             self._statics = {name: group.static for name, group in nodes.groups(root) if group.static is not None}
             self.set_in_force(self.script)
+            self.buckets, self._is_first_save = _buckets_of(root), True
 
     def set_in_force(self, in_force: settings.Settings) -> None:
         self._in_force = Plain(None, values.encode(in_force)) if in_force else None
@@ -63,6 +71,7 @@ class Tracker:
     def watch(self, root: Node, step: int, *, restored: bool = False) -> AttributeTracker:
         """Call it once the state has the values that training starts from."""
         if self.attributes is None:
+            self.buckets = self.buckets or _buckets_of(root)
             self.attributes = AttributeTracker(root, self.is_scratch, restored=restored)
             self.audit = AttributeTracker(root, lambda name: False, restored=restored) if self._audits else None
         self._loaders = [item for item in nodes.every(root) if item[1].holds_dataset]
@@ -103,7 +112,9 @@ class Tracker:
     def release(self) -> None:
         """Let go of the state's objects."""
         self.attributes, self.audit, self._listeners, self.is_unused = None, None, [], lambda name: False
-        self._reentry, self._loaders = None, []
+        if self.buckets is not None:
+            self.buckets.release()
+        self._reentry, self._loaders, self.buckets = None, [], None
 
     def on_step(self, step: int) -> None:
         for listener in self._listeners:
@@ -119,6 +130,11 @@ class Tracker:
         added[names.ATTRIBUTES] = attributes.node(root, snapshot.watched, gradients=self.growth is not None)
         added["trained"] = Plain(None, trained) if (trained := attributes.trained()) else None
         self._compare_statics(snapshot.statics)
+        if self.buckets is not None:
+            if self._is_first_save:
+                self.buckets.check_complete()
+            self._is_first_save = False
+            added["ddp"] = Plain(None, values.encode(records)) if (records := self.buckets.records()) else None
         if snapshot.shardings:
             from midrun._frameworks.jax import shardings
 
@@ -149,6 +165,15 @@ class Tracker:
         self.changes = changes
         # With an optimizer, an empty list too: that it has gained no group is worth knowing.
         return Plain(None, [list(change) for change in sorted(changes)]) if changes or self._in_force else None
+
+
+def _buckets_of(root: Node) -> "Buckets | None":
+    dist = sys.modules.get("torch.distributed")
+    if dist is None or not dist.is_available() or not dist.is_initialized() or dist.get_world_size() < 3:
+        return None
+    from midrun._frameworks.torch.ddp import Buckets
+
+    return Buckets({id(leaf.obj): name for name, leaf in reversed(list(nodes.leaves(root))) if isinstance(leaf, Array)})
 
 
 def _differ(a: Any, b: Any) -> bool:

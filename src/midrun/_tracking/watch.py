@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from midrun._introspect import rng
 from midrun._introspect.contents import Contents, is_same_value
 from midrun._introspect.full import FullDigest
-from midrun._introspect.kinds import SCALARS, Kind, is_a, is_shared, kind_of, slots
+from midrun._introspect.kinds import SCALARS, Kind, is_a, is_shared, is_table, kind_of, slots
 from midrun._introspect.walk import is_sampled, members, nested, sample, walk
 from midrun._tracking import libraries
 
@@ -69,7 +69,8 @@ class _Entry:
         self.differences: list[Difference] = []
 
     def is_same(self) -> bool:
-        return self.contents is not None and self.contents.is_same() and (self.full is None or self.full.is_same())
+        checks = [each for each in (self.contents, self.full) if each is not None]
+        return bool(checks) and all(each.is_same() for each in checks)
 
     def current_prefix(self) -> str | None:
         """Of the first path that still leads to it."""
@@ -138,12 +139,16 @@ class Watch:
     def _is_hot(self, entry: _Entry) -> bool:
         is_plain = kind_of(entry.obj) in (Kind.CONTAINER, Kind.OBJECT, Kind.FRAMEWORK) and not slots(entry.obj)
         # An object that shows a state may replace that at each step, and the old one must not be kept alive.
-        is_sampled = entry.contents is not None and entry.contents.then is None
+        is_sampled = entry.full is not None or (entry.contents is not None and entry.contents.then is None)
         return not is_plain or is_sampled or (entry.parent is None and len(self._roots) == 1)
 
     def _expand(self, entry: _Entry, obj: Any) -> Iterable[tuple[_Entry, Any]]:
         kind = kind_of(obj)
         if kind is Kind.OPAQUE or libraries.is_closed(obj):
+            return ()
+        if is_table(obj):
+            entry.full = FullDigest(obj)
+            self.entries.append(entry)
             return ()
         if kind in (Kind.ARRAY, Kind.RNG, Kind.STREAM):
             if not (self._is_saved(obj) if kind is Kind.ARRAY else kind is Kind.RNG and rng.is_global(obj)):

@@ -13,8 +13,8 @@ from midrun._engine.reader import Reader
 from midrun._format import dtypes
 from midrun._format.manifest import ArrayInfo
 from midrun._format.tree import Saved
-from midrun._tree import compare
-from midrun._tree.nodes import Array, Build
+from midrun._tree import compare, nodes
+from midrun._tree.nodes import Array, Build, Node
 from midrun._tree.report import Report
 
 # A saved array by its number, or a saved Python number that is bound for a 0-d array.
@@ -133,6 +133,13 @@ class Fills:
                 plan.add(fill.name, fill.source, fill.target.open(fill.info, self._device), fill.target.dtype)
             plan.run()
             self._close(group)
+
+    def replaced(self, target: Node) -> list[Any]:
+        """The immutable arrays of the target that will be in no part of the result."""
+        filled = {id(fill.target) for fill in self._fills}
+        kept = {id(leaf.obj) for _, leaf in nodes.leaves(target) if id(leaf) not in filled}
+        old = (fill.target.obj for fill in self._fills if not fill.target.in_place and fill.target.obj is not None)
+        return list({id(each): each for each in old if id(each) not in kept}.values())
 
     def close(self) -> None:
         swapped = set(self._swaps)

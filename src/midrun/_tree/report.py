@@ -17,6 +17,8 @@ class Report:
         self.may_miss = names.matcher(allow_missing)
         self.may_skip = names.matcher(allow_unused)
         self.also_saved: list[str] = []  # further names to suggest
+        self.is_part: Callable[[str], bool] = lambda name: False  # of a pipeline, so that another stage may take it
+        self.left_to_others: set[str] = set()
         self._unused: list[str] = []
         self._rows: list[tuple[str, str]] = []
         self._hints: list[tuple[str, str]] = []
@@ -51,8 +53,13 @@ class Report:
             "Give such a leaf real values before the load.",
         )
 
+    def leaves_to_others(self, name: str) -> bool:
+        if is_part := self.is_part(name):
+            self.left_to_others.add(name)
+        return is_part
+
     def unused(self, name: str) -> None:
-        if not self.may_skip(name):
+        if not self.may_skip(name) and not self.leaves_to_others(name):
             self._unused.append(name)
             self.add(name, "not in the target", "Pass allow_unused= to leave a saved leaf out.")
 

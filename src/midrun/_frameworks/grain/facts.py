@@ -1,5 +1,6 @@
 """What a Grain iterator's position depends on. Grain itself would accept any position."""
 
+import functools
 import json
 import re
 import sys
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from midrun._introspect.listing import file_order
+from midrun._introspect.private import gone
 from midrun._introspect.walk import walk
 from midrun._tree.walk import Unsupported
 
@@ -34,7 +36,23 @@ def of_loader(state: bytes) -> dict[str, Any]:
 
 
 def of_pipeline(iterator: Any) -> dict[str, Any]:
-    """Read from Grain's private attributes; one that cannot be seen is None, and is not compared."""
+    """Read from Grain's private attributes. A fact that no stage has is None, and is not compared."""
+    _check_visible()
+    return _facts(iterator)
+
+
+@functools.cache
+def _check_visible() -> None:
+    """On a pipeline that has every fact, since the name of an attribute cannot tell whether a stage should have it."""
+    grain = sys.modules["grain"]
+    source = grain.MapDataset.source(["b.txt", "a.txt", "c.txt"])
+    mixed = grain.MapDataset.mix([source.shuffle(5)[1::2], source], [1, 3]).batch(2).to_iter_dataset()
+    facts = _facts(iter(grain.experimental.InterleaveIterDataset([mixed], cycle_length=1)))
+    if lacking := [name for name, value in facts.items() if value is None]:
+        raise gone("grain", f"the attributes that show a pipeline's {lacking[0].replace('_', ' ')}")
+
+
+def _facts(iterator: Any) -> dict[str, Any]:
     stages = [stage for _, stage in walk([(None, iterator)], _parents, depth_first=True)]
     maps = [stage for stage in stages if is_a(stage, "MapDataset")]
     slices = [stage for stage in maps if type(stage).__name__ == "SliceMapDataset"]

@@ -5,11 +5,12 @@ from typing import Any
 import jax
 
 from midrun._frameworks.jax.array import array_node, blank
+from midrun._frameworks.jax.device import make_room
 from midrun._tree import builtin
 from midrun._tree.nodes import Group, Mode, Node
 from midrun._tree.walk import Handler, Unsupported, Walker
 
-__all__ = ["blank", "last_rule", "rule"]
+__all__ = ["blank", "last_rule", "make_room", "rule"]
 
 
 def rule(obj: Any) -> Handler | None:

@@ -14,6 +14,8 @@ from midrun._engine.window import HostWindow, Window
 from midrun._format import boxes, dtypes
 from midrun._format.boxes import Box, Index, Shape
 from midrun._format.manifest import ArrayInfo
+from midrun._frameworks.jax.device import DeviceWindow
+from midrun._introspect.private import private
 from midrun._storage import memory
 from midrun._tree import host
 from midrun._tree.nodes import AFRESH, Array, Node, Regrouping
@@ -21,7 +23,6 @@ from midrun._tree.walk import Unsupported, Walker
 
 _KEY = "jax:key:"
 _WEAK = "jax:weak"
-_EARLY = 256 << 10
 
 
 def array_node(walker: Walker, obj: Any, name: str) -> Node:
@@ -193,7 +194,7 @@ def _placement(target: Any, device: Any) -> Any:
     sharding = getattr(target, "sharding", None)
     if isinstance(sharding, jax.sharding.NamedSharding) and isinstance(sharding.mesh, jax.sharding.AbstractMesh):
         # `eval_shape` under a mesh names its axes, but not its devices.
-        mesh = jax.sharding.get_mesh()
+        mesh = _mesh_in_force()
         sharding = None if mesh.empty or sharding.mesh.empty else jax.sharding.NamedSharding(mesh, sharding.spec)
     if sharding is None:
         if isinstance(device, str):
@@ -205,6 +206,11 @@ def _placement(target: Any, device: Any) -> Any:
     if isinstance(target, jax.Array) and not target.committed and len(sharding.device_set) == 1:
         return next(iter(sharding.device_set))
     return sharding
+
+
+def _mesh_in_force() -> Any:
+    """`get_mesh` is public from JAX 0.8.1 on."""
+    return (getattr(jax.sharding, "get_mesh", None) or private("jax", "jax._src.mesh", "get_concrete_mesh"))()
 
 
 def _box(index: Index | None, shape: Shape) -> Box:
@@ -223,24 +229,8 @@ def _buffer(shape: Shape, dtype: str) -> NDArray[Any]:
 
 def _source(array: jax.Array, box: Box | None) -> Window:
     """`array` is on one device."""
-    return HostWindow(np.asarray(array), box) if array.platform() == "cpu" else DeviceWindow(array, box)
+    return HostWindow(np.asarray(array), box) if _is_on_host(array) else DeviceWindow(array, box)
 
 
-class DeviceWindow(Window):
-    """Fetches one part at a time: `np.asarray` of the whole would stay cached on the array, a second copy."""
-
-    __slots__ = ("_array",)
-
-    def __init__(self, array: jax.Array, box: Box | None) -> None:
-        self._array, self.box, self.raw = array, box, None
-        if array.nbytes <= _EARLY:
-            # Its time is all latency, so it sets out now. Large ones overlap on the threads that fetch their parts.
-            with jax.transfer_guard("allow"):
-                array.copy_to_host_async()
-
-    def get(self, index: Index, out: NDArray[Any]) -> None:
-        with jax.transfer_guard("allow"):
-            if self._array.nbytes <= _EARLY:
-                np.copyto(out, np.asarray(self._array)[index])
-                return
-            np.copyto(out, np.asarray(jax.lax.dynamic_slice(self._array, [part.start for part in index], out.shape)))
+def _is_on_host(array: Any) -> bool:
+    return bool(array.platform() == "cpu")

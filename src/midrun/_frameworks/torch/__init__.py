@@ -9,8 +9,10 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from midrun._frameworks.torch import composite
 from midrun._frameworks.torch.generators import (
+    devices_in_use,
     generator_node,
     get_generators,
+    move_generators,
     seed_generators,
     set_generators,
 )
@@ -21,7 +23,17 @@ from midrun._tree import builtin, recreate
 from midrun._tree.nodes import Node
 from midrun._tree.walk import Handler, Unsupported, Walker
 
-__all__ = ["blank", "families", "get_generators", "last_rule", "rule", "seed_generators", "set_generators"]
+__all__ = [
+    "blank",
+    "devices_in_use",
+    "families",
+    "get_generators",
+    "last_rule",
+    "move_generators",
+    "rule",
+    "seed_generators",
+    "set_generators",
+]
 
 # By type: its label, and the ways to its saved form and back.
 _VALUES: dict[type, tuple[str, Any, recreate.Make]] = {

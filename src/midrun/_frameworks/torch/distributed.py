@@ -82,6 +82,7 @@ class _Beside(Array):
         return Sharded(self.obj, self.dtype).open(saved, device)
 
     def close(self, filled: Array) -> Any:
+        tensor.settle(self.obj)
         return self.obj
 
 

@@ -77,6 +77,33 @@ def set_generators(states: dict[str, Any]) -> None:
         warn(f"this machine lacks {', '.join(absent)}, whose generators were saved; random numbers may differ.")
 
 
+def devices_in_use() -> list[str]:
+    """Those that hold tensors, since a script need not make its device the current one."""
+    kind, backend = _accelerator()
+    if backend is None or not hasattr(backend, "memory_allocated") or not backend.is_available():
+        return []
+    if not backend.is_initialized():
+        return []
+    used = [index for index in range(backend.device_count()) if backend.memory_allocated(index)]
+    return [f"torch.{kind}:{index}" for index in used or [backend.current_device()]]
+
+
+def move_generators(states: dict[str, Any], then: list[str] | None) -> dict[str, Any]:
+    """A restart may see its GPU under another index. The generators of idle devices stay as they are."""
+    now = devices_in_use()
+    saved = [name for name in states if now and name.startswith(now[0].partition(":")[0] + ":")]
+    if then is None:  # format 1. A CUDA generator's state ends with the count of the numbers that it has given.
+        then = [name for name in saved if states[name][-8:].any()] or saved
+    if not saved or not then or not set(then) <= set(saved):
+        return states
+    if len(then) != len(now):
+        if not set(now) <= set(then):
+            warn(f"the run used {', '.join(then)}, and now uses {', '.join(now)}; random numbers may differ.")
+        return states
+    others = {name: state for name, state in states.items() if name not in saved}
+    return others | {new: states[old] for old, new in zip(then, now, strict=True)}
+
+
 def seed_generators(seeds: dict[str, int]) -> None:
     if "torch" in seeds:
         torch.default_generator.manual_seed(seeds["torch"])

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import sys
 from collections import OrderedDict
 from collections.abc import Iterator
 from functools import partial
@@ -14,7 +15,7 @@ from midrun._errors import warn
 from midrun._format import names
 from midrun._format.manifest import ArrayInfo
 from midrun._format.tree import Branch
-from midrun._frameworks.torch import jittable, metrics
+from midrun._frameworks.torch import fsdp, jittable, metrics
 from midrun._frameworks.torch.composite import Composite
 from midrun._frameworks.torch.tensor import Lazy, blank, new
 from midrun._tree import builtin, growth
@@ -83,7 +84,7 @@ class _ModuleNode(Group):
         self._keys, self._metadata, self._members = keys, metadata, members
 
     def on_save(self, step: int | None) -> None:
-        if any(_hides_gradients(member) for _, _, member in self._members if hasattr(type(member), "_get_fsdp_state")):
+        if "torch.distributed.fsdp" in sys.modules and any(fsdp.hidden_gradients(each) for _, _, each in self._members):
             if step is not None:
                 raise Unsupported(
                     "has gradients that FSDP2 is accumulating out of sight; save only after a synchronized backward"
@@ -190,18 +191,6 @@ class _ModuleNode(Group):
             return module
 
         return finish
-
-
-def _hides_gradients(module: Any) -> bool:
-    """Under `set_requires_gradient_sync(False)` they are not in `.grad`, but in FSDP2's private attributes."""
-    groups = getattr(module._get_fsdp_state(), "_fsdp_param_groups", ())
-    held = [getattr(group, "_partial_reduce_output", None) for group in groups]
-    for parameter in (parameter for group in groups for parameter in group.fsdp_params):
-        held += [
-            parameter.unsharded_accumulated_grad,
-            getattr(getattr(parameter, "_unsharded_param", None), "grad", None),
-        ]
-    return any(gradient is not None for gradient in held)
 
 
 def _values(children: dict[str, Any], in_place: bool) -> dict[str, Any]:

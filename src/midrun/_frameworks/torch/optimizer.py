@@ -291,7 +291,7 @@ class _OptimizerNode(Group):
             pairs[parameter] = saved_name, dtype
         for saved_name in unclaimed:
             leaf_name = names.join(name, f"state/{saved_name}")
-            if not report.may_skip(leaf_name) and not report.may_skip(saved_name):
+            if not (report.may_skip(leaf_name) or report.may_skip(saved_name) or report.is_part(saved_name)):
                 report.add(leaf_name, "the target optimizer has no such parameter", _PUT_MODULE)
         return pairs
 
@@ -337,8 +337,11 @@ class _OptimizerNode(Group):
             state = {parameter.number: value for parameter, value in slots.items()} | others
             with optimizer_internals.still_shared(optimizer):
                 optimizer.load_state_dict({"state": state, "param_groups": groups, **extra})
+            # One that converts its slots on purpose, as Transformer Engine's do, shows them as they were loaded.
+            shown = optimizer.state_dict()["state"]
             for parameter, loaded in slots.items():
-                optimizer_internals.undo_casts(optimizer.state.get(parameter.value), loaded, parameter.value.dtype)
+                installed = optimizer.state.get(parameter.value)
+                optimizer_internals.undo_casts(installed, shown.get(parameter.number), loaded, parameter.value.dtype)
         else:
             # `load_state_dict` would cast every slot to its parameter's dtype, and mangle strings.
             optimizer.state.clear()

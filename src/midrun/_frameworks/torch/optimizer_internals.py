@@ -66,12 +66,13 @@ def has_own_loading(optimizer: Optimizer) -> bool:
     )
 
 
-def undo_casts(installed: Any, loaded: Any, dtype: torch.dtype) -> None:
+def undo_casts(installed: Any, shown: Any, loaded: Any, dtype: torch.dtype) -> None:
     if isinstance(installed, dict) and isinstance(loaded, dict):
         for key, value in loaded.items():
             now = installed.get(key)
             cast = torch.is_tensor(now) and torch.is_tensor(value) and now.dtype == dtype != value.dtype
-            if cast or (isinstance(value, str) and key in installed):
+            as_loaded = cast and isinstance(shown, dict) and getattr(shown.get(key), "dtype", None) == value.dtype
+            if (cast and not as_loaded) or (isinstance(value, str) and key in installed):
                 installed[key] = value
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+import threading
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -11,10 +12,10 @@ import torch
 from numpy.typing import NDArray
 
 from midrun._engine.window import Pinner, Window
-from midrun._errors import warn
 from midrun._format import dtypes
 from midrun._format.boxes import Box, Index, Shape
 from midrun._format.manifest import ArrayInfo
+from midrun._frameworks.torch import cuda
 from midrun._tree import host
 from midrun._tree.nodes import Array
 from midrun._tree.walk import Unsupported, Walker
@@ -27,6 +28,7 @@ _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 # All of the address space, to slice. `.numpy()` would forbid resizing a tensor for good, and knows few dtypes.
 _MEMORY = memoryview((ctypes.c_ubyte * sys.maxsize).from_address(0)).cast("B")
+_one_thread = threading.Lock()  # for other accelerators: MPS aborts when two threads use it
 
 
 class TensorWindow(Window):
@@ -58,14 +60,16 @@ class TensorWindow(Window):
             part.copy_(source.pin_memory() if part.is_cuda else source, non_blocking=part.is_cuda)
 
     def pinner(self) -> Pinner | None:
-        return _CudaPinner() if self.tensor.is_cuda else None
+        return cuda.CudaPinner(self.tensor.device) if self.tensor.is_cuda else None
 
     def _carrier(self) -> torch.Tensor:
         tensor = self.tensor.detach()
         return tensor if tensor.is_conj() or tensor.is_neg() else tensor.view(_CARRIERS[tensor.itemsize])
 
     def _on_stream(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
+        if self.stream is not None:
+            return cuda.on_stream(self.stream)
+        return nullcontext() if self.tensor.is_cpu else _one_thread
 
 
 def _address(tensor: torch.Tensor) -> int:
@@ -74,7 +78,7 @@ def _address(tensor: torch.Tensor) -> int:
     return tensor.data_ptr() if plain else 0
 
 
-def _settle(tensor: torch.Tensor) -> None:
+def settle(tensor: torch.Tensor) -> None:
     """Wait for the copies of a restore, so that any stream may use the tensor."""
     if tensor.is_cuda:
         torch.cuda.current_stream(tensor.device).synchronize()
@@ -82,19 +86,6 @@ def _settle(tensor: torch.Tensor) -> None:
 
 def _wrap(array: NDArray[Any], like: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(array.reshape(-1).view(np.uint8)).view(like.dtype).view(like.shape)
-
-
-class _CudaPinner(Pinner):
-    def pin(self, address: int, size: int) -> None:
-        portable = 1  # pinned for every device
-        status = torch.cuda.cudart().cudaHostRegister(address, size, portable)
-        self._pinned = int(status) == 0
-        if not self._pinned:
-            warn(f"could not pin {size >> 20} MiB of staging memory ({status}); saves will stall for longer.")
-
-    def unpin(self, address: int) -> None:
-        if self._pinned:
-            torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def is_dtensor(obj: Any) -> bool:
@@ -187,6 +178,7 @@ class Tensor(Array):
         tensor = self.obj
         if tensor.is_meta:
             assert isinstance(filled, Tensor)
+            settle(filled._values)
             # Swapped, so that optimizers and tied modules go on holding the same object.
             if is_dtensor(tensor):
                 real = filled._values.detach().requires_grad_(tensor.requires_grad)
@@ -199,7 +191,7 @@ class Tensor(Array):
             with torch.no_grad():
                 tensor.copy_(filled._values)
         else:
-            _settle(tensor)
+            settle(tensor)
             # The bytes went in behind autograd's back.
             torch.autograd.graph.increment_version(tensor)
         return tensor
@@ -252,7 +244,7 @@ class _New(Array):
         return [TensorWindow(self.obj)]
 
     def close(self, filled: Array) -> Any:
-        _settle(self.obj)
+        settle(self.obj)
         return self.obj.to(self._device)
 
 

@@ -9,8 +9,11 @@ from typing import Any
 
 import torch
 
+from midrun._introspect.private import gone
+
 _OPERATIONS = 10_000  # of one step, that are looked through before the device is asked
 _bases: dict[str, int] = {}  # the last that was seen on each device
+_checked: set[str] = set()
 
 
 def model() -> Any:
@@ -38,6 +41,18 @@ def set_state(device: torch.device, state: list[int]) -> None:
     model().set_rng_state(base, device)
     for _ in range(distance or 0):
         torch.rand((), device=device)  # never run, since nothing uses it
+    if str(device) not in _checked:
+        _check_recurrence(device)
+        set_state(device, state)
+
+
+def _check_recurrence(device: torch.device) -> None:
+    """Or no distance would be found, and the steps after a replay would get other numbers."""
+    seed = model().get_rng_state(device)
+    torch.rand((), device=device)
+    if _distance(seed, model().get_rng_state(device), 2) != 1:
+        raise gone("torch_xla", "the linear recurrence by which XLA's seed advances")
+    _checked.add(str(device))
 
 
 def _distance(seed: int, running: int, limit: int) -> int | None:

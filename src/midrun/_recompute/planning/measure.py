@@ -11,8 +11,9 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from midrun._errors import RecomputeMismatch
+from midrun._frameworks.torch import fsdp
 from midrun._frameworks.torch.module import plain_names
-from midrun._recompute import api, check
+from midrun._recompute import api, check, transformer_engine
 from midrun._recompute.arrays import local
 from midrun._recompute.options import Options, thread
 from midrun._recompute.planning.blocks import find_blocks
@@ -36,10 +37,17 @@ def measure(model: nn.Module, step: Callable[[], Any]) -> Measurement:
     while True:
         blocks = find_blocks(model, unfit)
         try:
+            if _tries_kernels(model):
+                _measure(model, step, blocks)
             return _measure(model, step, blocks)
         except _Unfit as error:
             # Its likes go too, since each try costs a forward.
             unfit |= {each for each in blocks.values() if _build(each) == _build(error.args[0])}
+
+
+def _tries_kernels(model: nn.Module) -> bool:
+    """cuDNN's first call with a shape tries its algorithms, in workspaces that no later step needs."""
+    return bool(torch.backends.cudnn.benchmark) and any(each.is_cuda for each in model.parameters())
 
 
 def _build(block: nn.Module) -> list[type]:
@@ -55,6 +63,7 @@ def _measure(model: nn.Module, step: Callable[[], Any], blocks: dict[str, nn.Mod
     gradients: set[int] = set()
     with ExitStack() as stack:
         stack.callback(World(reach, [], Options(), is_new=False).restore)
+        stack.enter_context(transformer_engine.scales_put_back(reach.modules))
         stack.enter_context(_without_gradients(leaves))
         stack.enter_context(_without_unreduced_gradients(reach.modules))
         stack.callback(register_optimizer_step_pre_hook(_refuse_optimizer).remove)
@@ -127,14 +136,9 @@ def _without_gradients(leaves: list[torch.Tensor]) -> Iterator[None]:
 @contextmanager
 def _without_unreduced_gradients(modules: list[Any]) -> Iterator[None]:
     """FSDP2 keeps its own while sync is off."""
-    states = [each._get_fsdp_state() for each in modules if hasattr(type(each), "_get_fsdp_state")]
-    groups = [group for state in states for group in state._fsdp_param_groups]
 
     def pending() -> list[tuple[Any, str]]:
-        places = [(group, "_partial_reduce_output") for group in groups]
-        for each in (parameter for group in groups for parameter in group.fsdp_params):
-            places += [(each, "unsharded_accumulated_grad"), (getattr(each, "_unsharded_param", None), "grad")]
-        return [place for place in places if getattr(*place, None) is not None]
+        return [place for module in modules for place in fsdp.hidden_gradients(module)]
 
     if pending():
         raise ValueError("FSDP2 holds gradients that it has not reduced yet. Plan between optimizer steps.")

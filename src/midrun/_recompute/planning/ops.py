@@ -163,7 +163,7 @@ def differ(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def to_bits(mask: torch.Tensor) -> torch.Tensor:
     # The product gathers the low bit of each of eight bytes in its top byte.
-    words = flat(mask.untyped_storage(), mask.dtype).to(torch.bool).view(torch.int64)
+    words = flat(mask.untyped_storage(), mask.dtype).to(torch.bool, copy=True).view(torch.int64)
     return words.mul_(0x0102040810204080).bitwise_right_shift_(56).to(torch.uint8)
 
 

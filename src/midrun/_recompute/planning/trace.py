@@ -65,6 +65,12 @@ class _Packed:
 class _Bystander(ops.Mode):
     """Some operations take another path under a mode, so the second run needs one too."""
 
+    entries = 0
+
+    def __enter__(self) -> Any:
+        self.entries += 1
+        return super().__enter__()  # type: ignore[no-untyped-call]
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return op(*args, **kwargs or {})
 
@@ -117,9 +123,9 @@ class Call(ops.Mode):
         return _Packed(pack(tensor), self.saved[-1], self.timeline)
 
     def _unpack(self, unpack: Callable[[Any], Any], packed: _Packed) -> Any:
-        before, is_empty = self.timeline.mark(), packed.inner.tensor is None
+        before, entries = self.timeline.mark(), self._bystander.entries
         tensor, after = named(self._name, unpack, packed.inner), self.timeline.mark()
-        if is_empty:
+        if self._bystander.entries > entries:
             self.recompute.append((before, after))
             for value, witness, version in self._versions:
                 if witness._version != version:
