@@ -16,16 +16,18 @@ test-gpu:
 
 # JAX 0.8 needs NumPy 2, so a second pass runs what needs no JAX on NumPy 1.26.
 OLDEST := .venv/oldest
-test-oldest: $(OLDEST)/ready seaweedfs azurite
-	$(OLDEST)/bin/python -m pytest --numprocesses 2 --dist worksteal -m "not newest" $(ARGS)
-	PYTHONPATH=$(CURDIR)/$(OLDEST)/numpy1 $(OLDEST)/bin/python -m pytest --numprocesses 2 --dist worksteal -m "not newest" \
+WITHOUT_JAX := bad_input checkpointer damage format loader matching open optimizers stores torch trees weights
+test-oldest: export PYTEST_ADDOPTS := -m "not newest"
+test-oldest: $(OLDEST)/ready seaweedfs azurite xla
+	$(OLDEST)/bin/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+	PYTHONPATH=$(CURDIR)/$(OLDEST)/numpy1 $(OLDEST)/bin/python -m pytest --numprocesses 2 --dist worksteal \
 		$(patsubst %,tests/test_%.py,$(WITHOUT_JAX))
 
 $(OLDEST)/ready: pyproject.toml constraints-oldest.txt
 	rm -rf $(OLDEST)
 	micromamba create --quiet --yes --prefix "$(CURDIR)/$(OLDEST)" --channel conda-forge --override-channels \
 		python=3.11 pytorch-cpu=2.8 numpy=2.0 pip
-	$(OLDEST)/bin/python -m pip install --quiet --constraint constraints-oldest.txt --editable ".[test]"
+	$(OLDEST)/bin/python -m pip install --quiet --constraint constraints-oldest.txt --editable ".[dev]"
 	$(OLDEST)/bin/python -m pip install --quiet --target $(OLDEST)/numpy1 numpy==1.26.4
 	touch $@
 

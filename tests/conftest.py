@@ -1,6 +1,8 @@
 import os
 import uuid
 
+import azurite
+import proxy as proxies
 import pytest
 
 from bench import seaweed
@@ -14,7 +16,7 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["HF_HUB_OFFLINE"] = "1"
 # No test may reach a real account.
-for variable in [name for name in os.environ if name.startswith("AWS_")]:
+for variable in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
     del os.environ[variable]
 os.environ.update(seaweed.environment(9))
 
@@ -52,9 +54,31 @@ def url(server, monkeypatch):
     return f"s3://{seaweed.BUCKET}/{uuid.uuid4().hex}"
 
 
-@pytest.fixture(params=["folder", "bucket"])
+@pytest.fixture
+def proxy(server, url, monkeypatch):
+    with proxies.running(server.port) as relay:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{relay.server_port}")
+        yield relay
+
+
+@pytest.fixture(scope="module")
+def azure_endpoint():
+    if not azurite.PROGRAM.exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Azurite: run `make azurite`")
+    with azurite.running() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def azure_url(azure_endpoint, monkeypatch):
+    connection = f"AccountName={azurite.ACCOUNT};AccountKey={azurite.KEY};BlobEndpoint={azure_endpoint};"
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", connection)
+    return f"az://{azurite.CONTAINER}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture(params=["folder", "bucket", "azure"])
 def place(request):
-    return str(request.getfixturevalue("path" if request.param == "folder" else "url"))
+    return str(request.getfixturevalue({"folder": "path", "bucket": "url", "azure": "azure_url"}[request.param]))
 
 
 @pytest.fixture

@@ -1,49 +1,15 @@
 """What only a bucket can do wrong."""
 
-import http.client
-import http.server
-import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_same, make_run, numbered, python, resumed, through
+from support import assert_same, make_run, numbered, python, resumed
 
 import midrun
 from bench import seaweed
 from midrun._engine import snapshot
 from midrun._storage import bucket, folder_at
-
-
-@pytest.fixture
-def proxy(server, url, monkeypatch):
-    """Stands before the server. `proxy.meddle(request)` runs after each request, and may return another status."""
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def forward(self):
-            connection = http.client.HTTPConnection("127.0.0.1", server.port)
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            connection.request(self.command, self.path, body, dict(self.headers))
-            response = connection.getresponse()
-            data = response.read()
-            connection.close()
-            self.send_response(relay.meddle(self) or response.status)
-            for name, value in response.getheaders():
-                if name.lower() not in ("transfer-encoding", "connection", "date", "server"):
-                    self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(data)
-
-        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
-
-        def log_message(self, *_): ...
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as relay:
-        relay.meddle = lambda request: None
-        threading.Thread(target=relay.serve_forever, args=(0.01,)).start()
-        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{relay.server_port}")
-        yield relay
-        relay.shutdown()
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
@@ -116,26 +82,6 @@ def test_going_back_past_a_pack_too_large_to_copy(url, monkeypatch):
         ckpt.resume(numbered(0), step=1), ckpt.save(3, numbered(3))
     [aside] = [name for name in folder_at(url).list() if name.startswith("abandoned")]
     assert_same(midrun.load(f"{url}/{aside}"), numbered(2))
-
-
-def test_a_profile_gives_keys_and_endpoint(server, url, monkeypatch, tmp_path):
-    (tmp_path / "config").write_text(
-        f"[profile lab]\naws_access_key_id = {seaweed.KEY}\naws_secret_access_key = {seaweed.SECRET}\n"
-        f"endpoint_url = {server.environment['AWS_ENDPOINT_URL']}\n"
-    )
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
-        monkeypatch.delenv(name)
-    with pytest.raises(midrun.CheckpointError, match="no AWS credentials"):
-        midrun.load(url)
-    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
-    monkeypatch.setenv("AWS_PROFILE", "other")
-    with pytest.raises(midrun.CheckpointError, match=r"profile \(other\) could not be found"):
-        midrun.load(url)
-    monkeypatch.setenv("AWS_PROFILE", "lab")
-    monkeypatch.delenv("AWS_ENDPOINT_URL")
-    # Before any request, so that none can leave this machine.
-    assert folder_at(url)._store.config["endpoint"] == server.environment["AWS_ENDPOINT_URL"]
-    assert through(url, 5) == 5
 
 
 def test_a_wrong_bucket_or_key_is_never_taken_for_a_fresh_run(url, monkeypatch):

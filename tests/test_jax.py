@@ -16,7 +16,6 @@ from safetensors import safe_open
 from support import assert_same, bits, data_bytes, packs, python, through
 
 import midrun
-from midrun._frameworks.jax import array as adapter
 
 X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(4, 3)
 
@@ -79,16 +78,10 @@ def test_saved_on_eight_devices_and_loaded_on_one(path, monkeypatch):
 
 def test_explicit_axes_and_shapes_from_eval_shape(path):
     with jax.set_mesh(jax.make_mesh((8,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))):
-        array = jax.reshard(jnp.arange(16.0), P("x"))
+        array = jax.device_put(jnp.arange(16.0), P("x"))
         restored = through(path, array, jax.eval_shape(lambda x: x * 2, array))
     assert_same(restored, array)
     assert restored.sharding == array.sharding
-
-
-def test_the_accelerators_way_of_copying(path, monkeypatch):
-    monkeypatch.setattr(adapter, "_source", adapter.DeviceWindow)
-    state = [jnp.arange(3e6).reshape(3, 1000, -1), jnp.int8(3), jax.device_put(X, sharding((2, 1), "x"))]
-    assert_same(through(path, state), [np.asarray(array) for array in state])
 
 
 def test_a_leaf_is_committed_only_if_its_target_is(path):

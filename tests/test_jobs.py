@@ -10,7 +10,8 @@ import jax
 import numpy as np
 import pytest
 import torch
-from jobs.torch_model import plain, state_of, whole
+from jobs.torch_model import after, plain, stage, state_of, train_stage, whole
+from safetensors.torch import load_file
 from support import ROOT, assert_same, python
 
 import midrun
@@ -28,6 +29,8 @@ ANY_FRAMEWORK = [
     "messages_of_any_size",
     "a_failure_in_one_commits_nothing",
     "storage_must_be_shared",
+    "on_a_file_system_that_caches_misses",
+    "an_exception_reaches_the_others_at_once",
     "damage_that_one_reads",
     "a_mismatch_in_one_changes_none",
     "a_call_that_is_not_due_never_waits",
@@ -105,6 +108,31 @@ def test_data_on_4_hosts_then_2_then_4_gives_each_sample_once(tmp_path, torchrun
     assert len(seen) == 5 * len(ways) + torchrun
     # `DistributedSampler` pads what is left to a multiple of the count; here that takes nothing.
     assert {case: sorted(samples) for case, samples in seen.items()} == {case: list(range(96)) for case in seen}
+
+
+def test_ddp_and_pipeline_stages_on_4_processes(tmp_path):
+    scenarios = ["ddp_resumes_exactly", "ddp_after_resume_is_refused"]
+    run(TORCH, 4, tmp_path, *scenarios, "stages_are_split_another_way", "stages_as_state_dicts_and_sharded")
+    folder = tmp_path / "stages_are_split_another_way"
+    with pytest.warns(UserWarning, match="process 0|saved by 4 processes"):
+        state, step = midrun.Checkpointer(folder).resume(stage(range(8), seed=9))
+    assert_same(train_stage(state), after(step + 1, range(8)))
+    midrun.convert(folder, tmp_path / "model.safetensors", select="model")
+    assert_same(
+        dict(sorted(load_file(tmp_path / "model.safetensors").items())), dict(sorted(after(5, range(8)).items()))
+    )
+    assert list(midrun.load(folder, {"model": stage([0, 1])["model"]})["model"]) == ["layer0", "layer1"]
+    with pytest.raises(midrun.StateMismatch, match="layer7.weight +not in the target"):
+        midrun.load(folder, {"model": stage(range(7))["model"]})
+    whole_model = stage(range(8))["model"].state_dict()
+    for key in ("sharded", "dict"):
+        loaded = midrun.load(tmp_path / "stages_as_state_dicts_and_sharded", {key: stage(range(8), 5)["model"]})[key]
+        assert_same(loaded.state_dict(), whole_model)
+
+
+def test_an_uncaught_exception_reaches_the_others(tmp_path):
+    results = launch.side_by_side(2, JAX, tmp_path, "an_uncaught_exception")
+    assert "In process 1: ZeroDivisionError" in results[0][1], results
 
 
 def test_two_processes_and_a_bucket(tmp_path, url):
@@ -188,7 +216,7 @@ def test_keys_from_before_a_restart_are_not_believed(tmp_path):
 def test_sigterm_to_torchrun_saves_a_step_though_it_reaches_the_loaders_workers_too(tmp_path):
     command, environment = launch.torchrun(2, TORCH, tmp_path, "until_preempted")
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as job:
-        assert "running" in job.stdout.readline()
+        assert any("running" in line for line in job.stdout)
         job.terminate()
         _, errors = job.communicate(timeout=100)
     assert job.returncode != 0 and "DataLoader worker" not in errors, errors

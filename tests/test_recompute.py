@@ -383,20 +383,6 @@ def test_no_accelerator_is_started():
     assert torch.cuda.is_initialized() == started
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize("fault", ["dropout", "batch norm", "sdpa_kernel", "a contextvar", "a function mode"])
-def test_on_cuda(fault):
-    make, around = FAULTS[fault]
-    results = [
-        train(lambda: make().cuda(), around, lambda m, x, way=way: way(m, x.cuda()).cpu()) for way in (recompute, call)
-    ]
-    assert_same(*results)
-    states = get_device_states(torch.ones(1, device="cuda"))
-    expected = torch.rand(2, device="cuda")
-    set_device_states(*states)
-    assert_same(torch.rand(2, device="cuda"), expected)
-
-
 def test_a_generator_that_the_region_does_not_use_is_left_alone():
     def region(x):
         if midrun.is_recomputing():

@@ -1,14 +1,20 @@
 """The ways to the disk, and their fallbacks."""
 
+import ctypes
 import errno
 import fcntl
 import os
+import threading
+from unittest import mock
 
+import nfs
 import numpy as np
 import pytest
 from support import assert_same, damage, make_run, numbered, packs, python, resumed, through
 
 import midrun
+from midrun._format import boxes, checksums
+from midrun._storage import files
 
 STATE = {"large": np.arange(3_000_001), "small": [np.full(n, n, np.uint8) for n in range(250)]}
 
@@ -67,9 +73,12 @@ def test_short_reads_and_writes(path, monkeypatch):
     assert_same(through(path, STATE), STATE)
 
 
-def test_no_hard_links_and_no_locks(path, monkeypatch):
-    monkeypatch.setattr(os, "link", refuse(errno.EPERM))
-    monkeypatch.setattr(fcntl, "flock", refuse(errno.ENOSYS))
+@pytest.mark.parametrize(
+    ("link", "flock"), [(errno.EPERM, errno.ENOSYS), (errno.EACCES, 524)], ids=["FUSE", "Cray DVS"]
+)
+def test_no_hard_links_and_no_locks(path, monkeypatch, link, flock):
+    monkeypatch.setattr(os, "link", refuse(link))
+    monkeypatch.setattr(fcntl, "flock", refuse(flock))
     make_run(path, [1, 2])
     with midrun.Checkpointer(path) as ckpt:
         ckpt.resume(numbered(0), step=1)
@@ -110,3 +119,55 @@ def test_importing_and_reading_need_no_framework(path):
         print(state["torch"].dtype, state["key"].dtype, {"torch", "jax", "flax", "grain"} & set(sys.modules))
     """
     assert python(code, path).stdout.strip() == "bfloat16 uint32 set()"
+
+
+def test_where_fallocate_is_missing_glibc_does_not_write_each_page(path, monkeypatch):
+    monkeypatch.setattr(files, "_fallocate", lambda: lambda *_: (ctypes.set_errno(errno.EOPNOTSUPP), -1)[1])
+    monkeypatch.setattr(os, "posix_fallocate", refuse(errno.EIO))
+    assert_same(through(path, STATE), STATE)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "call"), [(os, "pwrite", "pwrite"), (os, "ftruncate", "ftruncate"), (os, "replace", "rename")]
+)
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.ENOSYS, errno.EPERM])
+def test_a_mounted_bucket_is_named_with_the_way_out(path, monkeypatch, owner, name, call, code):
+    monkeypatch.setattr(os, "link", refuse(errno.EPERM))
+    monkeypatch.setattr(owner, name, refuse(code))
+    with pytest.raises(midrun.CheckpointError, match=f"refuses.*{call}.*s3://"):
+        midrun.save(path, STATE)
+
+
+def test_under_a_limit_on_the_address_space(path):
+    code = """
+        import resource, sys, numpy as np, midrun
+        state, used = np.ones(1 << 26), int(open("/proc/self/statm").read().split()[0]) * 4096
+        resource.setrlimit(resource.RLIMIT_AS, (used + (400 << 20),) * 2)
+        with midrun.Checkpointer(sys.argv[1], staging_limit=eval(sys.argv[2])) as ckpt:
+            ckpt.save(1, state)
+    """
+    assert "Pass a smaller staging_limit=" in python(code, path, "1 << 30", status=1).stderr
+    assert "too little free memory" in python(code, path, None, prefix=["env", "MALLOC_ARENA_MAX=1"]).stderr
+    assert midrun.open(path)[""][-1] == 1
+
+
+def test_a_slice_costs_by_the_slice(path, monkeypatch):
+    def visits(rows):
+        midrun.save(path, {"w": np.zeros((rows, 1 << 10), np.uint8)}, overwrite=True)
+        with mock.patch.object(boxes, "cover", wraps=boxes.cover) as cover:
+            assert not midrun.open(path)["w"][rows // 3].any()
+        return cover.call_count
+
+    monkeypatch.setattr(checksums, "BLOCK", 1 << 10)
+    assert visits(1 << 14) < 3 * visits(1 << 7) < 200
+
+
+def test_a_reader_is_not_misled_by_a_cached_miss(path):
+    path.mkdir()
+    with nfs.mounted(str(path)) as missing:
+        assert not os.path.exists(path / "step-00000002")
+        python("import sys, midrun; c = midrun.Checkpointer(sys.argv[1]); c.save(1, 1), c.save(2, 2)", path)
+        assert not os.path.exists(path / "step-00000002")
+        # The cache expires a moment later.
+        threading.Timer(0.3, missing.clear).start()
+        assert midrun.load(path) == 2

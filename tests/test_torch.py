@@ -254,17 +254,3 @@ def test_tensors_that_cannot_be_saved(path, make, message):
     with pytest.raises(midrun.UnsupportedState, match=f"a/b.* .*{message}"):
         midrun.save(path, {"a": {"b": make()}})
     assert not path.exists()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_generators_and_side_streams(path):
-    with midrun.Checkpointer(path) as ckpt, torch.cuda.stream(torch.cuda.Stream()):
-        weight = torch.zeros(1 << 24, device="cuda")
-        torch.cuda._sleep(10**9)
-        weight += 1
-        ckpt.save(1, {"w": weight})
-        weight += 1
-        expected = torch.rand(3, device="cuda")
-        state, _ = ckpt.resume({"w": weight})
-        assert_same(torch.rand(3, device="cuda"), expected)
-        assert (state["w"] == 1).all()

@@ -1,7 +1,6 @@
-"""The routing to Transformer Engine, against a stand-in; and the real one where that can run."""
+"""The routing to Transformer Engine, against a stand-in. test_gpu.py has the real one."""
 
 import functools
-import importlib.util
 import os
 import threading
 
@@ -9,7 +8,8 @@ import engine
 import pytest
 import regions
 import torch
-from regions import FAULTS, Block, call, plainly
+from exactness import assert_resumes, torch_run
+from regions import FAULTS, Block, call
 from support import assert_same, through
 from torch import nn
 
@@ -18,6 +18,10 @@ from midrun import recompute
 from midrun.torch import checkpoint
 
 train = functools.partial(regions.train, uses=1)
+
+
+def in_fp8(model):
+    return engine.autocast()
 
 
 @pytest.fixture
@@ -54,14 +58,14 @@ def mixed(kind=engine.Linear):
     ids=["nested", "ops", "subclass", "closure", "opaque", "pure", "pure method"],
 )
 def test_routing(calls, make, way, routed):
-    assert_same(train(make, plainly, way), train(make, plainly, call))
+    assert_same(train(make, in_fp8, way), train(make, in_fp8, call))
     assert [each["use_reentrant"] for each in calls] == [False] * 4 * routed
 
 
 def test_without_the_routing_the_scales_would_be_wrong(calls):
     with pytest.raises(AssertionError):
         theirs = lambda *args: torch.utils.checkpoint.checkpoint(*args, use_reentrant=False)  # noqa: E731
-        assert_same(train(engine.Linear, plainly, theirs), train(engine.Linear, plainly, call))
+        assert_same(train(engine.Linear, in_fp8, theirs), train(engine.Linear, in_fp8, call))
 
 
 class Tracker(threading.local):
@@ -83,7 +87,7 @@ def test_the_tracker_and_the_tensor_parallel_options(calls, kind):
         tracker.generator = torch.Generator().manual_seed(0)
         return Block(lambda self, x: self.inner(x) * torch.rand(8, generator=tracker.generator), inner=kind())
 
-    assert_same(train(make, plainly, lambda *args: checkpoint(*args, **options)), train(make, plainly, call))
+    assert_same(train(make, in_fp8, lambda *args: checkpoint(*args, **options)), train(make, in_fp8, call))
     assert calls == [options | {"use_reentrant": True}] * 4 * (kind is engine.Linear)
 
 
@@ -101,39 +105,67 @@ def test_what_it_cannot_do(calls):
 
 @pytest.mark.parametrize("dropped", [False, True])
 def test_scales_that_would_come_back_out_of_order(calls, dropped):
-    model = engine.Linear()
+    model, region = engine.Linear(), engine.autocast()(recompute)
     for _ in range(3):
-        recompute(model, torch.randn(6, 8)).sum().backward()
+        region(model, torch.randn(6, 8)).sum().backward()
     with pytest.raises(midrun.RecomputeMismatch, match="order of their forwards"):
-        first = recompute(model, torch.randn(6, 8) * 9)
-        recompute(model, first.detach() if dropped else first).sum().backward()
+        first = region(model, torch.randn(6, 8) * 9)
+        region(model, first.detach() if dropped else first).sum().backward()
 
 
 def test_extra_state_of_any_length(calls, path):
     model = mixed()
-    model(torch.randn(6, 8))
+    with engine.autocast():
+        model(torch.randn(6, 8))
     assert_same(through(path, model, mixed()).state_dict(), model.state_dict())
-    assert through(path, mixed(), model).middle[1][0].fp8_meta["history"] is None
+    assert midrun.load(path)["middle.1.0._extra_state"].size
+    assert through(path, mixed(), model) is model
     assert "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE" not in os.environ
 
 
-@pytest.mark.skipif(
-    not (torch.cuda.is_available() and importlib.util.find_spec("transformer_engine")),
-    reason="needs CUDA, and Transformer Engine",
-)
-def test_the_real_one():
-    import transformer_engine.pytorch as te
-    from transformer_engine.common.recipe import DelayedScaling
+def stack():
+    return nn.Sequential(
+        *(nn.Sequential(engine.Linear(64), nn.GELU(), nn.Dropout(), engine.Linear(64)) for _ in range(4))
+    )
 
-    def run(way):
+
+@pytest.mark.parametrize("share", [0.9, 0.7, 0.5])
+@pytest.mark.parametrize("warm_up", [0, 2])
+def test_a_plan_is_exact_and_planning_leaves_the_scales(calls, share, warm_up):
+    def run(planned):
         torch.manual_seed(0)
-        model = nn.Sequential(
-            nn.Sequential(te.Linear(64, 64)), nn.BatchNorm1d(64), nn.Dropout(), te.Linear(64, 64)
-        ).cuda()
-        for _ in range(3):
-            with te.autocast(recipe=DelayedScaling()):
-                y = way(model, torch.randn(32, 64, device="cuda", requires_grad=True))
-            y.square().sum().backward()
-        return [parameter.grad for parameter in model.parameters()], list(model.buffers())
+        model, x = stack(), torch.randn(1024, 64)
 
-    assert_same(run(recompute), run(call))
+        def step():
+            with engine.autocast():
+                y = model(x)
+            y.square().mean().backward()
+
+        for number in range(4):
+            if planned and number == warm_up:
+                plain = midrun.plan_recompute(model, step, budget="1GiB")._contents["plain"]
+                assert (
+                    midrun.plan_recompute(model, step, budget=plain * share).apply()._contents["blocks"][0]["choice"]
+                    != "keep"
+                )
+            step()
+        return [each.grad for each in model.parameters()], model.state_dict()
+
+    assert_same(run(planned=True), run(planned=False))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_fused_adam_resumes(path, dtype):
+    def build():
+        model = nn.Linear(8, 8).bfloat16()
+        return torch_run(model, engine.FusedAdam(model.parameters(), dtype), lambda: torch.randn(4, 8).bfloat16())
+
+    assert_resumes(path, build)
+
+
+def test_delayed_scaling_resumes(calls, path):
+    def build():
+        model = mixed()
+        return torch_run(model, loss=engine.autocast()(lambda x: recompute(model, x).square().mean()))
+
+    assert_resumes(path, build)

@@ -83,6 +83,11 @@ DATA = {
 }
 
 
+def kinds(*names):
+    """Keras 3.10 takes no dataset of Grain's."""
+    return [pytest.param(name, marks=[pytest.mark.newest] * ("grain" in name)) for name in names]
+
+
 def run(folder, data, *, own=True, callbacks=list, make=small, epochs=3, kill=None, seed=0, **options):
     """The weights and the history, or None after a kill."""
     keras.utils.set_random_seed(seed)
@@ -113,7 +118,7 @@ def assert_resumes(folder, data, kills, **options):
     return expected
 
 
-@pytest.mark.parametrize("kind", DATA)
+@pytest.mark.parametrize("kind", kinds(*DATA))
 def test_killed_in_mid_epoch_on_a_last_batch_and_between_epochs(tmp_path, kind):
     kills = [{"batch": 2}, {"validation": 0}, {"batch": 3}]
     _, history, epochs = assert_resumes(tmp_path, DATA[kind], kills, unit="step", callbacks=decay)
@@ -125,6 +130,7 @@ def test_by_epochs(tmp_path):
     assert_resumes(tmp_path, DATA["PyDataset"], [{"batch": 6}])
 
 
+@(pytest.mark.newest if keras.backend.backend() == "torch" else lambda test: test)
 def test_several_steps_in_one_execution(tmp_path):
     options = {"unit": "step", "every": 3, "make": lambda: small(steps_per_execution=3)}
     assert_resumes(tmp_path, lambda: ARRAYS | {"batch_size": 5}, [{"batch": 1}, {"batch": 3}], **options)
@@ -142,7 +148,7 @@ def test_the_callback_alone_is_exact_for_arrays_and_changes_nothing(tmp_path, un
     assert_same(values(plain), weights)
 
 
-@pytest.mark.parametrize("kind", ["arrays", "arrays, passes unlike epochs", "PyDataset", "grain"])
+@pytest.mark.parametrize("kind", kinds("arrays", "arrays, passes unlike epochs", "PyDataset", "grain"))
 def test_fit_gives_the_batches_that_keras_would(tmp_path, kind):
     class Sums(keras.Model):
         def call(self, x):
@@ -175,7 +181,7 @@ def generator():
 @pytest.mark.parametrize(
     ("own", "data", "advice"),
     [
-        (False, DATA["grain"], "Call midrun.keras.fit"),
+        (False, DATA["PyDataset"], "Call midrun.keras.fit"),
         (False, DATA["arrays, passes unlike epochs"], "Call midrun.keras.fit"),
         (True, lambda: {"x": generator(), "steps_per_epoch": 4}, "have no position"),
         (True, lambda: ARRAYS | {"validation_data": generator(), "validation_steps": 1}, "have no position"),

@@ -23,7 +23,7 @@ def small(optimizer="adam", width=16, **options):
 
 def trained(model, steps=2):
     for _ in range(steps):
-        model.train_on_batch(X[:8], Y[:8])
+        model.train_on_batch(X[:8], Y[:8], np.ones(8, "f4"))  # under a distribution, Keras 3.10 needs weights
     return model
 
 

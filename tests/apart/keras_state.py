@@ -79,8 +79,8 @@ def test_into_a_model_that_was_built_later(path, make):
     "make",
     [
         *(
-            lambda name=name: name
-            for name in ["adafactor", "adamw", "ftrl", "lamb", "lion", "muon", "nadam", "rmsprop"]
+            getattr(keras.optimizers, name)
+            for name in ["Adafactor", "AdamW", "Ftrl", "Lamb", "Lion", "Muon", "Nadam", "RMSprop"]
         ),
         lambda: keras.optimizers.Adam(amsgrad=True, use_ema=True, gradient_accumulation_steps=3),
         lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam()),

@@ -4,6 +4,7 @@ A job's script is called as `script.py folder scenario...`. Each scenario gets a
 """
 
 import faulthandler
+import itertools
 import os
 import signal
 import sys
@@ -11,13 +12,13 @@ import time
 import warnings
 from pathlib import Path
 
+import nfs
 import numpy as np
 import pytest
 from support import assert_same, damage, data_bytes, packs, python, read_manifest
 
 import midrun
 from midrun._cluster import channel
-from midrun._engine import write
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
@@ -157,9 +158,52 @@ def a_failure_in_one_commits_nothing(folder):
 
 
 def storage_must_be_shared(folder):
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(midrun.CheckpointError, match="storage that they all"):
-        patch.setattr(write, "_VISIBLE_WITHIN", 0.1)
+    with pytest.raises(midrun.CheckpointError, match="storage that they all share"):
         midrun.save(f"{folder}/{RANK}", mixed(1), collective=True)
+    for holder in (None, 0, 1):  # of a run
+        if holder == RANK:
+            python("import sys, midrun; midrun.Checkpointer(sys.argv[1]).save(5, 0)", f"{folder}-{holder}/{RANK}")
+        with pytest.raises(midrun.CheckpointError, match="Process 1 does not see.*storage that they all share"):
+            midrun.Checkpointer(f"{folder}-{holder}/{RANK}").resume(0)
+    assert RANK == 0 or not os.path.exists(f"{folder}-None/{RANK}")
+
+
+def on_a_file_system_that_caches_misses(folder):
+    with nfs.mounted(folder) as missing:
+        # As after an earlier job, or a script that looks for a step.
+        missing |= {folder, f"{folder}/one", *(f"{folder}/step-0000000{n}" for n in range(5))}
+        with midrun.Checkpointer(folder, keep=2, share_unchanged=True) as ckpt:
+            ckpt.resume(mixed(0))
+            for step in range(1, 4):
+                ckpt.save(step, mixed(step))
+                if RANK and step == 2:
+                    missing.add(f"{folder}/step-00000003/manifest.json")
+        assert_same(midrun.Checkpointer(folder).resume(mixed(0)), (mixed(3), 3))
+        midrun.save(f"{folder}/one", mixed(7), collective=True)
+        assert_same(midrun.load(f"{folder}/one"), mixed(7))
+
+
+def an_exception_reaches_the_others_at_once(folder):
+    for culprit, every in ((1, 1), (0, 1), (1, "0.05s")):
+        expected = pytest.raises(ZeroDivisionError if culprit == RANK else midrun.CheckpointError, match="by zero")
+        # The scenario's own limit is far below the timeout.
+        with expected, midrun.Checkpointer(f"{folder}-{culprit}-{every}", every=every, timeout=600) as ckpt:
+            ckpt.resume(mixed(0))
+            ckpt.save(1, mixed(1), force=True)
+            for step in itertools.count(2):
+                ckpt.save(step, 1 / (culprit != RANK))
+                time.sleep(0.01)
+        assert ckpt.steps() == [1]
+
+
+def an_uncaught_exception(folder):
+    ckpt = midrun.Checkpointer(folder, timeout=600)
+    ckpt.resume(mixed(0))
+    try:
+        ckpt.save(1, 1 / (RANK != 1)), ckpt.wait()
+    except midrun.CheckpointError as error:
+        say(str(error))
+        os._exit(0)
 
 
 def damage_that_one_reads(folder):

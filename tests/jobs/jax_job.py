@@ -1,3 +1,4 @@
+import functools
 import hashlib
 import os
 import signal
@@ -43,7 +44,7 @@ def train(folder, kind, ending):
     opt = jax.tree.map(lambda a: a if a.ndim else spread(np.asarray(a), P()), tx.init(params))
     state = {"train": (params, opt, key), "data": np.random.default_rng([RANK, seed])}
 
-    @jax.jit(donate_argnums=0, out_shardings=jax.tree.map(lambda a: a.sharding, state["train"]))
+    @functools.partial(jax.jit, donate_argnums=0, out_shardings=jax.tree.map(lambda a: a.sharding, state["train"]))
     def train_step(train, x):
         params, opt, key = train
         key, noise = jax.random.split(key)

@@ -8,6 +8,7 @@ import signal
 import time
 
 import common
+import layouts
 import numpy as np
 import pytest
 import torch
@@ -295,5 +296,5 @@ def restarted(folder):
 
 
 dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
-common.main(globals())
+common.main(globals() | vars(layouts))
 leave_torch()

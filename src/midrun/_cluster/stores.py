@@ -1,6 +1,8 @@
 """The key-value stores of torch.distributed and jax.distributed. Both are private to their framework."""
 
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
+
+from midrun._introspect.private import private
 
 
 class Store(Protocol):
@@ -21,7 +23,7 @@ class TorchStore:
         # Holding the original keeps its server up for a save that outlasts `destroy_process_group`.
         self._original = _get_default_store()
         # A connection serves one call at a time, and the training's may be busy waiting.
-        self._store: Any = cast(Any, self._original).clone()
+        self._store: Any = private("torch", self._original, "clone")()
 
     def set(self, key: str, value: bytes) -> None:
         self._store.set(key, value)

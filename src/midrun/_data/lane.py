@@ -5,6 +5,7 @@ import itertools
 import random
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,11 +58,13 @@ class Lane(Fetcher):
         self._salts: tuple[int, ...] = ()
         self.attributes = Attributes((self.dataset, self._collate))
 
-    def __getitem__(self, task: Start | bool) -> Answer:
+    def __getitem__(self, task: Start | bool) -> tuple[list[Any], SimpleNamespace]:
+        """The news is wrapped, since `pin_memory` goes through containers, and up to torch 2.9 makes tuples lists."""
         if isinstance(task, Start):
             self._answers = self._run(task)
         with self._loan:
-            return next(self._answers, ([], {})) if task else ([], {})
+            batch, news = next(self._answers, ([], {})) if task else ([], {})
+        return batch, SimpleNamespace(**news)
 
     def _run(self, start: Start) -> Iterator[Answer]:
         if not self._in_worker:

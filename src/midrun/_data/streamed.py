@@ -102,7 +102,8 @@ class Streamed:
         answers = self.workers.run(tasks(self._turn), seed, epoch)
         if in_workers:  # which have their copies by now
             self._attributes.restore(now, differing(self._start, now))
-        for number, (batch, news) in zip(itertools.cycle(range(count)), answers):
+        for number, (batch, wrapped) in zip(itertools.cycle(range(count)), answers):
+            news = vars(wrapped)
             if "changed" in news:
                 raise StateMismatch(
                     f"The dataset does not give the {records[number]['count']} batches that worker {number} had given "

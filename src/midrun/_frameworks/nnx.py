@@ -15,7 +15,11 @@ def rule(obj: Any) -> Handler | None:
 
 def _variable(walker: Walker, variable: Any, name: str) -> Node:
     # The raw value, so that the variable's get and set hooks play no part.
-    return Owner(variable, walker.inner(variable, variable.get_raw_value(), name), variable.set_raw_value, Mode.PURE)
+    if hasattr(nnx.Variable, "get_raw_value"):  # from Flax 0.12.1 on
+        value, accept = variable.get_raw_value(), variable.set_raw_value
+    else:
+        value, accept = variable.raw_value, partial(setattr, variable, "raw_value")
+    return Owner(variable, walker.inner(variable, value, name), accept, Mode.PURE)
 
 
 def _graph(walker: Walker, obj: Any, name: str) -> Node:

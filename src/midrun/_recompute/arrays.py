@@ -21,8 +21,9 @@ _SMALL = 64 << 10
 _FEW = 64  # distant arrays; more are a log
 _MODERATE = 1 << 20
 _TRIAL_BYTES = 256 << 20  # for each call
-# These have few kernels. Flash attention keeps its seed in one.
-SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_COMMON = {*_INTEGERS.values(), torch.int8, torch.bool, torch.half, torch.bfloat16, torch.float, torch.double}
+_COMMON |= {torch.complex64, torch.complex128}
 _changed_by_regions = WeakIdKeyDictionary()
 
 
@@ -163,7 +164,9 @@ def _can_write(array: Any) -> bool:
 
 
 def _copy(array: Any) -> Any:
-    return array.copy() if isinstance(array, np.ndarray) else array.clone()
+    if isinstance(array, np.ndarray):
+        return array.copy()
+    return array.clone() if array.dtype in _COMMON else with_kernels(array).clone().view(array.dtype)
 
 
 def _same(array: Any, copy: Any) -> bool:
@@ -186,13 +189,14 @@ def checksum(array: Any) -> torch.Tensor:
         return torch.stack([total & 0xFFFF, total >> 16 & 0xFFFF]).float()
 
 
+def with_kernels(tensor: torch.Tensor) -> torch.Tensor:
+    """Itself, or as integers if its dtype has few kernels, like the uint64 of flash attention's seed."""
+    return tensor if tensor.dtype in _COMMON else tensor.view(_INTEGERS[tensor.itemsize])
+
+
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    carrier = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(tensor.itemsize)
-    return (
-        tensor.view(carrier)
-        if carrier and (tensor.is_floating_point() or tensor.dtype in SIGNED) and not tensor.is_neg()
-        else tensor
-    )
+    is_float = tensor.is_floating_point() and not tensor.is_neg()
+    return tensor.view(_INTEGERS[tensor.itemsize]) if is_float else with_kernels(tensor)
 
 
 def _write(values: list[tuple[Any, Any, int | None]]) -> None:
@@ -201,10 +205,10 @@ def _write(values: list[tuple[Any, Any, int | None]]) -> None:
             if isinstance(array, np.ndarray):
                 np.copyto(array, copy)
             elif (array.shape, array.dtype, array.device) != (copy.shape, copy.dtype, copy.device):
-                array.data = copy.clone()  # as observers resize theirs
+                array.data = _copy(copy)  # as observers resize theirs
             # Memory that is mapped from a file may be read-only.
             elif _can_write(array) and not (array.is_cpu and _same(array, copy)):
-                array.copy_(copy)
+                with_kernels(array).copy_(with_kernels(copy))
         versioned = [(array, version) for array, _, version in values if version is not None]
         if versioned:
             torch._C._autograd._unsafe_set_version_counter(*zip(*versioned, strict=True))

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from midrun._errors import RecomputeMismatch
-from midrun._recompute.arrays import SIGNED, checksum, is_plain, local, quietly
+from midrun._recompute.arrays import checksum, is_plain, local, quietly, with_kernels
 from midrun._recompute.options import FIRST_CALLS, enter_region
 
 _SAMPLES = 512
@@ -191,7 +191,7 @@ def _of_bits(array: Any) -> _Sample:
 
 def _sample(tensor: Any, decides: bool, module: Any, *, elements: bool = True) -> _Sample:
     inexact = tensor.is_floating_point() or tensor.is_complex()
-    tolerance = 0.3 * torch.finfo(tensor.dtype).eps ** 0.5 if inexact else 0.0
+    tolerance = 0.3 * torch.finfo(tensor.dtype).eps ** 0.5 if inexact and tensor.itemsize > 1 else 0.0
     if tensor.is_cpu or torch.are_deterministic_algorithms_enabled():
         tolerance = min(tolerance, _LAST_BITS)
     with quietly():
@@ -200,8 +200,7 @@ def _sample(tensor: Any, decides: bool, module: Any, *, elements: bool = True) -
         )
         if not is_plain(tensor) or not tensor.numel() or (inexact and tensor.itemsize == 1):
             return _Sample(torch.empty(0, device="cpu"), 0, False, module)
-        tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-        tensor = tensor.view(SIGNED[tensor.dtype]) if tensor.dtype in SIGNED else tensor
+        tensor = with_kernels(torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor)
         wide = torch.float64 if tensor.dtype == torch.float64 else torch.float32
         # On a CPU the norm of a whole tensor takes one thread, and those of its rows take all.
         by_rows = inexact and tensor.is_cpu and tensor.ndim > 1 and tensor.shape[-1] >= 32

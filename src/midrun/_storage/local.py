@@ -86,7 +86,7 @@ class LocalFolder(Folder):
                 os.mkdir(self.path)
                 parent.sync()
                 return True
-            if not network.wait_for(self.path):
+            if not network.is_there(self.path):
                 return self.create()
         # Whoever made it may have failed or died before the sync.
         with suppress(PermissionError):

@@ -6,6 +6,7 @@ the folder above makes most of them ask again, and an attempt to create the name
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 _LONGEST_CACHE = 180  # seconds
@@ -13,45 +14,38 @@ _LONGEST_CACHE = 180  # seconds
 
 def is_listed(path: str) -> bool:
     """Whether the path exists, or its folder lists it; if so it is visible on return. Writes nothing."""
+    return _wait(path, lambda: os.path.basename(path) in _list_above(path))
+
+
+def is_there(path: str) -> bool:
+    """The same by the server's word, since the listing may be cached too."""
+
+    def is_taken() -> bool:
+        try:
+            os.mkdir(path)
+        except FileExistsError:
+            _list_above(path)
+            return True
+        except OSError:
+            return os.path.basename(path) in _list_above(path)
+        with suppress(OSError):
+            os.rmdir(path)
+        return False
+
+    return os.path.lexists(path) or (is_there(os.path.dirname(path)) and _wait(path, is_taken))
+
+
+def _wait(path: str, is_expected: Callable[[], bool]) -> bool:
     deadline = time.monotonic() + _LONGEST_CACHE
     while not os.path.lexists(path):
-        names = []
-        with suppress(OSError):
-            names = os.listdir(os.path.dirname(path))
-        if os.path.basename(path) not in names or time.monotonic() > deadline:
+        if not is_expected() or time.monotonic() > deadline:
             return False
         if not os.path.lexists(path):
             time.sleep(0.1)
     return True
 
 
-def is_there(path: str) -> bool:
-    """The same by the server's word, since the listing may be cached too."""
-    if os.path.lexists(path):
-        return True
-    if not is_there(os.path.dirname(path)):
-        return False
-    if is_listed(path):
-        return True
-    try:
-        os.mkdir(path)
-    except FileExistsError:
-        return wait_for(path)
-    except OSError:
-        return False
+def _list_above(path: str) -> list[str]:
     with suppress(OSError):
-        os.rmdir(path)
-    return False
-
-
-def wait_for(path: str) -> bool:
-    """For a path that the server has said exists."""
-    deadline = time.monotonic() + _LONGEST_CACHE
-    while not os.path.lexists(path) and time.monotonic() < deadline:
-        time.sleep(0.1)
-        # Another process may have made it only to ask the same question.
-        with suppress(FileExistsError):
-            os.mkdir(path)
-            os.rmdir(path)
-            return False
-    return os.path.lexists(path)
+        return os.listdir(os.path.dirname(path))
+    return []

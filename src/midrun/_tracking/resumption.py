@@ -100,7 +100,10 @@ class Resumption:
             attributes.leave({change.name for change in self._before.changes()})
         built = {how: {name: build() for name, build in part.items()} for how, part in self._builds.items()}
         attributes.restore(
-            built | self._plain, self._trained, generators=not self._is_regrouped, partial=bool(self._reader.parts)
+            built | self._plain,
+            self._trained,
+            generators=not self._is_regrouped,
+            partial=bool(self._reader.parts or self._report.left_to_others),
         )
         tracker.changes = self._changes or []
         tracker.set_in_force(self._in_force or {})

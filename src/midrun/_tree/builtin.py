@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import enum
 import functools
+import inspect
 import types
 from argparse import Namespace
 from collections import Counter, OrderedDict, deque
@@ -92,6 +93,8 @@ def state_dict_owner(walker: Walker, obj: Any, name: str, *, closed: bool = Fals
     state = obj.state_dict()
     if before is not None:
         before.put_back()
+    if closed:  # SWALR of torch 2.8 shows a function of its own, and keeps that if it is not given one
+        state = {key: value for key, value in state.items() if not inspect.isroutine(value)}
     of = recreate.label("class", type(obj)) if closed else None
     return Stateful(obj, walker.inner(obj, state, name), obj.load_state_dict, Mode.OWNED, closed=closed, of=of)
 

@@ -43,14 +43,11 @@ def _asks_for_more(reader: Reader, found: dict[str, Node]) -> bool:
 def check_all_taken(meeting: Meeting, reader: Reader, report: Report) -> None:
     """After matching, in a resume: no part may be left by every stage."""
 
-    def tally() -> tuple[list[str], list[str]]:
-        held = (name for name, _ in tree.leaves(reader.tree)) if reader.grafted else ()
-        shown = [name for name in held if report.is_part(name) and name not in report.left_to_others]
-        return sorted(report.left_to_others), shown
+    def taken() -> list[str]:
+        return sorted({name for name, _ in tree.leaves(reader.tree)} & left - report.left_to_others)
 
-    def judge(tallies: list[tuple[list[str], list[str]]]) -> None:
-        lost = {name for left, _ in tallies for name in left}.difference(*(taken for _, taken in tallies))
-        if lost:
+    def judge(lists: list[list[str]]) -> None:
+        if lost := left.difference(*lists):
             rows = table([(name, "is in no process's state") for name in sorted(lost)], most=10)
             raise StateMismatch(
                 f"{reader.folder} does not fit the given state; nothing was changed.\n{rows}\n"
@@ -58,4 +55,6 @@ def check_all_taken(meeting: Meeting, reader: Reader, report: Report) -> None:
             )
 
     if reader.processes > 1:
-        meeting.ask(tally, judge, (tuple[list[str], list[str]], None))
+        left = meeting.ask(lambda: report.left_to_others, lambda sets: set[str]().union(*sets), (set[str], set[str]))
+        if left:
+            meeting.ask(taken, judge, (list[str], None))

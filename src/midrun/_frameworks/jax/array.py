@@ -15,7 +15,7 @@ from midrun._format import boxes, dtypes
 from midrun._format.boxes import Box, Index, Shape
 from midrun._format.manifest import ArrayInfo
 from midrun._frameworks.jax.device import DeviceWindow
-from midrun._introspect.private import private
+from midrun._frameworks.jax.shardings import mesh_in_force
 from midrun._storage import memory
 from midrun._tree import host
 from midrun._tree.nodes import AFRESH, Array, Node, Regrouping
@@ -194,7 +194,7 @@ def _placement(target: Any, device: Any) -> Any:
     sharding = getattr(target, "sharding", None)
     if isinstance(sharding, jax.sharding.NamedSharding) and isinstance(sharding.mesh, jax.sharding.AbstractMesh):
         # `eval_shape` under a mesh names its axes, but not its devices.
-        mesh = _mesh_in_force()
+        mesh = mesh_in_force()
         sharding = None if mesh.empty or sharding.mesh.empty else jax.sharding.NamedSharding(mesh, sharding.spec)
     if sharding is None:
         if isinstance(device, str):
@@ -206,11 +206,6 @@ def _placement(target: Any, device: Any) -> Any:
     if isinstance(target, jax.Array) and not target.committed and len(sharding.device_set) == 1:
         return next(iter(sharding.device_set))
     return sharding
-
-
-def _mesh_in_force() -> Any:
-    """`get_mesh` is public from JAX 0.8.1 on."""
-    return (getattr(jax.sharding, "get_mesh", None) or private("jax", "jax._src.mesh", "get_concrete_mesh"))()
 
 
 def _box(index: Index | None, shape: Shape) -> Box:

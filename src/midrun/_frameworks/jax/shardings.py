@@ -12,6 +12,8 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from midrun._introspect.private import private
+
 
 def describe(shardings: dict[Any, list[str]], *, began_on_mesh: bool) -> dict[str, Any]:
     """As plain values, from the names of the arrays that have each."""
@@ -26,7 +28,7 @@ def describe(shardings: dict[Any, list[str]], *, began_on_mesh: bool) -> dict[st
 
 def recover(saved: dict[str, Any], present: Iterable[Any]) -> dict[str, Any]:
     """By name, the saved shardings that are on a mesh like one of the target's, which are among the `present`."""
-    meshes = [each for each in (*(sharding.mesh for sharding in present), jax.sharding.get_mesh()) if not each.empty]
+    meshes = [each for each in (*(sharding.mesh for sharding in present), mesh_in_force()) if not each.empty]
     found = [next((mesh for mesh in meshes if _axes(mesh) == axes), None) for axes, _ in saved["meshes"]]
     if not meshes and not saved["began_on_mesh"]:  # only the data was sharded, and jit spread the rest
         found = [_rebuild(axes, ids) for axes, ids in saved["meshes"]]
@@ -56,3 +58,8 @@ def _rebuild(axes: list[list[Any]], ids: list[int]) -> Any:
     if not devices.keys() >= set(ids) or math.prod(sizes) != len(ids):
         return None
     return Mesh(np.reshape([devices[each] for each in ids], sizes), names, tuple(AxisType[kind] for kind in kinds))
+
+
+def mesh_in_force() -> Any:
+    """`get_mesh` is public from JAX 0.8.1 on."""
+    return (getattr(jax.sharding, "get_mesh", None) or private("jax", "jax._src.mesh", "get_concrete_mesh"))()

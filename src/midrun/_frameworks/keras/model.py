@@ -20,6 +20,7 @@ from midrun._format import names, values
 from midrun._format.tree import Branch, Value
 from midrun._frameworks.keras import naming
 from midrun._frameworks.keras.naming import Path
+from midrun._introspect.private import private
 from midrun._tree import nodes
 from midrun._tree.match import Matcher
 from midrun._tree.nodes import Build, Group, Mode, Node, Plain, Regrouping
@@ -57,8 +58,9 @@ def layer_node(walker: Walker, layer: Any, name: str, *, with_optimizers: bool =
             raise Unsupported(
                 f"has the layer {'/'.join(path)}, whose vocabulary is no variable; keep it in the data pipeline"
             )
-    # Within `fit` on jax the variables are empty until this is called.
-    getattr(layer, "state_sync", lambda: None)()
+    if isinstance(layer, keras.Model) and keras.backend.backend() == "jax":
+        # Within `fit` the variables are empty until this is called.
+        private("keras", layer, "state_sync", "jax_state_sync")()
     weights = dict(naming.weights(layer))
     children: dict[str, Node] = {WEIGHTS: _tree(walker, weights.items(), names.join(name, WEIGHTS))}
     found = [(at + path, each) for at, member in members for path, each in naming.optimizers(member) if with_optimizers]

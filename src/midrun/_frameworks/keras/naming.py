@@ -100,7 +100,8 @@ def optimizer_variables(optimizer: Any, known: Mapping[int, Path]) -> Iterator[t
 
 
 def trained_names(optimizer: Any, known: Mapping[int, Path]) -> list[Path]:
-    variables = enumerate(optimizer._trainable_variables)
+    inner = getattr(optimizer, "inner_optimizer", optimizer)  # in Keras 3.10, `LossScaleOptimizer` lists none itself
+    variables = enumerate(optimizer._trainable_variables or inner._trainable_variables)
     return [known.get(identity(variable), (f"at{position}",)) for position, variable in variables]
 
 

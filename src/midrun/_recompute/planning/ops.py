@@ -50,6 +50,11 @@ class Mode(TorchDispatchMode):
         """Otherwise a compiled function would run eagerly, from then on."""
         return True
 
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        """The same, up to torch 2.8."""
+        return not hasattr(TorchDispatchMode, "ignore_compile_internals")
+
 
 class Numbering:
     """Names such as "tanh#0". Counted by kind, so that most hold when a call skips a cast or a mask."""

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from midrun._introspect.kinds import is_a
+from midrun._introspect.private import private
 from midrun._recompute.planning import choices
 from midrun._recompute.planning.choices import Choice
 from midrun._recompute.planning.measure import Measurement, measure
@@ -16,6 +17,7 @@ from midrun._recompute.reach import Reach
 
 
 def plan(model: nn.Module, step: Callable[[], Any], budget: int) -> dict[str, Any]:
+    private("torch", "torch._C._autograd", "_top_saved_tensors_default_hooks")  # new in 2.8
     modules = Reach(model, step).modules
     _refuse_unmeasurable(model, modules)
     ranks, measured = _Ranks(modules), measure(model, step)

@@ -1,0 +1,220 @@
+"""What `make test-gpu` runs. A test that takes a `device` runs on the CPU too, so that CI tests the test."""
+
+import importlib.util
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from exactness import assert_resumes, weights
+from regions import FAULTS, call, train
+from support import assert_same, through
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import midrun
+from midrun.torch import get_device_states, set_device_states
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+def device(request, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    yield request.param
+    torch.use_deterministic_algorithms(False)
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.qkv, self.out = nn.LayerNorm(128), nn.Linear(128, 384), nn.Linear(128, 128)
+
+    def forward(self, x):
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, 2, 64)).permute(2, 0, 3, 1, 4)
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # the CPU's has no dropout
+            mixed = nn.functional.scaled_dot_product_attention(q, k, v, dropout_p=0.1 * x.is_cuda, is_causal=True)
+        return x + nn.functional.dropout(self.out(mixed.transpose(1, 2).flatten(2)), 0.1)
+
+
+@pytest.mark.parametrize("way", ["recompute", "plan"])
+def test_bf16_flash_attention(device, way):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(Attention() for _ in range(4))).to(device, torch.bfloat16)
+    x = torch.randn(4, 64, 128).to(device, torch.bfloat16)
+
+    def step():
+        model(x).float().square().mean().backward()
+
+    def gradients():
+        torch.manual_seed(1), model.zero_grad()
+        step(), step(), step()
+        return [each.grad.clone() for each in model.parameters()]
+
+    expected = gradients()
+    if way == "plan":
+        plain = midrun.plan_recompute(model, step, budget="1GiB")._contents["plain"]
+        applied = midrun.plan_recompute(model, step, budget=plain * 0.8)
+    else:
+        applied = midrun.torch.recompute_modules(model, Attention)
+    with applied:
+        assert_same(gradients(), expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"overlap": True}, {"staging_limit": 0}], ids=str)
+def test_fused_adamw_with_a_grad_scaler(path, device, options):
+    def build():
+        model = nn.Sequential(nn.Linear(8, 512), nn.Dropout(), nn.Linear(512, 512)).to(device)
+        opt, scaler = torch.optim.AdamW(model.parameters(), fused=True), torch.amp.GradScaler(device, growth_interval=2)
+
+        def step(state, number):
+            with torch.autocast(device, torch.float16):
+                loss = model(torch.randn(4, 8, device=device)).float().square().mean()
+            scaler.scale(loss * (np.inf if number == 3 else 1)).backward()
+            scaler.step(opt), scaler.update(), opt.zero_grad()
+            return scaler.get_scale(), weights(model)
+
+        return {"model": model, "opt": opt, "scaler": scaler}, step
+
+    assert_resumes(path, build, **options)
+
+
+def test_a_restore_into_meta(path, device):
+    saved = nn.Linear(2048, 2048, device=device)
+    restored = through(path, saved, nn.Linear(2048, 2048, device="meta"), device=device)
+    with torch.cuda.stream(torch.cuda.Stream()) if device == "cuda" else nullcontext():
+        assert torch.equal(restored.weight, saved.weight)
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_a_job_of_one_rank(path, tmp_path, device, kind, monkeypatch):
+    from torch.distributed.fsdp import fully_shard
+
+    def build():
+        model = nn.Sequential(nn.Linear(8, 64), nn.Dropout(), nn.Linear(64, 1)).to(device)
+        if kind == "ddp":
+            model = nn.parallel.DistributedDataParallel(model)
+        else:
+            fully_shard(model, mesh=dist.init_device_mesh(device, (1,)))
+        opt = torch.optim.AdamW(model.parameters())
+
+        def step(state, number):
+            (loss := model(torch.randn(4, 8, device=device)).square().mean()).backward()
+            opt.step(), opt.zero_grad()
+            return loss.item()
+
+        return {"model": model, "opt": opt}, step
+
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo"), monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group({"cpu": "gloo", "cuda": "nccl"}[device], f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        assert_resumes(path, build)
+    finally:
+        dist.destroy_process_group()
+
+
+@needs_cuda
+def test_staging_is_pinned_and_waits_for_a_side_stream(path):
+    with midrun.Checkpointer(path) as ckpt, torch.cuda.stream(torch.cuda.Stream()):
+        weight = torch.zeros(1 << 24, device="cuda")
+        torch.cuda._sleep(10**9)
+        weight += 1
+        ckpt.save(1, weight)
+        weight += 1
+        assert torch.frombuffer(ckpt._handover._staging._memory, dtype=torch.uint8).is_pinned()
+        expected = torch.rand(3, device="cuda")
+        assert (ckpt.resume(weight)[0] == 1).all()
+        assert_same(torch.rand(3, device="cuda"), expected)
+
+
+@needs_cuda
+def test_a_failure_to_pin_breaks_no_later_kernel():
+    from midrun._frameworks.torch.cuda import CudaPinner
+
+    with pytest.warns(UserWarning, match="could not pin"):
+        CudaPinner(torch.device("cuda", 0)).pin(0, 4096)
+    assert torch.ones(2, device="cuda").sum().item() == 2
+
+
+@needs_cuda
+@pytest.mark.parametrize("fault", ["dropout", "batch norm", "sdpa_kernel", "a contextvar", "a function mode"])
+def test_recompute_on_cuda(fault):
+    make, around = FAULTS[fault]
+    ours, plain = (
+        train(lambda: make().cuda(), around, lambda m, x, way=way: way(m, x.cuda()).cpu())
+        for way in (midrun.recompute, call)
+    )
+    assert_same(ours, plain)
+    states = get_device_states(torch.ones(1, device="cuda"))
+    expected = torch.rand(2, device="cuda")
+    set_device_states(*states)
+    assert_same(torch.rand(2, device="cuda"), expected)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_jax_under_a_mesh(path, platform):
+    import jax
+
+    if platform not in ("cpu", jax.default_backend()):
+        pytest.skip("needs a GPU, and JAX for it")
+    mesh = jax.sharding.Mesh(np.array(jax.devices(platform)), "x")
+    values = np.arange(mesh.size << 22, dtype="f4")
+    with jax.set_mesh(mesh), midrun.Checkpointer(path) as ckpt:
+        array = jax.device_put(values, jax.NamedSharding(mesh, jax.P("x")))
+        ckpt.save(1, {"w": array})
+        restored = ckpt.resume({"w": array * 0})[0]["w"]
+    assert restored.sharding == array.sharding
+    assert_same(np.asarray(restored), values)
+
+
+@pytest.fixture
+def te():
+    if not torch.cuda.is_available() or not importlib.util.find_spec("transformer_engine"):
+        pytest.skip("needs a CUDA GPU, and Transformer Engine")
+    return importlib.import_module("transformer_engine.pytorch")
+
+
+@pytest.mark.parametrize("way", ["recompute", "plan"])
+def test_transformer_engine(te, way):
+    from transformer_engine.common.recipe import DelayedScaling
+
+    def run(way):
+        torch.manual_seed(0)
+        model = nn.Sequential(
+            *(nn.Sequential(te.Linear(256, 256), nn.Dropout(), te.Linear(256, 256)) for _ in range(4))
+        )
+        model, x, recipe = model.cuda(), torch.randn(1024, 256, device="cuda", requires_grad=True), DelayedScaling()
+
+        def step():
+            with (getattr(te, "fp8_autocast", None) or te.autocast)(True, False, recipe):
+                y = model(x)
+            y.square().sum().backward()
+
+        if way == "plan":
+            plain = midrun.plan_recompute(model, step, budget="8GiB")._contents["plain"]
+            midrun.plan_recompute(model, step, budget=plain * 0.9).apply()
+        elif way == "recompute":
+            midrun.torch.recompute_modules(model, "*")
+        step(), step(), step()
+        return [each.grad for each in model.parameters()]
+
+    assert_same(run(way), run(None))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_transformer_engines_fused_adam(te, path, dtype):
+    def build():
+        model = te.Linear(64, 64, params_dtype=torch.bfloat16)
+        options = {"master_weights": True, "exp_avg_dtype": dtype, "exp_avg_sq_dtype": dtype}
+        opt = te.optimizers.FusedAdam(model.parameters(), **options)
+
+        def step(state, number):
+            model(torch.randn(16, 64, device="cuda", dtype=torch.bfloat16)).square().mean().backward()
+            opt.step(), opt.zero_grad()
+            return weights(model)
+
+        return {"model": model, "opt": opt}, step
+
+    assert_resumes(path, build)
