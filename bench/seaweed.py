@@ -63,7 +63,7 @@ class Server:
     def start(self):
         master, volume, filer = self._others
         options = f"""
-            -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.port={master}
+            -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.peers=none -master.port={master}
             -master.volumeSizeLimitMB=1024 -volume.port={volume} -volume.max=64 -filer.port={filer}
             -filer.localSocket=f.sock -s3 -s3.port={self.port} -s3.port.iceberg=0 -s3.localSocket=s3.sock
             -s3.config=s3.json

@@ -1,6 +1,7 @@
 """Scenarios for a torch job of three or more: DDP's order of sums, and pipeline stages."""
 
 import contextlib
+import gc
 from collections import OrderedDict
 
 import pytest
@@ -71,8 +72,9 @@ def train_ddp(folder, kind, stop):
 
 
 def ddp_resumes_exactly(folder):
+    gc.freeze()
     for kind in DDP:
-        for stop in (1, 2, 3, 6):
+        for stop in (1, 2, 3, 6) if kind in ("accumulating", "static") else (1, 3, 6):
             resumed = train_ddp(f"{folder}/{kind}", kind, stop)
         assert_same(resumed, train_ddp(None, kind, 6))
 

@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from midrun._errors import UnsupportedState
 from midrun._introspect.private import private
+from midrun._introspect.walk import walk
 
 
 class Record(Struct):
@@ -33,13 +34,13 @@ class Buckets:
     def __init__(self, names: dict[int, str]) -> None:
         """`names` are those of the state's tensors, by id."""
         self._names = names
+        gc.collect()  # every rank must find the same wrappers, so no garbage
         self._watched = {key: _Watched(ddp, names) for key, ddp in self._wrappers().items()}
 
     def _wrappers(self) -> dict[str, Any]:
-        """By the first of their parameters' names. Every rank must find the same, so no garbage."""
-        gc.collect()
+        """By the first of their parameters' names."""
         found: dict[str, Any] = {}
-        for ddp in (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)):
+        for ddp in _instances(DistributedDataParallel):
             is_ready = "reducer" in vars(ddp) and not getattr(ddp, "_use_python_reducer", False)
             if is_ready and ddp.process_group.size() > 2 and (ddp.static_graph or not ddp.find_unused_parameters):
                 known = [self._names[id(each)] for each in ddp.parameters() if id(each) in self._names]
@@ -47,6 +48,9 @@ class Buckets:
         return dict(sorted(found.items()))
 
     def check_complete(self) -> None:
+        if self._wrappers().keys() <= self._watched.keys():
+            return
+        gc.collect()
         if late := self._wrappers().keys() - self._watched.keys():
             raise UnsupportedState(
                 f"{min(late)} was wrapped in DistributedDataParallel after resume, so on three or more processes a "
@@ -66,6 +70,17 @@ class Buckets:
     def release(self) -> None:
         for each in self._watched.values():
             each.unhook()
+
+
+def _instances(kind: type) -> list[Any]:
+    """An instance refers to its class. The collector does not show what `gc.freeze` has set aside."""
+    kinds = [each for _, each in walk([(None, kind)], lambda _, base: ((None, sub) for sub in base.__subclasses__()))]
+    is_frozen = bool(gc.get_freeze_count())
+    gc.unfreeze()
+    found = [each for each in gc.get_referrers(*kinds) if issubclass(type(each), kind)]
+    if is_frozen:
+        gc.freeze()
+    return found
 
 
 class _Watched:
