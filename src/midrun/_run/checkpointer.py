@@ -149,7 +149,7 @@ class Checkpointer:
     ) -> tuple[T, int]:
         """Restore the newest good step, or `step`, and the global random generators.
 
-        Returns the state and its step: on a fresh run, the state as it was and 0. Writes nothing.
+        Returns the state and its step: on a fresh run, the state as it was and 0. Changes no step.
         The other keywords are those of `load`.
         """
         self._check_open()
