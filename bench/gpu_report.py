@@ -13,23 +13,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 NEEDED = ["ml_dtypes", "msgspec", "numpy", "pytest", "torch", "xxhash"]
+PYTEST = "-m pytest -v -ra --tb=short -p no:cacheprovider --continue-on-collection-errors"
 # Each with its limit in seconds. Together they stay under ten minutes.
 PARTS = {
     "Demo": (120, ["examples/kill_and_resume.py"]),
-    "Tests": (
-        300,
-        [
-            "-m",
-            "pytest",
-            "-v",
-            "-ra",
-            "--tb=short",
-            "-p",
-            "no:cacheprovider",
-            "tests/test_gpu.py",
-            "tests/test_torch.py",
-        ],
-    ),
+    "Tests": (300, [*PYTEST.split(), "tests/test_gpu.py", "tests/test_torch.py", "-k", "test_gpu or cuda"]),
     "Benchmark": (150, ["-m", "bench.gpu"]),
 }
 

@@ -305,3 +305,29 @@ def test_hosts_of_a_pod_that_have_no_job_are_refused(path, monkeypatch):
     for call in (lambda: midrun.Checkpointer(path).resume({}), lambda: midrun.save(path, {}, collective=True)):
         with pytest.raises(midrun.CheckpointError, match=r"4 processes.*jax.distributed.initialize\(\)"):
             call()
+
+
+def test_the_generator_of_a_gpu_that_is_used_now_and_then_comes_back(path, gpus):
+    gpus(2, [0], seed=7)[1][1] = 400
+    with midrun.Checkpointer(path) as ckpt:
+        ckpt.save(1, {})
+    states = gpus(2, [0], seed=0)
+    midrun.Checkpointer(path).resume({})
+    assert states[1].tolist() == [7, 400]
+
+
+def test_arrays_that_an_objects_loading_code_reads_are_not_deleted(path, monkeypatch):
+    class Own:
+        def __init__(self, value):
+            self.w = jnp.full(4, value)
+
+        def state_dict(self):
+            return {"w": self.w}
+
+        def load_state_dict(self, state):
+            self.w = self.w.at[:].set(state["w"])
+
+    monkeypatch.setattr(jax_device, "_free_bytes", lambda device: 0)
+    with midrun.Checkpointer(path) as ckpt:
+        ckpt.save(1, Own(1.0))
+    assert midrun.Checkpointer(path).resume(Own(0.0))[0].w.all()

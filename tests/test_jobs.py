@@ -111,7 +111,8 @@ def test_data_on_4_hosts_then_2_then_4_gives_each_sample_once(tmp_path, torchrun
 
 
 def test_ddp_and_pipeline_stages_on_4_processes(tmp_path):
-    scenarios = ["ddp_resumes_exactly", "ddp_after_resume_is_refused"]
+    scenarios = ["ddp_resumes_exactly", "ddp_after_resume_is_refused", "what_is_no_pipeline_stays_per_process"]
+    scenarios += ["a_stage_whose_optimizer_lacks_a_layer"]
     run(TORCH, 4, tmp_path, *scenarios, "stages_are_split_another_way", "stages_as_state_dicts_and_sharded")
     folder = tmp_path / "stages_are_split_another_way"
     with pytest.warns(UserWarning, match="process 0|saved by 4 processes"):

@@ -149,3 +149,21 @@ def test_a_wrong_hint_of_the_metrics_deletes_no_best_step(path):
     with midrun.Checkpointer(path, keep_best=("loss", "min", 1)) as ckpt:
         ckpt.resume({"n": 0}), ckpt.save(6, {"n": 0})
     assert ckpt.steps() == [1, 6]
+
+
+def test_a_name_is_no_error_code(url, proxy):
+    with pytest.raises(midrun.CheckpointNotFound):
+        midrun.load(f"{url}/SlowDown-NoSuchBucket")
+    assert len(proxy.requests) < 8
+
+
+@pytest.mark.parametrize(
+    ("options", "lost", "kept"), [({"keep": 2}, 2, [1, 3]), ({"keep_best": ("loss", "min", 2)}, 1, [2, 3, 4])]
+)
+def test_a_step_that_was_lost_meanwhile_stands_in_for_no_other(path, options, lost, kept):
+    with midrun.Checkpointer(path, **options) as ckpt:
+        for step in range(1, kept[-1] + 1):
+            ckpt.save(step, numbered(step), metrics={"loss": step}), ckpt.wait()
+            if step == kept[-1] - 1:
+                (path / f"step-{lost:08d}" / "manifest.json").unlink()
+    assert ckpt.steps() == kept

@@ -172,10 +172,9 @@ def restore(
         return restored
 
     build = meeting.together(check)
-    if resuming:
-        pipeline.check_all_taken(meeting, reader, report)
+    is_split_anew = resuming is not None and pipeline.check_all_taken(meeting, reader, report)
     if tracking:
-        meeting.together(tracking.prepare)
+        meeting.together(partial(tracking.prepare, is_split_anew=is_split_anew))
     try:
         meeting.together(read)
     except Damaged as damage:

@@ -37,6 +37,7 @@ DDP = {
     "plain": ({}, {}, ""),
     "small buckets": ({}, {"bucket_cap_mb": 0.001, "gradient_as_bucket_view": True}, "bare"),
     "accumulating": ({}, {}, "no_sync"),
+    "a state_dict, and a teacher": ({}, {}, "teacher"),
     "sparse": ({"sparse": True}, {}, ""),
     "a hook": ({}, {}, "hook"),
     "stepping in backward": ({}, {}, "in_backward"),
@@ -57,13 +58,19 @@ def train_ddp(folder, kind, stop):
     torch.manual_seed(RANK + 1)
     with midrun.Checkpointer(folder) if folder else contextlib.nullcontext() as ckpt:
         state = {"model": model.module if special == "bare" else model, "opt": opt}
+        if special == "teacher":
+            state["model"] = model.state_dict()
         step = ckpt.resume(state)[1] if ckpt else 0
         assert not calls
         while step < stop:
             step += 1
             is_whole = special != "no_sync" or step % 2 == 0
             with contextlib.nullcontext() if is_whole else model.no_sync():
-                model(torch.randint(9, (8,))).square().mean().backward()
+                output, target = model(torch.randint(9, (8,))), 0
+                if special == "teacher":
+                    with torch.no_grad():
+                        target = model(torch.randint(9, (8,)))
+                (output - target).square().mean().backward()
             if is_whole:
                 opt.step(), opt.zero_grad()
             if ckpt:
@@ -85,7 +92,7 @@ def ddp_after_resume_is_refused(folder):
         pytest.raises(midrun.UnsupportedState, match="Wrap the model before resume"),
         midrun.Checkpointer(folder) as ckpt,
     ):
-        ckpt.resume(state)
+        ckpt.resume(state), ckpt.save(0, state)
         wrapped = DistributedDataParallel(state["model"])
         ckpt.save(1, state)
     assert wrapped.module is state["model"]
@@ -123,3 +130,27 @@ def stages_as_state_dicts_and_sharded(folder):
     )
     other = stage(SPLITS["uneven"][RANK], 7)["model"].state_dict()
     assert_same(midrun.load(folder, {"dict": other})["dict"], stage(SPLITS["uneven"][RANK])["model"].state_dict())
+
+
+def what_is_no_pipeline_stays_per_process(folder):
+    def build(kind):
+        return {"cache": kind((name, torch.tensor(RANK + 10)) for name in ("a", "b"))}
+
+    for kind in (dict, OrderedDict):
+        with midrun.Checkpointer(f"{folder}/{kind.__name__}") as ckpt:
+            state, _ = ckpt.resume(build(kind))
+            state["cache"].pop("a" if RANK == 0 else "none", None)
+            ckpt.save(1, state)
+        assert_same(midrun.Checkpointer(f"{folder}/{kind.__name__}").resume(build(kind))[0], state)
+    torch.manual_seed(RANK)
+    midrun.save(f"{folder}/local", nn.Sequential(*(nn.Linear(2, 2) for _ in range(RANK + 1))), collective=True)
+    assert list(midrun.open(f"{folder}/local")) == ["0.weight", "0.bias"]
+
+
+def a_stage_whose_optimizer_lacks_a_layer(folder):
+    with midrun.Checkpointer(folder) as ckpt:
+        train_stage(state := stage(SPLITS["even"][RANK]))
+        ckpt.save(1, state)
+    state["opt"] = torch.optim.Adam(list(state["model"].parameters())[:2])
+    with pytest.raises(midrun.StateMismatch, match="the target optimizer has no such parameter"):
+        midrun.Checkpointer(folder).resume(state)

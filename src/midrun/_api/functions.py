@@ -56,7 +56,7 @@ def save(
             f"metadata holds a {error.args[0].__name__}. Keep it to numbers, strings, lists and dicts, "
             "and put the rest in the state."
         ) from None
-    channel = Channel(job.whole() if collective else job.ALONE, TIMEOUT + folder.retry_seconds)
+    channel = Channel(job.collective() if collective else job.ALONE, TIMEOUT + folder.retry_seconds)
     with convene(channel, f"save {folder}", "Whatever was there before is intact.") as meeting:
         meeting.lead(lambda: check_free(folder, overwrite))
         with _state.collector_paused():
@@ -106,7 +106,7 @@ def load(
     def restore(reader: Reader) -> Any:
         place = (
             _state.Place(ours.rank, ours.size)
-            if chosen is None and ours.size > 1 and (reader.per_process or reader.parts)
+            if chosen is None and ours.size > 1 and (reader.per_process or reader.stages.added)
             else None
         )
         if into is None:

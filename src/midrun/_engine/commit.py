@@ -50,7 +50,7 @@ def home(folder: Folder) -> Folder:
 
 def read_json(folder: Folder, name: str) -> bytes:
     if isinstance(folder, LocalFolder):  # in a bucket, asking first would double the requests
-        folder.has_listed(name)
+        folder.await_listed(name)
         limits.check_size(folder.size(name), f"{name} in {folder}")
     return folder.read(name)
 
@@ -77,7 +77,7 @@ def is_gone(folder: Folder, token: str | None) -> bool:
 
 
 def is_pending(folder: Folder, token: str) -> bool:
-    return folder.shares(f"{token}.pending")
+    return folder.await_shared(f"{token}.pending")
 
 
 class Draft:

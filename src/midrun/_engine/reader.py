@@ -10,9 +10,10 @@ from msgspec import structs
 from numpy.typing import NDArray
 
 from midrun import _threads
-from midrun._engine import commit, stages
+from midrun._engine import commit
+from midrun._engine.stages import Stages
 from midrun._errors import CheckpointError, Damaged, Vanished
-from midrun._format import boxes, dtypes, limits, manifest, names, tree, values
+from midrun._format import boxes, dtypes, limits, manifest, names, values
 from midrun._format.boxes import Box, Cuts
 from midrun._format.manifest import MANIFEST, ArrayInfo, Index, Layout, Manifest, Pack
 from midrun._format.tree import Branch, PerProcess, Saved
@@ -32,7 +33,7 @@ class Indirect:
 
 class Reader:
     """Per-process nodes show the value of `process`; else of `rank`, if `size` processes saved; else process 0's, with
-    the other processes' parts of a pipeline: see `stages`."""
+    the layers of a pipeline's other `Stages`."""
 
     format = "midrun"
     unreadable: Sequence[str] = ()  # items of another tool's that its tree lacks
@@ -44,8 +45,8 @@ class Reader:
         except ValueError as error:
             raise self.damaged(f"{MANIFEST} cannot be read: {error}") from None
         self._begin(folder, decoded, rank, size, process)
-        if process is None and self.processes != size and stages.may_have_parts(self):
-            stages.merge(self)
+        if process is None and self.processes != size and self.stages.lacks_layers():
+            self.stages.merge()
 
     def _begin(self, folder: Folder, decoded: Manifest, rank: int, size: int, process: int | None) -> None:
         self.folder, self.manifest, self.process_was_chosen = folder, decoded, process is not None
@@ -55,9 +56,7 @@ class Reader:
             process = rank if count == size else 0
         self.process = process
         self.per_process: list[str] = []  # the names of such nodes
-        # For `stages`: the parts that are known, those added from other processes, and who holds each node.
-        self.parts, self.grafted = set[str](), set[str]()
-        self.holders: dict[str, list[tuple[int, Saved]]] | None = None
+        self.stages = Stages(self)
         self._adopted: dict[tuple[int, int], int] = {}
         self._stored_as: dict[int, int] = {}
         if not 0 <= process < count:
@@ -98,6 +97,8 @@ class Reader:
 
     def adopt(self, process: int, array: int) -> int:
         """A number by which an array of another process's own index can be read."""
+        if array >= 0 or process == self.process:
+            return array
         if (process, array) not in self._adopted:
             try:
                 info = self.index(process).arrays[~array]
@@ -108,15 +109,6 @@ class Reader:
             self.manifest.arrays.append(structs.replace(info, layout=len(self.manifest.layouts)))
             self.manifest.layouts.append(Layout((), (process,)))
         return self._adopted[process, array]
-
-    def replace(self, name: str, node: Branch) -> Branch:
-        """Put it in the place of the tree's node of that name."""
-        above, _, segment = name.rpartition("/")
-        if not name:
-            self.tree = node
-        elif type(parent := tree.find(self.tree, above)) is Branch:
-            parent.items[segment] = node
-        return node
 
     def is_coarse(self, array: int) -> bool:
         return array in self.indirect and self.indirect[array].coarse

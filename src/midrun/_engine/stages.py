@@ -1,11 +1,15 @@
 """One model from the stages of a pipeline, each of which has saved only its own layers.
 
-A name that only some processes have, and that holds arrays, is a *part*. Parts are stored like any per-process node, so
-putting them together is the reader's work: it grafts other processes' parts onto the tree that one process sees.
+Those are stored like any per-process node, so putting them together is the reader's work. A module or `state_dict`
+counts as *staged* if only some processes have some of its dotted names, and no name has two values in two stages.
+Processes with the same names are replicas of a stage, whose buffers may differ. Nothing else is ever merged.
 """
 
+import weakref
+from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from msgspec import structs
 
@@ -15,135 +19,170 @@ from midrun._format.tree import Branch, Saved, Value
 if TYPE_CHECKING:
     from midrun._engine.reader import Reader
 
+Copies = dict[int, Saved]  # by process, the reader's own first
 
-def may_have_parts(reader: "Reader") -> bool:
-    """Without reading any other process's index."""
-    found = (_find(reader.tree, name) for name in reader.per_process if not name.startswith(names.OWN))
-    return any(node is None or (type(node) is Branch and node.kind == "ordered") for node in found)
+_ATTRIBUTES = f"{names.OWN}/{names.ATTRIBUTES}"
 
 
-def is_part(reader: "Reader", name: str) -> bool:
-    """Whether a leaf lies in a part."""
-    above = (at for at in reader.per_process if f"{name}/".startswith(names.join(at, "")))
-    if (at := next(above, None)) is None:
-        return any(f"{name}/".startswith(f"{each}/") for each in reader.parts)
-    below = name[len(at) :].lstrip("/").partition("/")[0]
-    held = _holders(reader, at)
-    if len(held) < reader.processes:
-        return any(_has_arrays(node) for _, node in held)
-    return any(type(node) is Branch and node.kind == "ordered" and below not in node.items for _, node in held)
+class Stages:
+    def __init__(self, reader: "Reader") -> None:
+        self._reader: Reader = weakref.proxy(reader)
+        self.added: set[str] = set()  # the other processes' leaves that are in the reader's tree
 
+    def lacks_layers(self) -> bool:
+        """Whether this process's view may, judged without reading any other's index."""
 
-def merge(reader: "Reader", wanted: Callable[[str], bool] = lambda name: True) -> None:
-    """Add the `wanted` parts of other processes to the reader's tree. Its own process's go first."""
-    listed = [name for name in reader.per_process if not name.startswith(names.OWN)]
-    settled = {name for name in listed if _merge(reader, name, wanted)}
-    if reader.grafted:
-        settled |= {name for name in listed if name.endswith("/params") and _merge_listing(reader, name)}
-        _merge_attributes(reader)
-    reader.per_process = [name for name in reader.per_process if name not in settled]
+        def may_lack(name: str) -> bool:
+            node = _find(self._reader.tree, name)
+            return "." in name.rpartition("/")[2] if node is None else _is_module(node) and "." in "".join(node.items)
 
+        return any(may_lack(name) for name in self._reader.per_process if not name.startswith(names.OWN))
 
-def _merge(reader: "Reader", name: str, wanted: Callable[[str], bool]) -> bool:
-    """Whether nothing per-process is left of the node."""
-    held = _holders(reader, name)
-    above, _, segment = name.rpartition("/")
-    if len(held) < reader.processes:
-        return type(parent := _find(reader.tree, above)) is Branch and _graft(
-            reader, parent, above, segment, held, wanted
-        )
-    # The order of an `OrderedDict`, such as a `state_dict`, makes all of it one per-process node.
-    ordered = [(process, node) for process, node in held if type(node) is Branch and node.kind == "ordered"]
-    segments = dict.fromkeys(segment for _, node in sorted(ordered, key=lambda each: each[0]) for segment in node.items)
-    if len(ordered) < len(held) or all(len(node.items) == len(segments) for _, node in ordered):
-        return False
-    own = ordered[0][1]
-    own = reader.replace(name, structs.replace(own, items=dict(own.items), keys=dict(own.keys)))
-    results = []
-    for segment in segments:
-        holders = [(process, node.items[segment]) for process, node in ordered if segment in node.items]
-        results.append(_graft(reader, own, name, segment, holders, wanted))
-    own.items = {segment: own.items[segment] for segment in segments if segment in own.items}
-    own.keys |= {segment: key for _, node in ordered for segment, key in node.keys.items() if segment in own.items}
-    return all(results)
+    def has(self, name: str) -> bool:
+        """Whether it is a leaf of only some stages."""
+        above, _, segment = name.rpartition("/")
+        is_candidate = bool(self.added) or not {name, above}.isdisjoint(self._reader.per_process)
+        return is_candidate and len(self._modules.get(above, {}).get(segment, ())) not in (0, self._reader.processes)
 
+    def merge(self, wanted: Callable[[str], bool] = lambda name: True) -> None:
+        """Add the `wanted` leaves of other stages to the reader's tree, and the optimizers' state for them."""
+        reader, settled = self._reader, set[str]()
+        for above, held in self._modules.items():
+            found = _find(reader.tree, above)
+            assert type(found) is Branch
+            module = self._put(above, structs.replace(found, items=dict(found.items)))
+            for segment, copies in held.items():
+                if segment not in module.items and wanted(name := names.join(above, segment)):
+                    module.items[segment] = self._union(copies)
+                    self.added.add(name)
+            if module.kind == "ordered":
+                module.items = {segment: module.items[segment] for segment in held if segment in module.items}
+            agreed = {names.join(above, segment) for segment, copies in held.items() if _agree(copies)}
+            settled |= agreed | ({above} if len(agreed) == len(held) else set())
+        for name, copies in self._copies.items() if self.added else ():
+            if self._is_optimizers(name):
+                self._put(name, self._union(copies))
+                settled.add(name)
+        if self.added:
+            self._merge_attributes()
+        reader.per_process = [name for name in reader.per_process if name not in settled or not self.added]
 
-def _graft(
-    reader: "Reader",
-    parent: Branch,
-    above: str,
-    segment: str,
-    held: list[tuple[int, Saved]],
-    wanted: Callable[[str], bool],
-) -> bool:
-    if not held or not _has_arrays(held[0][1]):
-        return False
-    name, (process, first) = names.join(above, segment), held[0]
-    reader.parts.add(name)
-    if segment not in parent.items and wanted(name):
-        parent.items[segment] = _adopted(reader, first, process)
-        reader.grafted.add(name)
-    # Replicas that are equal share an array of the manifest.
-    return len(held) == 1 or all(node == first and not _has_arrays(node, own=True) for _, node in held)
-
-
-def _merge_listing(reader: "Reader", name: str) -> bool:
-    """A dict of plain values that each process has its own entries of, as an optimizer lists its parameters."""
-    above, _, segment = name.rpartition("/")
-    parent = _find(reader.tree, above)
-    found = [reader.decode(node.value) if type(node) is Value else None for _, node in _holders(reader, name)]
-    if type(parent) is not Branch or not all(type(each) is dict for each in found):
-        return False
-    parent.items[segment] = Value(
-        values.encode({key: value for each in reversed(found) for key, value in each.items()})
-    )
-    return True
-
-
-def _merge_attributes(reader: "Reader") -> None:
-    """What training has changed in a layer goes with that layer."""
-    prefix = f"{names.OWN}/{names.ATTRIBUTES}"
-    if type(reader.own) is not Branch or not (listed := [n for n in reader.per_process if n.startswith(prefix)]):
-        return
-    attributes = reader.own.items.setdefault(names.ATTRIBUTES, Branch("dict", {}))
-    for name in listed:
-        for process, node in _holders(reader, name):
-            for segment in reversed(name.removeprefix(prefix).split("/")[1:]):
-                node = Branch("dict", {segment: node})
-            if process != reader.process:
-                _add_missing(reader, attributes, _adopted(reader, node, process), 2)
-
-
-def _add_missing(reader: "Reader", ours: Saved, theirs: Saved, levels: int) -> None:
-    if type(ours) is not Branch or type(theirs) is not Branch or not levels:
-        return
-    for segment, node in theirs.items.items():
-        own = ours.items.setdefault(segment, node)
-        if segment == "values" and levels == 2 and type(own) is Value and type(node) is Value:
-            ours.items[segment] = Value(values.encode(reader.decode(node.value) | reader.decode(own.value)))
-        elif own is not node:
-            _add_missing(reader, own, node, levels - 1)
-
-
-def _holders(reader: "Reader", name: str) -> list[tuple[int, Saved]]:
-    if reader.holders is None:
+    @cached_property
+    def _copies(self) -> dict[str, Copies]:
+        """Of each per-process node."""
+        reader, found = self._reader, defaultdict[str, Copies](dict)
         reader.prefetch(range(reader.processes))
-        reader.holders = {}
         for process in sorted(range(reader.processes), key=lambda each: each != reader.process):
-            for at, node in reader.index(process).local.items():
-                reader.holders.setdefault(at, []).append((process, node))
-    return reader.holders.get(name, [])
+            for name, node in reader.index(process).local.items():
+                found[name][process] = node
+        return found
+
+    @cached_property
+    def _modules(self) -> dict[str, dict[str, Copies]]:
+        """The staged ones, with their per-process items. An `OrderedDict` is one per-process node as a whole."""
+        found = defaultdict[str, dict[str, Copies]](dict)
+        for name, copies in self._copies.items():
+            above, _, segment = name.rpartition("/")
+            if len(copies) == self._reader.processes and all(map(_is_module, copies.values())):
+                for process, module in sorted(copies.items()):
+                    for segment, node in getattr(module, "items", {}).items():
+                        found[name].setdefault(segment, {})[process] = node
+            elif name and _is_module(_find(self._reader.tree, above)):
+                found[above][segment] = copies
+        is_in_tree = {name: type(_find(self._reader.tree, name)) is Branch for name in found}
+        return {name: held for name, held in found.items() if is_in_tree[name] and self._is_staged(held)}
+
+    def _is_staged(self, held: dict[str, Copies]) -> bool:
+        stages = defaultdict[int, set[str]](set)
+        for segment, copies in held.items():
+            for process in copies:
+                stages[process].add(segment)
+        numbers: dict[frozenset[str], int] = {}
+        stage_of = {process: numbers.setdefault(frozenset(own), len(numbers)) for process, own in stages.items()}
+        has_layers = any("." in segment and len(copies) < self._reader.processes for segment, copies in held.items())
+        return has_layers and all(
+            _agree(copies) or len(set(map(stage_of.get, copies))) == 1 for copies in held.values()
+        )
+
+    def _is_optimizers(self, name: str) -> bool:
+        """Whether it is an optimizer's list of parameters, or holds slots or gradients of a staged module."""
+        segments = name.split("/")
+        for depth, segment in enumerate(segments):
+            if _find(self._reader.tree, "/".join([*segments[:depth], "param_groups"])) is None:
+                continue
+            below = "/".join([*segments[depth + 1 :], ""])
+            if segment == "param_groups" and segments[depth + 2 :] == ["params"]:
+                return True
+            if segment in ("state", "grads"):
+                prefixes = (names.join(module, "") for module in self._modules)
+                return any(below.startswith(each) or each.startswith(below) for each in prefixes)
+        return False
+
+    def _merge_attributes(self) -> None:
+        """What training has changed in a layer goes with that layer."""
+        own, prefixes = self._reader.own, tuple(names.join(module, "") for module in self._modules)
+        if type(own) is not Branch:
+            return
+        for name, copies in self._copies.items():
+            for process, node in copies.items() if f"{name}/".startswith(f"{_ATTRIBUTES}/") else ():
+                for segment in reversed(name.split("/")[2:]):
+                    node = Branch("dict", {segment: node})
+                theirs = getattr(node, "items", {}) if process != self._reader.process else {}
+                for how, changed in theirs.items():
+                    ours = own.items.setdefault(names.ATTRIBUTES, Branch("dict", {}))
+                    if type(ours) is Branch and (layers := self._within(changed, prefixes)) is not None:
+                        known = {self._reader.process: ours.items[how]} if how in ours.items else {}
+                        ours.items[how] = self._union(known | {process: layers})
+
+    def _within(self, changed: Saved, prefixes: tuple[str, ...]) -> Saved | None:
+        """The attributes of submodules of these modules."""
+
+        def is_layers(name: Any) -> bool:
+            return str(name).startswith(prefixes) and "." in str(name)
+
+        if type(changed) is Branch:
+            return Branch("dict", {s: node for s, node in changed.items.items() if is_layers(names.string_key(s))})
+        plain = self._reader.decode(changed.value) if type(changed) is Value else None
+        kept = {name: value for name, value in plain.items() if is_layers(name)} if type(plain) is dict else None
+        return None if kept is None else Value(values.encode(kept))
+
+    def _union(self, copies: Copies) -> Saved:
+        """Of mappings, every key; of anything else, the first."""
+        (process, first), *_ = copies.items()
+        if type(first) is int:
+            return self._reader.adopt(process, first)
+        if type(first) is Branch:
+            alike = {p: node for p, node in copies.items() if type(node) is Branch and node.kind == first.kind}
+            alike = {process: first} if first.kind in tree.SEQUENCES else alike
+            items = defaultdict[str, Copies](dict)
+            for holder, branch in alike.items():
+                for segment, node in branch.items.items():
+                    items[segment][holder] = node
+            keys = {segment: key for branch in alike.values() for segment, key in branch.keys.items()}
+            return structs.replace(first, items={s: self._union(each) for s, each in items.items()}, keys=keys)
+        plain = [self._reader.decode(node.value) if type(node) is Value else None for node in copies.values()]
+        if len(plain) > 1 and all(type(each) is dict for each in plain):
+            return Value(values.encode({key: value for each in reversed(plain) for key, value in each.items()}))
+        return first
+
+    def _put(self, name: str, node: Any) -> Any:
+        above, _, segment = name.rpartition("/")
+        if not name:
+            self._reader.tree = node
+        elif type(parent := _find(self._reader.tree, above)) is Branch:
+            parent.items[segment] = node
+        return node
 
 
-def _adopted(reader: "Reader", node: Saved, process: int) -> Saved:
-    if type(node) is Branch:
-        return structs.replace(node, items={s: _adopted(reader, child, process) for s, child in node.items.items()})
-    return reader.adopt(process, node) if type(node) is int and node < 0 else node
+def _is_module(node: Saved | None) -> TypeGuard[Branch]:
+    return type(node) is Branch and node.kind in ("record", "ordered")
 
 
-def _has_arrays(node: Saved, *, own: bool = False) -> bool:
-    """`own` counts only those of a process's own index."""
-    return any(type(leaf) is int and (leaf < 0 or not own) for _, leaf in tree.leaves(node))
+def _agree(copies: Copies) -> bool:
+    """Equal arrays share a number of the manifest's; a negative one is a process's own."""
+    first, *others = copies.values()
+    is_own = any(type(leaf) is int and leaf < 0 for _, leaf in tree.leaves(first))
+    return not others or (not is_own and all(other == first for other in others))
 
 
 def _find(node: Saved | None, name: str) -> Saved | None:

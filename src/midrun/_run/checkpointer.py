@@ -286,7 +286,7 @@ class Checkpointer:
     def _channel(self) -> Channel:
         """Made on first use: the job may start after this object, and one process may make one just to look."""
         # Another process may be waiting out an outage.
-        return Channel(job.whole(), self._timeout + self._run.folder.retry_seconds)
+        return Channel(job.collective(), self._timeout + self._run.folder.retry_seconds)
 
     def _first_call(self, step: int) -> None:
         self._writer.first_step = step

@@ -48,7 +48,7 @@ def restore(meeting: Meeting, run: Run, step: int, state: T, matching: _state.Ma
 
     def open_step() -> str:
         if meeting.rank and is_there:
-            run.at(step).shares(MANIFEST)
+            run.at(step).await_shared(MANIFEST)
         opened.append(Reader(run.at(step), meeting.rank, meeting.size))
         if opened[0].manifest.step not in (step, None):
             raise CheckpointError(

@@ -47,12 +47,8 @@ class Scores:
         if self._hints is None:
             self._hints = self._load()
         hints = self._hints
-
-        def hinted(step: int) -> Metrics | None:
-            return hints[step] if step in hints and step not in self._read else self.of(step)
-
-        while old := retention.doomed(steps, hinted):
-            deciding = {*old, *retention.best(steps, hinted)}
+        while old := retention.doomed(steps, self._hinted):
+            deciding = {*old, *retention.best(steps, self._hinted)}
             if not (unconfirmed := (deciding & hints.keys()) - self._read.keys()):
                 break
             for step in unconfirmed:
@@ -63,8 +59,16 @@ class Scores:
             self._run.folder.write(_FILE, msgspec.json.encode(kept))
         return old
 
+    def best(self, steps: list[int], retention: Retention) -> list[int]:
+        """After `to_delete` has found some."""
+        return [] if retention.metric is None else retention.best(steps, self._hinted)
+
+    def _hinted(self, step: int) -> Metrics | None:
+        hints = self._hints or {}
+        return hints[step] if step in hints and step not in self._read else self.of(step)
+
     def _load(self) -> dict[int, Metrics]:
-        with suppress(FileNotFoundError, CheckpointError, msgspec.DecodeError):
+        with suppress(OSError, CheckpointError, msgspec.DecodeError):
             found = msgspec.json.decode(
                 commit.read_json(self._run.folder, _FILE), type=dict[int, dict[str, float | None]]
             )

@@ -21,7 +21,7 @@ from midrun._storage import Folder
 
 _STEP = re.compile(r"step-(\d{8}|[1-9]\d{8,})", re.ASCII)
 INTERRUPTED = re.compile(r"interrupted-step-(\d{8,})", re.ASCII)
-PROBE = ".shared-"
+SHARED_MARK = ".shared-"
 _NOTE = re.compile(r"rollback-([0-9a-f]{8})\.json")
 
 
@@ -87,16 +87,16 @@ class Run:
     def check_shared(self, meeting: Meeting) -> None:
         """Each process looks for a file that process 0 has just made."""
 
-        name = f"{PROBE}{os.urandom(4).hex()}"
+        name = f"{SHARED_MARK}{os.urandom(4).hex()}"
 
         def leave_mark() -> str | None:
             try:
                 self.folder.create()
                 self.folder.write(name, b"")
             except OSError as error:
-                if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):
+                if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT):
                     raise
-                return None  # a run that is only read
+                return None  # a run can be read without being written
             return name
 
         def judge(seen: list[bool]) -> None:
@@ -109,7 +109,7 @@ class Run:
                 )
 
         if meeting.size > 1 and (mark := meeting.lead(leave_mark, str | None)):
-            meeting.ask(lambda: self.folder.shares(mark), judge, (bool, None))
+            meeting.ask(lambda: self.folder.await_shared(mark), judge, (bool, None))
 
     def check_is_run(self) -> None:
         self.folder.check_not_dangling()
@@ -146,7 +146,7 @@ class Run:
             self.folder.delete(name)
             self.folder.sync()
 
-    def survey(self) -> tuple[set[int], list[Folder]]:
+    def inventory(self) -> tuple[set[int], list[Folder]]:
         """The committed steps; and the folders that are empty, or have a save in progress or a kill's leftovers."""
         steps = _numbers(self.folder.list())
         files = dict(zip(steps, self.folder.list_each([_name(step) for step in steps]).values(), strict=True))
@@ -156,7 +156,7 @@ class Run:
 
     def status(self, step: int) -> commit.Status:
         # Asking for one file is cheaper than listing those of a thousand processes.
-        self.folder.has_listed(_name(step))
+        self.folder.await_listed(_name(step))
         status = "committed" if self.at(step).has(MANIFEST) else commit.status(self.at(step).list())
         return "headless" if status == "none" and self.at(step).is_link() else status
 

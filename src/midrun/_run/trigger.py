@@ -87,7 +87,7 @@ class Agreement(Trigger):
         with self._lock:
             self._step = step
             if self._offer is not None and step >= self._offer[1]:
-                self._settle(self._channel.claim(self._offer[0], _CANCELLED))
+                self._take_over(self._channel.claim(self._offer[0], _CANCELLED))
             if not self._agreed and (self._signal() or self._expired()):
                 self._check_progress()
             reached = [due for due in self._agreed if step >= due.step]
@@ -152,7 +152,7 @@ class Agreement(Trigger):
         verdict = channel.get(f"{key}/verdict")
         with self._lock:
             if self._offer is not None and verdict is not None:
-                self._settle(verdict)
+                self._take_over(verdict)
 
     def _wanted(self) -> bool:
         with self._lock:
@@ -160,7 +160,7 @@ class Agreement(Trigger):
                 return not any(due.signal for due in self._agreed)
             return self._channel.rank == 0 and self._expired() and not self._agreed
 
-    def _settle(self, verdict: bytes) -> None:
+    def _take_over(self, verdict: bytes) -> None:
         self._offer, self._cancels = None, self._cancels + 1 if verdict == _CANCELLED else 0
         if verdict != _CANCELLED:
             self._agreed.append(Due(*msgpack.decode(verdict)))

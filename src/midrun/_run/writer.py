@@ -19,18 +19,19 @@ from midrun._format import names, tree, values
 from midrun._format.tree import Value
 from midrun._run.policy import Retention
 from midrun._run.scores import Scores
-from midrun._run.steps import PROBE, Run
+from midrun._run.steps import SHARED_MARK, Run
 from midrun._storage.folder import Folder, Hold
 from midrun._tree import compare
 
 _LOCK = ".lock"
+_CONFIRMED = 3  # of the newest steps; all of `keep` would be a request for each
 
 
 class Writer:
     def __init__(self, run: Run, retention: Retention, sharing: Sharing) -> None:
         self.sharing = sharing
         self._run, self.retention = run, retention
-        self._claimed = self.went_aside = False
+        self._claimed = self._has_taken_over = self.went_aside = False
         self._hold: Hold | None = None
         self.release: Callable[[], object] = lambda: None
         self.first_step: int | None = None  # the first that `save` was given, due or not
@@ -39,7 +40,7 @@ class Writer:
         self._abandoned: list[int] = []  # those that the next commit hides
         self._tries: dict[int, list[str]] = {}  # by step, the tokens of the saves since the last that succeeded
         self._spared: set[int] = set()  # steps that may be another run's
-        self._committed: set[int] | None = None  # those known to be, once the run has been surveyed
+        self._committed: set[int] = set()  # those known to be
         self._untidy: list[Folder] = []
         self._scores = Scores(run)
 
@@ -54,7 +55,7 @@ class Writer:
             self._ensure_claimed(meeting)
         self._check_order(step, force)
         if step == self._current:
-            meeting.lead(self._settle)
+            meeting.lead(self._take_over)
 
             def unchanged(answers: list[bool]) -> bool:
                 earlier = self._scores.of(step) or {}
@@ -85,7 +86,7 @@ class Writer:
         self._tries.setdefault(step, []).append(draft.token)
 
         def before() -> None:
-            self._settle()
+            self._take_over()
             self._check_held()
             run.finish_rollbacks()
             if self._abandoned:
@@ -115,7 +116,7 @@ class Writer:
         """With retention only the last is kept."""
         folder = self._run.interrupted(step)
         label = Label(step=step, metrics=values.encode(metrics))
-        meeting.lead(self._settle)
+        meeting.lead(self._take_over)
         write(meeting, commit.Draft(folder, replace=True), snapshot, label, before=self._check_held)
 
         def clear() -> None:
@@ -165,12 +166,12 @@ class Writer:
             )
         return steps[-1]
 
-    def _settle(self) -> None:
+    def _take_over(self) -> None:
         """Once, before the first write: stop the saves of earlier writers. It looks at every step."""
-        if self._committed is not None:
+        if self._has_taken_over:
             return
         run = self._run
-        committed, self._untidy = run.survey()
+        committed, self._untidy = run.inventory()
         for folder in self._untidy:
             with suppress(OSError):
                 commit.retire(folder)
@@ -178,9 +179,11 @@ class Writer:
         if run.folder.atomic_markers:
             self._sweep()
         with suppress(OSError):
-            run.folder.delete(*(name for name in run.folder.list() if re.fullmatch(f"{PROBE}[0-9a-f]{{8}}", name)))
+            run.folder.delete(
+                *(name for name in run.folder.list() if re.fullmatch(f"{SHARED_MARK}[0-9a-f]{{8}}", name))
+            )
         self._check_continues()
-        self._committed = committed
+        self._committed, self._has_taken_over = committed, True
 
     def _check_continues(self) -> list[int]:
         folder, steps = self._run.folder, self._run.up_to_newest()
@@ -246,13 +249,23 @@ class Writer:
         run = self._run
         run.finish_rollbacks()
         if self.retention.active:
-            known, self._committed = self._committed or set(), set()
-            steps = [step for step in run.listed() if step in known or run.status(step) == "committed"]
-            self._committed.update(steps)
-            for old in self._scores.to_delete([step for step in steps if step not in self._spared], self.retention):
+            steps = [step for step in run.listed() if step in self._committed or run.status(step) == "committed"]
+            self._committed = set(steps)
+            for old in self._to_delete([step for step in steps if step not in self._spared]):
                 self._forget(old)
                 commit.remove(run.at(old))
 
+    def _to_delete(self, steps: list[int]) -> list[int]:
+        """The newest and the best steps stand in for those that go, so they are looked at again first."""
+        while old := self._scores.to_delete(steps, self.retention):
+            relied_on = {*steps[-_CONFIRMED:-1], *self._scores.best(steps, self.retention)} - set(old)
+            if not (gone := {step for step in relied_on if self._run.status(step) != "committed"}):
+                break
+            for step in gone:
+                self._forget(step)
+            steps = [step for step in steps if step not in gone]
+        return old
+
     def _forget(self, step: int) -> None:
         self._scores.forget(step)
-        (self._committed or set()).discard(step)
+        self._committed.discard(step)

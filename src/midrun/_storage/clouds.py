@@ -51,7 +51,9 @@ class _Cloud:
         if (self.options.get("endpoint") or self.options.get("base_url") or "").startswith("http://"):
             self._client["allow_http"] = True
         if self.ca_bundle:
-            self._client["root_certificate"] = Path(self.ca_bundle).expanduser().read_bytes()
+            bundle = Path(self.ca_bundle).expanduser()
+            files = sorted(bundle.glob("*.[0-9]")) if bundle.is_dir() else [bundle]  # as `c_rehash` names them
+            self._client["root_certificate"] = b"\n".join(file.read_bytes() for file in files)
 
     def configure(self) -> dict[str, Any]:
         """The keywords of obstore's class. It reads its own variables besides."""

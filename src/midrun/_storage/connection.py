@@ -17,11 +17,15 @@ T = TypeVar("T")
 # For how many seconds obstore itself tries a request again. It does not renew credentials meanwhile, so a longer
 # outage is waited out here. An upload in parts would then start over, so it stays with obstore for longer.
 _SHORT, _LONG = 10.0, 180.0
-_PASSING = re.compile(
-    r"status code: (50[02-9]|5[1-9]\d|408|429)|ConditionalRequestConflict|OperationAborted|RequestTimeout|NoSuchUpload"
-    r"|InternalError|SlowDown|error sending request|(request or response|decoding response) body|invalid list response"
+# An error's text also has the object's name, so a server's code counts only within its tag.
+_TRANSIENT = re.compile(
+    r"status code: (50[02-9]|5[1-9]\d|408|429)"
+    r"|<Code>(ConditionalRequestConflict|OperationAborted|RequestTimeout|NoSuchUpload|InternalError|SlowDown)<"
+    r"|error sending request|(request or response|decoding response) body|invalid list response"
 )
-_WRONG_REGION = re.compile(r"redirect without LOCATION|PermanentRedirect|AuthorizationHeaderMalformed|IllegalLocation")
+_WRONG_REGION = re.compile(
+    r"redirect without LOCATION|<Code>(PermanentRedirect|AuthorizationHeaderMalformed|IllegalLocationConstraint)"
+)
 _UNTRUSTED = "invalid peer certificate"
 
 _first_user = os.getpid()
@@ -55,7 +59,7 @@ class Connection:
                 logging.getLogger("midrun").warning(message, where, self.timeout, _text(state.outcome.exception()))
 
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_is_passing),
+            retry=tenacity.retry_if_exception(_is_transient),
             stop=tenacity.stop_after_delay(self.timeout),
             wait=tenacity.wait_random_exponential(0.1, min(self.timeout / 10, 5)),
             before_sleep=tell,
@@ -83,14 +87,14 @@ class Connection:
         return stores[in_parts]
 
 
-def _is_passing(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     if not isinstance(error, exceptions.BaseError | OSError):
         return False
-    return bool(_PASSING.search(_text(error))) and not _is_untrusted(error)
+    return bool(_TRANSIENT.search(_text(error))) and not _is_untrusted(error)
 
 
 def _is_untrusted(error: BaseException) -> bool:
-    return _UNTRUSTED in str(error) or "InvalidCertificate" in str(error)
+    return _UNTRUSTED in str(error) or "InvalidCertificate(" in str(error)
 
 
 def _text(error: BaseException | None) -> str:
@@ -99,12 +103,12 @@ def _text(error: BaseException | None) -> str:
 
 def _translated(error: Exception, where: str) -> OSError:
     text = _text(error)
-    if re.search("NoSuchBucket|ContainerNotFound|bucket does not exist", text):
+    if re.search("<Code>(NoSuchBucket|ContainerNotFound)|bucket does not exist", text):
         return Refusal(f"the bucket of {where} does not exist", "Check its name, or create it.")
     if _is_untrusted(error):
         advice = "Name its CA's certificate in AWS_CA_BUNDLE, or for any cloud in REQUESTS_CA_BUNDLE."
         return Refusal(f"the server of {where} has a certificate that is not trusted", advice)
-    if _is_passing(error):
+    if _is_transient(error):
         return Refusal(text[:500], "Check that the server is up, and that the endpoint is right; or raise timeout=.")
     if isinstance(error, FileNotFoundError):
         return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), where)

@@ -55,11 +55,11 @@ class Folder(ABC):
     def has(self, name: str) -> bool:
         return self.version(name) is not None
 
-    def has_listed(self, name: str) -> bool:
+    def await_listed(self, name: str) -> bool:
         """After a miss: whether the name is listed after all, and can now be read. Writes nothing."""
         return False
 
-    def shares(self, name: str) -> bool:
+    def await_shared(self, name: str) -> bool:
         """Whether a file that another host has just made is here, however this host caches. If so it can be read."""
         return self.has(name)
 

@@ -25,10 +25,10 @@ class LocalFolder(Folder):
     def exists(self) -> bool:
         return os.path.exists(self.path)
 
-    def has_listed(self, name: str) -> bool:
+    def await_listed(self, name: str) -> bool:
         return network.is_listed(self._at(name))
 
-    def shares(self, name: str) -> bool:
+    def await_shared(self, name: str) -> bool:
         return network.is_there(self._at(name))
 
     def is_file(self) -> bool:
@@ -86,8 +86,9 @@ class LocalFolder(Folder):
                 os.mkdir(self.path)
                 parent.sync()
                 return True
+            # Another host has made it, or for a moment a process that asked whether it is shared.
             if not network.is_there(self.path):
-                return self.create()
+                os.makedirs(self.path, exist_ok=True)
         # Whoever made it may have failed or died before the sync.
         with suppress(PermissionError):
             parent.sync()

@@ -37,12 +37,21 @@ def is_there(path: str) -> bool:
 
 def _wait(path: str, is_expected: Callable[[], bool]) -> bool:
     deadline = time.monotonic() + _LONGEST_CACHE
-    while not os.path.lexists(path):
+    while _is_missing(path):
         if not is_expected() or time.monotonic() > deadline:
             return False
-        if not os.path.lexists(path):
+        if _is_missing(path):
             time.sleep(0.1)
     return True
+
+
+def _is_missing(path: str) -> bool:
+    """Any other error is for the call that follows to raise."""
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False
 
 
 def _list_above(path: str) -> list[str]:

@@ -84,9 +84,10 @@ class Resumption:
             for how, part in (("values", values), ("removed", removed))
         }
 
-    def prepare(self) -> None:
+    def prepare(self, *, is_split_anew: bool) -> None:
         """Once every process has found that the checkpoint fits, and before anything is read."""
-        if self._tracker.buckets is not None:
+        self._is_split_anew = is_split_anew
+        if self._tracker.buckets is not None and not is_split_anew:
             from midrun._frameworks.torch.ddp import Record
 
             self._tracker.buckets.replay(self._own("ddp", dict[str, Record]) or {})
@@ -103,7 +104,7 @@ class Resumption:
             built | self._plain,
             self._trained,
             generators=not self._is_regrouped,
-            partial=bool(self._reader.parts or self._report.left_to_others),
+            partial=self._is_split_anew,
         )
         tracker.changes = self._changes or []
         tracker.set_in_force(self._in_force or {})

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from midrun._engine.snapshot import Snapshot
 from midrun._errors import UnsupportedState, table, warn
 from midrun._format import names, values
+from midrun._introspect.kinds import is_a
 from midrun._tracking import settings
 from midrun._tracking.attributes import AttributeTracker, tell_unsaved
 from midrun._tracking.reentry import Reentry
@@ -50,7 +51,7 @@ class Tracker:
         self._loaders: list[tuple[str, Node]] = []
         self._next_check = 0.0
         self.buckets: Buckets | None = None
-        self._is_first_save = False
+        self._unchecked_after: int | None = None  # the step resumed, until a later save has looked for new wrappers
 
     @property
     def is_watching(self) -> bool:
@@ -63,7 +64,7 @@ class Tracker:
             self._began_on_mesh = any(leaf.sharding() for _, leaf in nodes.every(root) if isinstance(leaf, Array))
             self._statics = {name: group.static for name, group in nodes.groups(root) if group.static is not None}
             self.set_in_force(self.script)
-            self.buckets, self._is_first_save = _buckets_of(root), True
+            self.buckets = _buckets_of(root)
 
     def set_in_force(self, in_force: settings.Settings) -> None:
         self._in_force = Plain(None, values.encode(in_force)) if in_force else None
@@ -71,6 +72,7 @@ class Tracker:
     def watch(self, root: Node, step: int, *, restored: bool = False) -> AttributeTracker:
         """Call it once the state has the values that training starts from."""
         if self.attributes is None:
+            self._unchecked_after = None if self.buckets is None else step
             self.buckets = self.buckets or _buckets_of(root)
             self.attributes = AttributeTracker(root, self.is_scratch, restored=restored)
             self.audit = AttributeTracker(root, lambda name: False, restored=restored) if self._audits else None
@@ -131,9 +133,9 @@ class Tracker:
         added["trained"] = Plain(None, trained) if (trained := attributes.trained()) else None
         self._compare_statics(snapshot.statics)
         if self.buckets is not None:
-            if self._is_first_save:
+            if self._unchecked_after is not None:
                 self.buckets.check_complete()
-            self._is_first_save = False
+                self._unchecked_after = None if step > self._unchecked_after else step
             added["ddp"] = Plain(None, values.encode(records)) if (records := self.buckets.records()) else None
         if snapshot.shardings:
             from midrun._frameworks.jax import shardings
@@ -173,7 +175,8 @@ def _buckets_of(root: Node) -> "Buckets | None":
         return None
     from midrun._frameworks.torch.ddp import Buckets
 
-    return Buckets({id(leaf.obj): name for name, leaf in reversed(list(nodes.leaves(root))) if isinstance(leaf, Array)})
+    tensors = (item for item in reversed(list(nodes.every(root))) if is_a(item[1].obj, "torch", "Tensor"))
+    return Buckets({key: name for name, node in tensors for key in (id(node.obj), getattr(node, "alias", None))})
 
 
 def _differ(a: Any, b: Any) -> bool:

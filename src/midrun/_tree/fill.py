@@ -14,7 +14,7 @@ from midrun._format import dtypes
 from midrun._format.manifest import ArrayInfo
 from midrun._format.tree import Saved
 from midrun._tree import compare, nodes
-from midrun._tree.nodes import Array, Build, Node
+from midrun._tree.nodes import Array, Build, Mode, Node, Owner
 from midrun._tree.report import Report
 
 # A saved array by its number, or a saved Python number that is bound for a 0-d array.
@@ -138,6 +138,9 @@ class Fills:
         """The immutable arrays of the target that will be in no part of the result."""
         filled = {id(fill.target) for fill in self._fills}
         kept = {id(leaf.obj) for _, leaf in nodes.leaves(target) if id(leaf) not in filled}
+        # An object's own loading code may read its arrays.
+        owners = (node for _, node in nodes.every(target) if isinstance(node, Owner) and node.mode is not Mode.PURE)
+        kept |= {id(leaf.obj) for owner in owners for _, leaf in nodes.leaves(owner)}
         old = (fill.target.obj for fill in self._fills if not fill.target.in_place and fill.target.obj is not None)
         return list({id(each): each for each in old if id(each) not in kept}.values())
 

@@ -1,9 +1,6 @@
-"""Restoring pipeline stages, split as they were saved or another way. `_engine/stages.py` says what a part is."""
-
-from functools import partial
+"""Restoring pipeline stages, split as they were saved or another way. `_engine/stages.py` says what counts as one."""
 
 from midrun._cluster.meeting import Meeting
-from midrun._engine import stages
 from midrun._engine.reader import Reader
 from midrun._errors import StateMismatch, table
 from midrun._format import tree
@@ -13,35 +10,33 @@ from midrun._tree.report import Report
 
 
 def fit(reader: Reader, target: Node, report: Report, size: int) -> None:
-    """Before matching. A stage gets the parts that it asks for, and leaves the others."""
-    if reader.processes == 1 or reader.process_was_chosen or not (reader.parts or reader.per_process):
+    """Before matching. A stage gets the layers that it asks for, and leaves the others."""
+    stages = reader.stages
+    if reader.processes == 1 or reader.process_was_chosen:
         return
-    if reader.processes == size and not stages.may_have_parts(reader):
-        report.is_part = partial(stages.is_part, reader)
+    if size > 1:
+        report.is_of_a_stage = stages.has
+    if not stages.added and not stages.lacks_layers():
         return
     found = dict(nodes.every(target))
     if reader.processes == size and _asks_for_more(reader, found):
-        optimizers = tuple(f"{name}/" for name, node in found.items() if isinstance(node, Group) and node.is_optimizer)
-        stages.merge(reader, lambda name: name in found or name.startswith(optimizers))
-    if size > 1:
-        report.is_part = partial(stages.is_part, reader)
-    elif not reader.grafted & found.keys():  # the first stage by itself
-        report.is_part = lambda name: any(f"{name}/".startswith(f"{each}/") for each in reader.grafted)
+        stages.merge(found.__contains__)
+    elif size == 1 and not stages.added & found.keys():  # the first stage by itself
+        report.is_of_a_stage = stages.added.__contains__
 
 
 def _asks_for_more(reader: Reader, found: dict[str, Node]) -> bool:
+    """So that a resume on the same split reads no other process's index."""
     for name in reader.per_process:
         if (node := found.get(name)) is not None:
             saved = tree.find(reader.tree, name)
-            if saved is None or (
-                isinstance(node, Group) and node.children.keys() - getattr(saved, "items", node.children).keys()
-            ):
+            if saved is None or (isinstance(node, Group) and node.children.keys() - getattr(saved, "items", {}).keys()):
                 return True
     return False
 
 
-def check_all_taken(meeting: Meeting, reader: Reader, report: Report) -> None:
-    """After matching, in a resume: no part may be left by every stage."""
+def check_all_taken(meeting: Meeting, reader: Reader, report: Report) -> bool:
+    """After matching, in a resume: no leaf may be left by every stage. Returns whether the split is another."""
 
     def taken() -> list[str]:
         return sorted({name for name, _ in tree.leaves(reader.tree)} & left - report.left_to_others)
@@ -54,7 +49,13 @@ def check_all_taken(meeting: Meeting, reader: Reader, report: Report) -> None:
                 "Give each layer to some stage, or pass allow_unused= to leave a saved leaf out."
             )
 
-    if reader.processes > 1:
-        left = meeting.ask(lambda: report.left_to_others, lambda sets: set[str]().union(*sets), (set[str], set[str]))
-        if left:
-            meeting.ask(taken, judge, (list[str], None))
+    def gather(reports: list[tuple[set[str], bool]]) -> tuple[set[str], bool]:
+        return set[str]().union(*(each for each, _ in reports)), any(gained for _, gained in reports)
+
+    if reader.processes == 1:
+        return False
+    kind = tuple[set[str], bool]
+    left, gained = meeting.ask(lambda: (report.left_to_others, bool(reader.stages.added)), gather, (kind, kind))
+    if left:
+        meeting.ask(taken, judge, (list[str], None))
+    return gained or bool(left)

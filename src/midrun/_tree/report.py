@@ -17,7 +17,7 @@ class Report:
         self.may_miss = names.matcher(allow_missing)
         self.may_skip = names.matcher(allow_unused)
         self.also_saved: list[str] = []  # further names to suggest
-        self.is_part: Callable[[str], bool] = lambda name: False  # of a pipeline, so that another stage may take it
+        self.is_of_a_stage: Callable[[str], bool] = lambda name: False  # so that another process may take it
         self.left_to_others: set[str] = set()
         self._unused: list[str] = []
         self._rows: list[tuple[str, str]] = []
@@ -54,9 +54,9 @@ class Report:
         )
 
     def leaves_to_others(self, name: str) -> bool:
-        if is_part := self.is_part(name):
+        if is_of_a_stage := self.is_of_a_stage(name):
             self.left_to_others.add(name)
-        return is_part
+        return is_of_a_stage
 
     def unused(self, name: str) -> None:
         if not self.may_skip(name) and not self.leaves_to_others(name):

@@ -6,7 +6,7 @@ one. midrun notes that order. A resume replays it, in a backward pass of zeros t
 """
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from msgspec import Struct, to_builtins
 from torch.nn.parallel import DistributedDataParallel
 
 from midrun._errors import UnsupportedState
+from midrun._frameworks.torch.tensor import alias
 from midrun._introspect.private import private
 from midrun._introspect.walk import walk
 
@@ -31,8 +32,8 @@ class Record(Struct):
 class Buckets:
     """Of the wrappers of a state's parameters. They need not be in the state themselves."""
 
-    def __init__(self, names: dict[int, str]) -> None:
-        """`names` are those of the state's tensors, by id."""
+    def __init__(self, names: dict[Hashable, str]) -> None:
+        """`names` are those of the state's tensors, by `alias`."""
         self._names = names
         gc.collect()  # every rank must find the same wrappers, so no garbage
         self._watched = {key: _Watched(ddp, names) for key, ddp in self._wrappers().items()}
@@ -43,7 +44,7 @@ class Buckets:
         for ddp in _instances(DistributedDataParallel):
             is_ready = "reducer" in vars(ddp) and not getattr(ddp, "_use_python_reducer", False)
             if is_ready and ddp.process_group.size() > 2 and (ddp.static_graph or not ddp.find_unused_parameters):
-                known = [self._names[id(each)] for each in ddp.parameters() if id(each) in self._names]
+                known = [self._names[key] for key in map(_identity, ddp.parameters()) if key in self._names]
                 found |= {min(known): ddp} if known else {}
         return dict(sorted(found.items()))
 
@@ -72,6 +73,11 @@ class Buckets:
             each.unhook()
 
 
+def _identity(parameter: Any) -> Hashable:
+    """By its memory, since the state may hold a `state_dict`."""
+    return id(parameter) if hasattr(type(parameter), "__tensor_flatten__") else alias(parameter)
+
+
 def _instances(kind: type) -> list[Any]:
     """An instance refers to its class. The collector does not show what `gc.freeze` has set aside."""
     kinds = [each for _, each in walk([(None, kind)], lambda _, base: ((None, sub) for sub in base.__subclasses__()))]
@@ -84,12 +90,12 @@ def _instances(kind: type) -> list[Any]:
 
 
 class _Watched:
-    def __init__(self, ddp: Any, names: dict[int, str]) -> None:
+    def __init__(self, ddp: Any, names: dict[Hashable, str]) -> None:
         self._ddp, self._record, self._needed = ddp, Record(), 2 if ddp.static_graph else 1
         trained = (item for item in ddp.module.named_parameters() if item[0] not in ddp.parameters_to_ignore)
-        self._parameters = {names.get(id(each), name): each for name, each in trained if each.requires_grad}
+        self._parameters = {names.get(_identity(each), name): each for name, each in trained if each.requires_grad}
         self._is_new = not private("torch", ddp, "_has_rebuilt_buckets")
-        self._is_pass_open = False
+        self._is_pass_open = self._synchronizes = False
         self._hooks = [ddp.register_forward_pre_hook(self._on_forward)]
         self._hooks += [
             each.register_post_accumulate_grad_hook(partial(self._on_gradient, name))
@@ -97,12 +103,14 @@ class _Watched:
         ]
 
     def _on_forward(self, *_: Any) -> None:
-        self._is_pass_open = False
+        if not torch.is_grad_enabled():
+            return
+        self._is_pass_open, self._synchronizes = False, self._ddp.require_backward_grad_sync
         if len(self._record.passes) >= self._needed:
             self.unhook()
 
     def _on_gradient(self, name: str, parameter: Any) -> None:
-        if not self._ddp.require_forward_param_sync:  # under `no_sync`
+        if not self._synchronizes:
             return
         passes = self._record.passes
         if not self._is_pass_open:

@@ -89,7 +89,7 @@ def devices_in_use() -> list[str]:
 
 
 def move_generators(states: dict[str, Any], then: list[str] | None) -> dict[str, Any]:
-    """A restart may see its GPU under another index. The generators of idle devices stay as they are."""
+    """A restart may see its GPU under another index. Devices that it lacks, and that were idle, do not matter."""
     now = devices_in_use()
     saved = [name for name in states if now and name.startswith(now[0].partition(":")[0] + ":")]
     if then is None:  # format 1. A CUDA generator's state ends with the count of the numbers that it has given.
@@ -100,8 +100,11 @@ def move_generators(states: dict[str, Any], then: list[str] | None) -> dict[str,
         if not set(now) <= set(then):
             warn(f"the run used {', '.join(then)}, and now uses {', '.join(now)}; random numbers may differ.")
         return states
-    others = {name: state for name, state in states.items() if name not in saved}
-    return others | {new: states[old] for old, new in zip(then, now, strict=True)}
+    count = _accelerator()[1].device_count()
+    present = {
+        name: state for name, state in states.items() if name not in saved or int(name.partition(":")[2]) < count
+    }
+    return present | {new: states[old] for old, new in zip(then, now, strict=True)}
 
 
 def seed_generators(seeds: dict[str, int]) -> None:

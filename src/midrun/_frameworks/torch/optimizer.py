@@ -291,7 +291,8 @@ class _OptimizerNode(Group):
             pairs[parameter] = saved_name, dtype
         for saved_name in unclaimed:
             leaf_name = names.join(name, f"state/{saved_name}")
-            if not (report.may_skip(leaf_name) or report.may_skip(saved_name) or report.is_part(saved_name)):
+            has_moved = saved_name not in self._known and report.is_of_a_stage(saved_name)
+            if not (report.may_skip(leaf_name) or report.may_skip(saved_name) or has_moved):
                 report.add(leaf_name, "the target optimizer has no such parameter", _PUT_MODULE)
         return pairs
 
