@@ -19,7 +19,7 @@ import midrun
 from bench import memory, tools, workloads
 from bench.report import table
 from examples.distilgpt2_to_nnx import GPT2
-from midrun._storage import headroom
+from midrun._io.storage import headroom
 
 
 def measure(folder, rounds):

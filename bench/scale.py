@@ -8,18 +8,18 @@ from unittest import mock
 import numpy as np
 from msgspec import msgpack
 
-from midrun import _state
-from midrun._engine import division, write
-from midrun._engine.commit import Draft
-from midrun._engine.read import ReadPlan
-from midrun._engine.reader import Reader
-from midrun._engine.snapshot import Snapshot
-from midrun._engine.window import HostWindow
-from midrun._format import tree
-from midrun._format.manifest import ArrayInfo, Index
-from midrun._storage import folder_at
-from midrun._storage.files import FileReader
-from midrun._storage.local import LocalFolder
+from midrun._array.info import ArrayInfo
+from midrun._array.views import HostWindow
+from midrun._io import planner, tree, write
+from midrun._io.commit import Draft
+from midrun._io.formats.native.manifest import Index
+from midrun._io.formats.native.source import Reader
+from midrun._io.read import ReadPlan
+from midrun._io.snapshot import Snapshot
+from midrun._io.storage import folder_at
+from midrun._io.storage.files import FileReader
+from midrun._io.storage.local import LocalFolder
+from midrun._state import restore
 
 WIDTHS = 20  # different shapes
 
@@ -52,15 +52,15 @@ def simulate(path, processes, arrays):
     """Seconds and bytes, for the committing process and for a reading one."""
     folder, figures = folder_at(path), Counter()
     draft = Draft(folder, replace=False)
-    with _state.collector_paused():
+    with restore.collector_paused():
         snapshots = [snapshot_of(process, processes, arrays) for process in range(processes)]
-        first = msgpack.decode(msgpack.encode(division.outline(snapshots[0])), type=division.Outline)
-        messages = [msgpack.encode(division.report(snapshot, first)) for snapshot in snapshots]
+        first = msgpack.decode(msgpack.encode(planner.outline(snapshots[0])), type=planner.Outline)
+        messages = [msgpack.encode(planner.report(snapshot, first)) for snapshot in snapshots]
         figures["bytes that process 0 receives"] = sum(map(len, messages))
 
         start = time.perf_counter()
         draft.begin()
-        plan = division.Plan(first, [msgpack.decode(message, type=division.Report) for message in messages])
+        plan = planner.Plan(first, [msgpack.decode(message, type=planner.Report) for message in messages])
         answers = [msgpack.encode(each) for each in plan.parts]
         figures["seconds to commit"] += time.perf_counter() - start
         figures["bytes that another process receives"] = sum(
@@ -70,7 +70,7 @@ def simulate(path, processes, arrays):
         indexes = []
         while snapshots:
             process = len(indexes)
-            share = division.Share(snapshots.pop(0), plan.apart, msgpack.decode(answers[process], type=division.Part))
+            share = planner.Share(snapshots.pop(0), plan.apart, msgpack.decode(answers[process], type=planner.Part))
             indexes.append(
                 write.write_index(
                     folder,

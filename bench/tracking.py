@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 
 import midrun
 from bench.report import table
-from midrun._tracking.tracker import Tracker
+from midrun._state.tracking.tracker import Tracker
 
 SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "vocab_size": 1000}
 

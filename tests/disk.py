@@ -14,7 +14,7 @@ from collections import defaultdict
 from contextlib import ExitStack
 from unittest import mock
 
-from midrun._storage import local
+from midrun._io.storage import local
 
 CALLS = ("mkdir", "posix_fallocate", "pwrite", "ftruncate", "fsync", "link", "replace", "unlink", "rmdir")
 FAULTS = {"no space": errno.ENOSPC, "I/O error": errno.EIO, "short write": errno.ENOSPC}

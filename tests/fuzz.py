@@ -193,8 +193,8 @@ def _prepare():
 
 def read_every_way(path):
     import midrun
-    from midrun._api.functions import open_reader
-    from midrun._engine import read
+    from midrun._checkpoint.api import open_reader
+    from midrun._io import read
 
     def leaves():
         with midrun.open(path) as opened:
@@ -239,7 +239,7 @@ if __name__ == "__main__":
     import atheris
 
     with atheris.instrument_imports(include=["midrun"]):
-        import midrun._interop.recognize  # noqa: F401
+        import midrun._io.formats.recognize  # noqa: F401
 
     titles = list(TARGETS)
     atheris.Setup(sys.argv, lambda data: attempt(titles[data[0] % len(titles)], data[1:]) if data else None)

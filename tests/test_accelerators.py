@@ -14,11 +14,12 @@ from support import assert_same, through
 from torch import nn
 
 import midrun
-from midrun._engine import staging
-from midrun._frameworks.jax import array as jax_array
-from midrun._frameworks.jax import device as jax_device
-from midrun._frameworks.torch import cuda, generators, tensor
-from midrun._recompute.planning import measure
+from midrun._introspect.global_rng import torch
+from midrun._io import staging
+from midrun._recompute.torch.planning import measure
+from midrun._state.adapters.jax import array as jax_array
+from midrun._state.adapters.jax import device as jax_device
+from midrun._state.adapters.torch import cuda, tensor
 
 aten = torch.ops.aten
 # Each of CUDA's attention kernels, with the arguments that follow query, key and value.
@@ -224,8 +225,8 @@ def gpus(monkeypatch):
             get_rng_state=lambda device: states[device.index].view(torch.uint8).clone(),
             set_rng_state=lambda state, device: states[device.index].copy_(state.view(torch.int64)),
         )
-        monkeypatch.setattr(generators, "_accelerator", lambda: ("cuda", backend))
-        monkeypatch.setattr(generators, "_backend", lambda device: backend)
+        monkeypatch.setattr(torch, "_accelerator", lambda: ("cuda", backend))
+        monkeypatch.setattr(torch, "_backend", lambda device: backend)
         return states
 
     return plug_in
@@ -239,7 +240,7 @@ def test_a_generator_follows_the_gpu_in_use(path, gpus, monkeypatch, then, now, 
         states[index][1] = 400 * number
     with monkeypatch.context() as patch, midrun.Checkpointer(path) as ckpt:
         if format_1:
-            patch.setattr(midrun._frameworks, "devices_in_use", list)
+            patch.setattr(midrun._state.adapters, "devices_in_use", list)
         ckpt.save(1, {})
     states = gpus(*now, seed=0)
     midrun.Checkpointer(path).resume({})

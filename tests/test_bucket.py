@@ -8,8 +8,8 @@ from support import assert_same, make_run, numbered, python, resumed
 
 import midrun
 from bench import seaweed
-from midrun._engine import snapshot
-from midrun._storage import bucket, folder_at
+from midrun._io import snapshot
+from midrun._io.storage import bucket, folder_at
 
 
 @pytest.mark.parametrize("overwrite", [False, True])

@@ -16,8 +16,8 @@ from torch import nn
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import midrun
-from midrun._engine import sharing, snapshot, staging, write
-from midrun._storage import headroom
+from midrun._io import sharing, snapshot, staging, write
+from midrun._io.storage import headroom
 
 MIB = 1 << 20
 

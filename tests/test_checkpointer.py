@@ -10,8 +10,8 @@ import torch
 from support import assert_same, contents, damage, make_run, numbered, packs, python, resumed
 
 import midrun
-from midrun._engine import commit
-from midrun._run import trigger
+from midrun._checkpoint import trigger
+from midrun._io import commit
 
 
 def test_a_fresh_run_gets_its_state_back_and_writes_nothing(path):

@@ -11,7 +11,7 @@ from support import make_run, resumed, through
 
 import midrun
 from bench import seaweed
-from midrun._storage import folder_at
+from midrun._io.storage import folder_at
 
 
 def options_of(url):

@@ -11,7 +11,7 @@ from safetensors.numpy import save as safetensors_bytes
 from support import assert_same, contents, packs, read_manifest, through, write_manifest
 
 import midrun
-from midrun._engine import snapshot
+from midrun._io import snapshot
 
 
 def test_stored_names(path):

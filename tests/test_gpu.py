@@ -131,7 +131,7 @@ def test_staging_is_pinned_and_waits_for_a_side_stream(path):
 
 @needs_cuda
 def test_a_failure_to_pin_breaks_no_later_kernel():
-    from midrun._frameworks.torch.cuda import CudaPinner
+    from midrun._state.adapters.torch.cuda import CudaPinner
 
     with pytest.warns(UserWarning, match="could not pin"):
         CudaPinner(torch.device("cuda", 0)).pin(0, 4096)

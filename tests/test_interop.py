@@ -25,7 +25,7 @@ from torch import nn
 
 import midrun
 from bench import launch
-from midrun._interop import export
+from midrun._io.formats import export
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::FutureWarning")
 
@@ -403,7 +403,7 @@ def test_optax_state_from_orbax(path):
 
 
 def test_a_failure_among_the_shards_never_mixes_two_models(tmp_path, monkeypatch):
-    monkeypatch.setattr("midrun._interop.export.SHARD_BYTES", 100)
+    monkeypatch.setattr("midrun._io.formats.export.SHARD_BYTES", 100)
     for n in (1, 2):
         midrun.save(tmp_path / str(n), {name: np.full(100, n) for name in "abc"})
     midrun.convert(tmp_path / "1", tmp_path / "out", to="huggingface")

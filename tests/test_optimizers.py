@@ -10,7 +10,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler as lr
 
 import midrun
-from midrun._frameworks.torch import optimizer as adapter
+from midrun._state.adapters.torch import optimizer as adapter
 
 X = torch.randn(8, 3, generator=torch.Generator().manual_seed(0))
 

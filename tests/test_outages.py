@@ -10,8 +10,8 @@ from proxy import error
 from support import assert_same, make_run, numbered, read_manifest, resumed, write_manifest
 
 import midrun
-from midrun._engine import snapshot
-from midrun._storage import connection, folder_at
+from midrun._io import snapshot
+from midrun._io.storage import connection, folder_at
 
 LARGE = {"w": np.arange(3_000_000)}
 

@@ -18,9 +18,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import midrun
 from bench.planning import by_hand
 from bench.recompute import gpt2, llama, peak_bytes, resnet
-from midrun._recompute.planning import tape
-from midrun._recompute.planning.blocks import find_blocks
-from midrun._recompute.planning.solve import Problem, solve
+from midrun._recompute.torch.planning import op_replay
+from midrun._recompute.torch.planning.blocks import find_blocks
+from midrun._recompute.torch.planning.solve import Problem, solve
 
 
 def with_step(model, *shape, around=torch.enable_grad, times=1):
@@ -164,7 +164,7 @@ def test_planning_changes_nothing_and_needs_the_least_memory(monkeypatch):
     assert_same(everything(), before)
     assert len(calls) <= 3
 
-    from midrun._recompute.planning.measure import measure
+    from midrun._recompute.torch.planning.measure import measure
 
     model, step = MODELS["GPT-2"]()
     step()
@@ -187,7 +187,7 @@ LARGE = "a large buffer, through .data"
 
 
 def taped(share):
-    return lambda fn, *args: tape.run(fn, args, {}, "the block", Some(share), True)
+    return lambda fn, *args: op_replay.run(fn, args, {}, "the block", Some(share), True)
 
 
 def overwrites(self, x):
@@ -259,7 +259,7 @@ def rebinds(self, x):
 @pytest.mark.parametrize("middle", [rebinds, lambda self, x: Dirties.apply(x * 2).sin()])
 def test_what_needs_no_check(middle):
     def unchecked(fn, *args):
-        return tape.run(fn, args, {}, "the block", Some(1), False)
+        return op_replay.run(fn, args, {}, "the block", Some(1), False)
 
     make, around = functools.partial(Block, middle), FAULTS["dropout"][1]
     assert_same(train(make, around, unchecked), train(make, around, call))

@@ -19,7 +19,7 @@ from torch.utils.serialization import config as serialization
 
 import midrun
 from midrun._cli.runs import listing
-from midrun._storage import folder_at
+from midrun._io.storage import folder_at
 
 
 def scheduled(rate=0.01, length=10, kind="cosine"):

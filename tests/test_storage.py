@@ -13,8 +13,9 @@ import pytest
 from support import assert_same, damage, make_run, numbered, packs, python, resumed, through
 
 import midrun
-from midrun._format import boxes, checksums
-from midrun._storage import files
+from midrun._array import slices
+from midrun._io.formats.native import checksums
+from midrun._io.storage import files
 
 STATE = {"large": np.arange(3_000_001), "small": [np.full(n, n, np.uint8) for n in range(250)]}
 
@@ -154,7 +155,7 @@ def test_under_a_limit_on_the_address_space(path):
 def test_a_slice_costs_by_the_slice(path, monkeypatch):
     def visits(rows):
         midrun.save(path, {"w": np.zeros((rows, 1 << 10), np.uint8)}, overwrite=True)
-        with mock.patch.object(boxes, "cover", wraps=boxes.cover) as cover:
+        with mock.patch.object(slices, "cover", wraps=slices.cover) as cover:
             assert not midrun.open(path)["w"][rows // 3].any()
         return cover.call_count
 

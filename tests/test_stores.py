@@ -5,8 +5,8 @@ import pytest
 from support import assert_same, make_run, numbered, resumed, through
 
 import midrun
-from midrun._engine import commit, snapshot, write
-from midrun._storage import folder_at
+from midrun._io import commit, snapshot, write
+from midrun._io.storage import folder_at
 
 STATE = {"large": np.random.default_rng(0).random((1000, 2600)), "small": [np.ones(n) for n in range(50)], "n": 3}
 

@@ -16,7 +16,7 @@ import torch
 from support import UNPRIVILEGED, contents, make_run, numbered, packs, python, read_manifest, resumed, write_manifest
 
 import midrun
-from midrun._format import limits
+from midrun._io import limits
 
 
 @pytest.mark.parametrize("target", fuzz.TARGETS)

@@ -12,8 +12,8 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 import midrun
 from midrun._data import seeding, workers
-from midrun._frameworks.torch import fsdp
-from midrun._recompute import settings
+from midrun._recompute.torch import settings
+from midrun._state.adapters.torch import fsdp
 
 
 def is_refused(library):
@@ -54,7 +54,7 @@ def test_the_job_of_jaxs(path, monkeypatch):
 def test_a_fact_of_grains(path, monkeypatch):
     import grain
 
-    from midrun._frameworks.grain import facts
+    from midrun._state.adapters.grain import facts
 
     batching = type(grain.MapDataset.range(4).batch(2))
 

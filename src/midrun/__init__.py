@@ -3,9 +3,11 @@
 import importlib as _importlib
 from typing import Any as _Any
 
-from midrun._api.checkpoint import Checkpoint
-from midrun._api.convert import convert
-from midrun._api.functions import load, open, resumable, save
+from midrun._checkpoint.api import load, open, save
+from midrun._checkpoint.checkpointer import Checkpointer
+from midrun._checkpoint.convert import convert
+from midrun._checkpoint.view import Checkpoint
+from midrun._data.api import resumable
 from midrun._errors import (
     CheckpointError,
     CheckpointNotFound,
@@ -16,9 +18,8 @@ from midrun._errors import (
     UnsupportedState,
 )
 from midrun._recompute.api import is_recomputing, recompute, recomputed
-from midrun._recompute.planning.plan import Plan, plan_recompute
-from midrun._run.checkpointer import Checkpointer
-from midrun._tree.registry import register
+from midrun._recompute.torch.planning.plan import Plan, plan_recompute
+from midrun._state.registry import register
 
 __all__ = [
     "Checkpoint",

@@ -332,7 +332,7 @@ def test_what_load_model_refuses(path):
 
 
 def test_a_config_is_read_in_safe_mode(path, monkeypatch):
-    from midrun._frameworks.keras import model as adapter
+    from midrun._state.adapters.keras import model as adapter
 
     model = keras.Sequential([keras.Input((8,)), layers.Lambda(lambda x: x), layers.Dense(2)])
     with warnings.catch_warnings(action="ignore"):

@@ -11,7 +11,7 @@ from support import assert_same, python
 from torch import nn
 
 import midrun
-from midrun._recompute import xla
+from midrun._recompute.torch import xla
 from midrun.torch import checkpoint, get_device_states, set_device_states
 
 

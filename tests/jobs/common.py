@@ -18,7 +18,7 @@ import pytest
 from support import assert_same, damage, data_bytes, packs, python, read_manifest
 
 import midrun
-from midrun._cluster import channel
+from midrun._distributed import channel
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 

@@ -65,7 +65,7 @@ def one_of_two():
     from torch.distributed.tensor import Shard, distribute_tensor
 
     import midrun
-    from midrun._format import checksums
+    from midrun._io.formats.native import checksums
 
     checksums.BLOCK = 1024  # so that a small array has several
     torch.distributed.init_process_group("gloo")

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from shutil import rmtree
 
+from midrun._cli import resume_test
 from midrun._errors import CheckpointError
-from midrun._format import names
-from midrun._run import probe
-from midrun._storage.scratch import VARIABLE
+from midrun._io import names
+from midrun._io.storage.redirect import VARIABLE
 
 EXACT, INCONCLUSIVE = "exact", "inconclusive"
 UNSTEADY, MISSING = "not deterministic", "state is missing"
@@ -42,7 +42,7 @@ class Check:
     def run(self, limit: int) -> Verdict:
         straight = self._attempt("straight", [limit])
         steps = list(straight)
-        left_out = {name for note in probe.notes(self._scratch / "straight") for name in note.left_out}
+        left_out = {name for note in resume_test.notes(self._scratch / "straight") for name in note.left_out}
         verdict = self._judge(straight, steps)
         verdict.hints += [f"The script has a {name} that is not in its state." for name in sorted(left_out)]
         return verdict
@@ -60,7 +60,7 @@ class Check:
             return Verdict(INCONCLUSIVE, f"inconclusive: {why}", steps)
         broken = self._attempt("broken", [*kills, len(steps)])
         after = " and ".join(str(steps[kill - 1]) for kill in kills)
-        if (self._scratch / "broken" / probe.STARTED_OVER).exists():
+        if (self._scratch / "broken" / resume_test.STARTED_OVER).exists():
             hint = "Use the same folder at each start, call resume, and count on from the step that it returns."
             return Verdict(
                 MISSING, "state is missing: after a kill, the script starts over.", steps, steps[0], [], [hint]
@@ -112,20 +112,20 @@ class Check:
         root.mkdir()
         for start, limit in enumerate(limits):
             self._tell(f"{'Resuming' if start else 'Running'} the script, up to {limit} steps")
-            (root / probe.KILLED).unlink(missing_ok=True)
-            last = max((note.step for note in probe.notes(root)), default="")
-            settings = {VARIABLE: str(root), probe.LIMIT: str(limit), probe.KILLED_AT: str(last)}
+            (root / resume_test.KILLED).unlink(missing_ok=True)
+            last = max((note.step for note in resume_test.notes(root)), default="")
+            settings = {VARIABLE: str(root), resume_test.LIMIT: str(limit), resume_test.KILLED_AT: str(last)}
             status = _launch(self._command, settings, root / "output")
-            if (root / probe.STARTED_OVER).exists():
+            if (root / resume_test.STARTED_OVER).exists():
                 break
-            if status and not (root / probe.KILLED).exists():
+            if status and not (root / resume_test.KILLED).exists():
                 tail = "\n".join((root / "output").read_text(errors="replace").splitlines()[-25:])
                 raise CheckpointError(
                     f"The script ended with status {status}{' after a resume' * bool(start)}:\n{tail}"
                 )
         rmtree(root / "files", ignore_errors=True)
         steps: _Steps = {}
-        for note in probe.notes(root):
+        for note in resume_test.notes(root):
             for leaf, digest in note.digests.items():
                 step = steps.setdefault(note.step, {})
                 step[leaf] = step.get(leaf, "") + digest
@@ -135,12 +135,12 @@ class Check:
         """Those that a resume changes, the earliest first; but no timers, which differ in any two runs."""
         found, unsteady = dict[str, None](), set[str]()
         for step in (step for step in sorted(straight.keys() & broken.keys() & again.keys()) if step <= last):
-            for name in (name for name in straight[step] | broken[step] if name.startswith(probe.ATTRIBUTE)):
+            for name in (name for name in straight[step] | broken[step] if name.startswith(resume_test.ATTRIBUTE)):
                 if straight[step].get(name) != again[step].get(name):
                     unsteady.add(name)
                 elif straight[step].get(name) != broken[step].get(name):
                     found[name] = None
-        bare = (name.removeprefix(probe.ATTRIBUTE) for name in found if name not in unsteady)
+        bare = (name.removeprefix(resume_test.ATTRIBUTE) for name in found if name not in unsteady)
         return [name for name in bare if not self._ignored(name)]
 
     def _first_difference(self, a: _Steps, b: _Steps) -> int | None:

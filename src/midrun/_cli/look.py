@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from midrun._engine import read
-from midrun._engine.reader import Reader
+from midrun._array import dtypes
 from midrun._errors import explained
-from midrun._format import dtypes, names, tree
-from midrun._format.tree import Branch, Saved, Value
-from midrun._interop.export import size_of
-from midrun._interop.foreign import Foreign, parsing
+from midrun._io import names, read, tree
+from midrun._io.formats.export import size_of
+from midrun._io.formats.foreign import Foreign, parsing
+from midrun._io.formats.native.source import Reader
+from midrun._io.tree import Branch, Saved, Value
 
 Advance = Callable[[int], None]
 

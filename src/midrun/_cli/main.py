@@ -11,17 +11,18 @@ from typing import Annotated, Any
 
 import typer
 
-from midrun._api import convert as converting
-from midrun._api.functions import open_reader
+from midrun._array import dtypes
+from midrun._checkpoint import convert as converting
+from midrun._checkpoint.api import open_reader
+from midrun._checkpoint.run.retention import Retention
 from midrun._cli import look, output, runs
 from midrun._cli.check import EXACT, Check
 from midrun._cli.output import progress, say, short, size
-from midrun._engine.reader import Reader
 from midrun._errors import CheckpointError, CorruptCheckpoint, DanglingLink, OutsideLink, Vanished
-from midrun._format import dtypes, names
-from midrun._run.policy import Retention
-from midrun._storage import folder_at
-from midrun._tree.surgery import Surgery
+from midrun._io import names
+from midrun._io.formats.native.source import Reader
+from midrun._io.storage import folder_at
+from midrun._state.surgery import Surgery
 
 app = typer.Typer(
     help="Look into, compare, convert and prune checkpoints, in folders and buckets.",

@@ -5,15 +5,14 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from midrun._api.paths import find
-from midrun._engine import commit, read
-from midrun._engine.reader import Reader
+from midrun._checkpoint.paths import find
+from midrun._checkpoint.run.retention import Retention
+from midrun._checkpoint.run.steps import INTERRUPTED, Run, has_steps
 from midrun._errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint, OutsideLink, explained
-from midrun._format import values
-from midrun._interop import orbax
-from midrun._run.policy import Retention
-from midrun._run.steps import INTERRUPTED, Run, has_steps
-from midrun._storage import Folder
+from midrun._io import commit, read, values
+from midrun._io.formats import orbax
+from midrun._io.formats.native.source import Reader
+from midrun._io.storage import Folder
 
 _ABANDONED = re.compile(r"abandoned-step-(\d+)-[0-9a-f]{8}")
 

@@ -9,17 +9,17 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
-from midrun._cluster import job
 from midrun._data.iterator import LoaderIterator
 from midrun._data.lookahead import Lookahead
 from midrun._data.mapped import Mapped
 from midrun._data.streamed import Streamed, length
+from midrun._distributed import job
 from midrun._errors import POSITION_ADVICE, CheckpointError, StateMismatch, UnsupportedState, table
-from midrun._format.tree import Branch, Value
 from midrun._introspect.listing import FILE_ORDER_ADVICE, file_order
-from midrun._tree.match import Matcher
-from midrun._tree.nodes import Anything, Build, Group, Mode, Node, Regrouping, StepListener
-from midrun._tree.walk import Unsupported, Walker, fixed
+from midrun._io.tree import Branch, Value
+from midrun._state.match import Matcher
+from midrun._state.nodes import Anything, Build, Group, Mode, Node, Regrouping, StepListener
+from midrun._state.walk import Unsupported, Walker, fixed
 
 T = TypeVar("T")
 

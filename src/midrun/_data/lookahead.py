@@ -8,7 +8,7 @@ steps since have all taken fewer, and a restart in mid-epoch takes the larger nu
 import threading
 
 from midrun._errors import UnsupportedState, warn
-from midrun._tree.walk import Unsupported
+from midrun._state.walk import Unsupported
 
 _ADVICE = "prefetch with the DataLoader's num_workers and pin_memory, and move each batch to the device in the loop"
 _IF_WRONG = "If every batch is trained on, pass Checkpointer(..., scratch='**lookahead')"

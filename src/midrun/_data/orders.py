@@ -11,14 +11,14 @@ import torch
 import xxhash
 from torch.utils import data
 
-from midrun._cluster import job
 from midrun._data.attributes import Attributes, Changes
 from midrun._data.choices import LISTS
 from midrun._data.fingerprint import fingerprint
 from midrun._data.seeding import OwnStream, derive
 from midrun._data.workers import only_next
+from midrun._distributed import job
 from midrun._errors import POSITION_ADVICE, StateMismatch
-from midrun._tree.walk import Unsupported
+from midrun._state.walk import Unsupported
 
 # By the class that defines `__iter__`. torchdata's twins have the same names, and are the same but for their state.
 _KNOWN = {

@@ -7,21 +7,21 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from midrun._cluster import job
-from midrun._data import lane
+from midrun._data import worker_stream
 from midrun._data.attributes import Changes, differing
 from midrun._data.workers import Workers
+from midrun._distributed import job
 from midrun._errors import POSITION_ADVICE, StateMismatch, warn
-from midrun._tree.walk import Unsupported
+from midrun._state.walk import Unsupported
 
 
 class Streamed:
     is_sharded = False
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self._loader, fetcher = loader, lane.Lane(loader)
+        self._loader, fetcher = loader, worker_stream.Lane(loader)
         self.workers, self._attributes = Workers(loader, fetcher), fetcher.attributes.cover_rest()
-        self._records = [lane.new_record() for _ in range(loader.num_workers or 1)]
+        self._records = [worker_stream.new_record() for _ in range(loader.num_workers or 1)]
         self._turn = 0
         self._start: Changes | None = None  # this process's dataset, at the start of a pass that has begun
         self._in_step = True  # whether the datasets stand where the records say
@@ -53,13 +53,13 @@ class Streamed:
 
     def check(self, seed: int, epoch: int) -> None:
         ways, name = {record["way"] for record in self._records}, type(self._loader.dataset).__name__
-        if lane.NO_WAY in ways:
+        if worker_stream.NO_WAY in ways:
             raise Unsupported(
                 f"has the dataset {name}, whose first batch came out differently when it was read twice, or comes from "
                 "an iterator or queue that can be read only once; let it start over in __iter__, keep its state in "
                 "attributes, and draw from the global generators or from one kept in an attribute"
             )
-        if lane.DESPITE_STATE in ways and not self._warned:
+        if worker_stream.DESPITE_STATE in ways and not self._warned:
             self._warned = True
             warn(
                 f"the state_dict of {name} does not bring back the same batches (as with a shuffle buffer that it "
@@ -87,13 +87,13 @@ class Streamed:
         records, count, ended = self._records, len(self._records), dict[int, Changes | None]()
         resumed, self._in_step = not self._in_step, False
         starts = [
-            lane.Start(
+            worker_stream.Start(
                 seed, epoch, dict(record), resumed, *((record["attributes"],) if in_workers else (self._start, now))
             )
             for record in records
         ]
 
-        def tasks(turn: int) -> Iterator[lane.Start | bool]:
+        def tasks(turn: int) -> Iterator[worker_stream.Start | bool]:
             # Tasks go round from worker 0, so those before the one whose turn it is get an empty one.
             yield from [False] * turn + starts[turn:] + starts[:turn]
             while len(ended) < count:

@@ -43,7 +43,7 @@ def recomputed(fn: Any = None, *, check: bool | None = None) -> Any:
         vars(fn)["call"] = Method(fn, "call", options)
         return fn
     if is_a(fn, "torch.nn", "Module"):
-        from midrun._recompute.modules import Recomputed
+        from midrun._recompute.torch.modules import Recomputed
 
         return Recomputed(fn, options)
 
@@ -61,7 +61,7 @@ def is_recomputing() -> bool:
 
 def run(fn: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> R:
     if "torch" in sys.modules:
-        from midrun._recompute.region import run_outside_compile
+        from midrun._recompute.torch.region import run_outside_compile
 
         return run_outside_compile(fn, args, kwargs, options)  # type: ignore[no-any-return]
     return run_without_autograd(fn, args, kwargs)
@@ -75,7 +75,7 @@ def run_without_autograd(fn: Callable[..., R], args: tuple[Any, ...], kwargs: di
             "Use midrun.recomputed(layer)(inputs)."
         )
     if is_traced():
-        from midrun._recompute import traced
+        from midrun._recompute.jax import traced
 
         return traced.run(fn, args, kwargs)
     return fn(*args, **kwargs)

@@ -1,0 +1,23 @@
+"""What is known of a saved array without reading it."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+Size = Annotated[int, Meta(ge=0)]
+
+
+class ArrayInfo(Struct, array_like=True, gc=False):
+    """As a manifest stores it."""
+
+    dtype: str
+    shape: tuple[Size, ...]
+    # What kind of object it was, for a load with no target to say: "numpy", "scalar", "bytes", or the name of a library
+    # and any details after a colon, as in "torch:cpu" and "jax:weak".
+    origin: str
+    layout: Size = 0  # in midrun's own format, the number of its `Layout`
+
+    @property
+    def was_mutable(self) -> bool:
+        """Whether two names for it were one array, which a write through either would change."""
+        return self.origin == "numpy" or self.origin.startswith("torch")

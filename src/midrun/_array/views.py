@@ -1,0 +1,84 @@
+"""The engine's whole view of a live array: memory, anywhere, that holds one box of it."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from midrun._array import dtypes, memory, slices
+from midrun._array.slices import Box, Index, Shape
+
+
+class Window:
+    """`get` and `put` may be called from any thread."""
+
+    __slots__ = ("box", "raw")
+
+    box: Box | None  # None for the whole array
+    raw: memoryview | None  # its bytes, if they lie in host memory in row-major order
+
+    def get(self, index: Index, out: NDArray[Any]) -> None:
+        raise NotImplementedError
+
+    def put(self, index: Index, values: NDArray[Any]) -> None:
+        raise NotImplementedError
+
+    def pinner(self) -> "Pinner | None":
+        """What makes staging memory fast for this window's device, if anything does."""
+        return None
+
+    def export(self, dtype: str, shape: Shape, start: int, out: memoryview) -> None:
+        """Copy the window's row-major bytes from `start` on."""
+        if self.raw is not None:
+            memory.copy(out, self.raw[start : start + len(out)])
+            return
+        element = dtypes.to_numpy(dtype)
+        first, lead = divmod(start, element.itemsize)
+        count = -(-(lead + len(out)) // element.itemsize)
+        # Only an element of an odd size, such as a string, is ever cut in two.
+        exact = count * element.itemsize == len(out)
+        flat = np.frombuffer(out, element) if exact else np.zeros(count, element)
+        position = 0
+        for box in slices.cover(slices.whole(shape), first, first + count):
+            size = math.prod(slices.extent(box))
+            self.get(slices.index(box), flat[position : position + size].reshape(slices.extent(box)))
+            position += size
+        if not exact:
+            out[:] = flat.view(np.uint8).data[lead : lead + len(out)]
+
+
+def part(array: NDArray[Any], index: Index) -> NDArray[Any]:
+    """`array[index]` as a view, even with no axes."""
+    return array[index] if index else array
+
+
+class Pinner:
+    def pin(self, address: int, size: int) -> None:
+        raise NotImplementedError
+
+    def unpin(self, address: int) -> None:
+        raise NotImplementedError
+
+
+class RawWindow(Window):
+    __slots__ = ()
+
+    def __init__(self, raw: memoryview) -> None:
+        self.box, self.raw = None, raw
+
+
+class HostWindow(Window):
+    """A NumPy array."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: NDArray[Any], box: Box | None = None) -> None:
+        self.array, self.box = array, box
+        self.raw = array.ravel().view(np.uint8).data if array.flags.c_contiguous else None
+
+    def get(self, index: Index, out: NDArray[Any]) -> None:
+        np.copyto(out, part(self.array, index))
+
+    def put(self, index: Index, values: NDArray[Any]) -> None:
+        np.copyto(part(self.array, index), values)

@@ -1,0 +1,370 @@
+"""The training loop's view of a run."""
+
+import atexit
+import math
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, suppress
+from functools import cached_property, partial, wraps
+from typing import Any, Self, TypeVar, cast
+
+from midrun._arguments import as_bytes, as_metrics, flags, seconds, whole_number
+from midrun._checkpoint import request, resume
+from midrun._checkpoint.async_save import Handover
+from midrun._checkpoint.background import Background
+from midrun._checkpoint.interruption import Interruptions
+from midrun._checkpoint.run import other_runs
+from midrun._checkpoint.run.retention import Retention
+from midrun._checkpoint.run.steps import Run
+from midrun._checkpoint.run.writer import Writer
+from midrun._checkpoint.schedule import Schedule
+from midrun._checkpoint.trigger import Agreement, Trigger
+from midrun._cli.resume_test import Probe, is_checking
+from midrun._distributed import job
+from midrun._distributed.channel import Channel
+from midrun._distributed.collective import convene, withdraw
+from midrun._errors import CheckpointError, Preempted, UnsupportedState, explained, warn
+from midrun._io import names, values
+from midrun._io.formats.native.source import Reader
+from midrun._io.sharing import Sharing
+from midrun._io.snapshot import Snapshot
+from midrun._io.storage import TIMEOUT, PathLike, folder_at
+from midrun._signals import Listener
+from midrun._state import adapters, restore
+from midrun._state.nodes import Group, Node, Plain
+from midrun._state.surgery import Rename, Select, Surgery
+from midrun._state.tracking.tracker import Tracker
+
+T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_open: "weakref.WeakSet[Checkpointer]" = weakref.WeakSet()
+
+
+def _withdraw_all() -> None:
+    """After an uncaught exception."""
+    if (error := getattr(sys, "last_value", None)) is not None:
+        for each in _open:
+            if "_channel" in vars(each) and not each._closed:
+                withdraw(each._channel, error)
+
+
+def _alone(method: Method) -> Method:
+    """Two calls at once would share the staging memory, and commit each other's bytes."""
+
+    @wraps(method)
+    def call(self: "Checkpointer", *args: Any, **kwargs: Any) -> Any:
+        with self._calls:
+            if self._in_call:
+                raise CheckpointError(
+                    f"{method.__name__} was called in the middle of another call on this Checkpointer, as from a "
+                    "signal handler. Set a flag there, and call it from the loop."
+                )
+            try:
+                self._in_call = True
+                return method(self, *args, **kwargs)
+            finally:
+                self._in_call = False
+
+    return cast(Method, call)
+
+
+class Checkpointer:
+    """A run of numbered steps in `directory`, written in the background. In a distributed job every process
+    makes one, and calls `resume` and `save` alike.
+
+    Args:
+        every: save each time the step is a multiple of this, or after a duration such as "10min".
+        keep: keep this many of the newest steps.
+        keep_every: save and keep each step that is a multiple of this.
+        keep_best: (metric, "min" or "max", count); keep that many of the steps with the best metric.
+        timeout: how long to wait for another process, or to retry a bucket; seconds or a duration.
+        preemption: after SIGTERM, SIGUSR1 or Ctrl-C to any process, save a step just ahead and raise `Preempted`.
+        share_unchanged: write arrays that do not change once, and share their files between steps.
+        overlap: copy torch's parameters and optimizer state during the next forward and backward.
+        staging_limit: the most memory for the copy of the state, in bytes or as "8GiB"; a save waits for the rest
+            to be written. By default it follows the memory that is free.
+        scratch: patterns for attributes that training changes and a resume does not need, such as "model/*.cache".
+            They are neither saved nor warned of.
+        new_settings: let a learning rate or other setting that was changed in the script replace the saved one.
+
+    With none of the three `keep` rules every step is kept; with any, the newest and those that a rule names.
+    """
+
+    __module__ = "midrun"
+
+    def __init__(
+        self,
+        directory: PathLike,
+        *,
+        every: int | str = 1,
+        keep: int | None = None,
+        keep_every: int | None = None,
+        keep_best: tuple[str, str, int] | None = None,
+        timeout: float | str = TIMEOUT,
+        preemption: bool = False,
+        share_unchanged: bool = False,
+        overlap: bool = False,
+        staging_limit: int | str | None = None,
+        scratch: str | Iterable[str] = (),
+        new_settings: bool = False,
+    ) -> None:
+        flags(preemption=preemption, share_unchanged=share_unchanged, overlap=overlap, new_settings=new_settings)
+        self._tracker = Tracker(names.patterns(scratch, "scratch"), new_settings=new_settings, audits=is_checking())
+        self._timeout = seconds(timeout, "timeout is a number of seconds")
+        self._run = Run(folder_at(directory, self._timeout, writes=True))
+        self._schedule, self._retention = Schedule(every), Retention(keep, keep_every, keep_best)
+        self._writer, self._background = Writer(self._run, self._retention, Sharing(share_unchanged)), Background()
+        self._handover = Handover(overlap, None if staging_limit is None else as_bytes(staging_limit, "staging_limit"))
+        self._calls, self._in_call, self._closed = threading.RLock(), False, False
+        self._listener = Listener() if preemption else None
+        self._trigger, self._resumes = Trigger(self._schedule.seconds, self._listener), 0
+        self._probe: Probe | None = None
+        self._resumed: int | None = None
+        self._request: request.Request = {}
+        self._interruptions = Interruptions()
+        _open.add(self)
+        atexit.unregister(_withdraw_all)  # so that it runs before the exit handlers of a job that began meanwhile
+        atexit.register(_withdraw_all)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and "_channel" in vars(self):
+            withdraw(self._channel, error)
+        self.close()
+
+    @_alone
+    def resume(
+        self,
+        state: T,
+        *,
+        step: int | None = None,
+        select: Select = None,
+        rename: Rename = None,
+        allow_missing: str | Iterable[str] = (),
+        allow_unused: str | Iterable[str] = (),
+        cast: bool = False,
+        device: Any = None,
+    ) -> tuple[T, int]:
+        """Restore the newest good step, or `step`, and the global random generators.
+
+        Returns the state and its step: on a fresh run, the state as it was and 0. Changes no step.
+        The other keywords are those of `load`.
+        """
+        self._check_open()
+        if self._listener is not None:
+            self._listener.arm()
+        with convene(self._channel, f"read {self._run.folder}") as meeting:
+            self.wait()
+            select = None if select is None else names.patterns(select, "select")
+            matching = restore.Matching(allow_missing, allow_unused, cast, device, Surgery(select, rename))
+            step = None if step is None else whole_number(step, "step", 0)
+            asked = request.describe(step, select, rename)
+            steps, done = meeting.ask(
+                lambda: step, partial(self._survey, asked), (int | None, tuple[list[int], list[str]])
+            )
+            self._run.check_shared(meeting)
+            if done:
+                request.announce(asked, done, steps[-1])
+            matching.surgery = Surgery() if "surgery" in done else matching.surgery
+            if step is not None and "step" not in done:
+                state = resume.restore(meeting, self._run, step, state, matching, self._tracker)
+            elif steps:
+                state, step = resume.restore_newest(meeting, self._run, steps, state, matching, self._tracker)
+            else:
+                # Better now than at the first save, which may be hours away.
+                meeting.together(lambda: self._begin(restore.rehearse(state)))
+        if self._is_new():
+            self._request = asked
+        self._interruptions = Interruptions()
+        self._resumed = step or 0
+        Probe.any_resumed = True
+        self._writer.resumed(step, steps)
+        self._schedule.last = step
+        # What was agreed belongs to the old count of steps.
+        self._trigger.close()
+        self._trigger, self._resumes = Trigger(self._schedule.seconds, self._listener), self._resumes + 1
+        return state, step or 0
+
+    @_alone
+    def save(self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None, force: bool = False) -> bool:
+        """If the step is due, copy the state and write it in the background. Returns whether it did.
+
+        A due save first waits for the one before. Forcing the step that was just saved or resumed replaces it,
+        unless nothing has changed.
+        """
+        self._check_open()
+        flags(force=force)
+        step = whole_number(step, "step", 0)
+        if metrics is not None and not isinstance(metrics, Mapping):
+            raise TypeError(
+                f"metrics is a dict of numbers, such as {{'val_loss': 0.3}}; got a {type(metrics).__name__}."
+            )
+        if self._writer.first_step is None:
+            self._first_call(step)
+        self._tracker.on_step(step)
+        self._interruptions.on_step(step)
+        if Probe.is_wanted(self._resumed):
+            # It saves each step, and needs only the newest.
+            self._probe, self._writer.retention = Probe(self._resumed, step), Retention(1, None, None)
+        if self._probe is not None:
+            return self._save_for_check(self._probe, step, state, metrics)
+        triggered = self._trigger.check(step)
+        if not (self._schedule.is_due(step) | self._retention.wants(step, metrics) or force or triggered):
+            self._background.raise_failure()
+            if not self._tracker.is_watching and step == self._writer.first_step:
+                with suppress(UnsupportedState):  # a due save will say so
+                    self._tracker.watch(adapters.walker().walk(state, "saved"), step)
+            return False
+        signal = triggered.signal if triggered else 0
+        try:
+            with restore.collector_paused():
+                started = self._start(step, state, metrics, force or bool(signal))
+            self._trigger.restart()
+            if signal:
+                self.wait()
+        except BaseException:
+            self._interruptions.excuse()
+            if signal and self._listener:
+                self._listener.pending = signal
+            raise
+        if signal and self._listener and started and self._writer.went_aside:
+            self._listener.pending = signal  # for the next whole step
+        elif signal and self._listener:
+            self._listener.serve()
+            raise Preempted(step, signal)
+        return started
+
+    def wait(self) -> None:
+        """Block until every save is durable, and raise if one failed."""
+        self._background.wait()
+        while notices := self._writer.sharing.notices:
+            warn(notices.pop(0))
+
+    @_alone
+    def close(self) -> None:
+        """Wait, then free the staging memory and let another writer have the run."""
+        try:
+            self.wait()
+        finally:
+            # After Ctrl-C in the wait, the save is still using both.
+            if self._background.is_idle():
+                self._closed = True
+                self._tracker.release()
+                self._handover.release()
+                self._writer.release()
+                self._trigger.close()
+                if self._listener is not None:
+                    self._listener.close()
+                self._interruptions.close()
+
+    def steps(self) -> list[int]:
+        """The committed steps, ascending. A save that is still being written is not among them."""
+        self._background.raise_failure()
+        with explained(f"read {self._run.folder}"):
+            return self._run.steps()
+
+    def _save_for_check(self, probe: Probe, step: int, state: Any, metrics: Mapping[str, Any] | None) -> bool:
+        started = self._start(step, state, metrics, force=True)
+        self.wait()
+        if self._interruptions.cause():
+            return started
+        attributes = self._tracker.audit.digests() if self._tracker.audit else {}
+        with convene(self._channel, f"read {self._run.folder}") as meeting:
+            reader = Reader(self._run.at(step), meeting.rank, meeting.size)
+            is_last = meeting.together(lambda: probe.note(reader, step, state, attributes))
+        if is_last:
+            probe.die()
+        return started
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise CheckpointError(f"The Checkpointer of {self._run.folder} is closed. Make a new one.")
+
+    @cached_property
+    def _channel(self) -> Channel:
+        """Made on first use: the job may start after this object, and one process may make one just to look."""
+        # Another process may be waiting out an outage.
+        return Channel(job.collective(), self._timeout + self._run.folder.retry_seconds)
+
+    def _first_call(self, step: int) -> None:
+        self._writer.first_step = step
+        timed = self._listener is not None or self._schedule.seconds < math.inf
+        if self._listener is not None:
+            self._listener.arm()
+        if self._channel.size > 1 and timed:
+            name = f"agree/{self._resumes}"
+            self._trigger = Agreement(self._schedule.seconds, self._listener, self._channel, step, name)
+
+    def _is_new(self) -> bool:
+        return self._resumed is None and self._writer.first_step is None
+
+    def _begin(self, root: Node) -> None:
+        self._tracker.begin(root)
+        self._tracker.watch(root, 0)
+
+    def _own(self, step: int, root: Node, snapshot: Snapshot) -> Node:
+        """What a checkpoint has besides the state."""
+        own = adapters.walker().walk({"random": adapters.get_generators()}, "saved")
+        assert isinstance(own, Group)
+        if devices := adapters.devices_in_use():
+            own.children["devices"] = Plain(None, devices)
+        own.children |= self._tracker.additions(root, snapshot, step)
+        if self._request:
+            own.children[request.KEY] = Plain(None, values.encode(self._request))
+        return own
+
+    def _survey(self, asked: request.Request, wanted: list[int | None]) -> tuple[list[int], list[str]]:
+        """The steps, and the parts of the request that an earlier start has fulfilled."""
+        if len(set(wanted)) > 1:
+            raise CheckpointError(f"The processes ask to resume different steps: {set(wanted)}. Pass the same to each.")
+        self._run.check_is_run()
+        steps = self._run.up_to_newest()
+        done = request.fulfilled(self._run, steps, asked) if self._is_new() else []
+        if wanted[0] is not None and "step" not in done:
+            self._run.require(wanted[0], steps)
+        if not steps:
+            other_runs.check_empty(self._run.folder, [each._run.folder.path for each in _open])
+        for empty in [] if steps else self._run.empty_steps():
+            warn(
+                f"starting from step 0, though {empty} exists. It is empty: "
+                "its save was killed at once, or its files were deleted."
+            )
+        return steps, done
+
+    def _start(self, step: int, state: Any, metrics: Mapping[str, Any] | None, force: bool) -> bool:
+        if self._channel.size == 1 < job.current().size:
+            raise CheckpointError(
+                f"The Checkpointer of {self._run.folder} was first used before the distributed job began; nothing "
+                "was saved. Initialize the job before resume."
+            )
+        with ExitStack() as stack:
+            # First, so that the other processes hear of whatever goes wrong from here on.
+            action = f"save step {step} in {self._run.folder}"
+            meeting = stack.enter_context(convene(self._channel, action, "Earlier steps are intact."))
+            numbers = as_metrics(metrics)
+            self.wait()
+            if force:  # it may be the last
+                self._tracker.compare_in_full()
+            snapshot = restore.capture(state, partial(self._own, step), alone=meeting.size == 1, step=step)
+            snapshot.watched = []
+            cause = self._interruptions.cause()
+            if not self._writer.admit(meeting, step, snapshot, numbers, force):
+                return False
+            if cause is not None:
+                warn(
+                    f"save was called {cause}, so the state may hold half a step. It goes to "
+                    f"{self._run.interrupted(step)}, which loads by its path; resume takes the last regular step. "
+                    "To save a whole step on Ctrl-C or SIGTERM, pass preemption=True."
+                )
+            for task in snapshot.tasks if cause is None else ():
+                task()
+            write = partial(self._writer.write, meeting, step, snapshot, numbers, interrupted=cause is not None)
+            self._handover.start(
+                snapshot, self._background, stack, write, partial(self._tracker.check_after_save, step)
+            )
+        return True

@@ -1,0 +1,51 @@
+"""The keywords of `resume` that are meant for one start, and stay in a script that restarts by itself.
+
+Each checkpoint says which of them its process was given. If the newest step has the same, they have done their work.
+"""
+
+from typing import Any
+
+from midrun._checkpoint.run.steps import Run
+from midrun._errors import CheckpointError, warn
+from midrun._io import names, tree, values
+from midrun._io.formats.native.source import Reader
+from midrun._io.tree import Value
+from midrun._state.surgery import Rename, Select
+
+KEY = "request"
+Request = dict[str, Any]
+
+
+def describe(step: int | None, select: Select, rename: Rename) -> Request:
+    request: Request = {} if step is None else {"step": step}
+    if select is not None or rename is not None:
+        renames = _spelled(rename) if callable(rename) else [list(pair) for pair in (rename or {}).items()]
+        request["surgery"] = [sorted(names.patterns(select or (), "select")), renames]
+    return request
+
+
+def _spelled(function: Any) -> str:
+    """Enough to tell one from another, in any process."""
+    code = getattr(function, "__code__", None)
+    texts = [each for each in getattr(code, "co_consts", ()) if type(each) is str]
+    return ascii([getattr(function, "__name__", type(function).__name__), getattr(code, "co_names", ()), texts])
+
+
+def fulfilled(run: Run, steps: list[int], request: Request) -> list[str]:
+    """The parts of the request that the newest readable step has been trained on from."""
+    for step in reversed(steps) if request else ():
+        try:
+            leaf = tree.find(Reader(run.at(step)).own, KEY)
+        except CheckpointError:
+            continue
+        earlier = values.decode(leaf.value) if type(leaf) is Value else None
+        return [key for key, value in request.items() if type(earlier) is dict and earlier.get(key) == value]
+    return []
+
+
+def announce(request: Request, done: list[str], step: int) -> None:
+    given = " and ".join(f"step={request[key]}" if key == "step" else "select= or rename=" for key in done)
+    warn(
+        f"this run has been trained on from resume({given}) already, so it goes on from step {step}, whole. "
+        "Take that out of the script. To apply it once more, call resume a second time."
+    )

@@ -1,0 +1,206 @@
+"""The steps in a run's folder, and going back to an earlier one.
+
+A rollback has to take effect with the next commit, and not before. So a note, written first, names the save
+and the steps that it abandons. The note counts only once that save's manifest is in place, and it is deleted
+when those steps have been set aside.
+"""
+
+import errno
+import os
+import re
+from contextlib import suppress
+
+import msgspec
+
+from midrun import _threads
+from midrun._distributed.collective import Meeting
+from midrun._errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint
+from midrun._io import commit
+from midrun._io.formats.native.manifest import DATA_FILE, MANIFEST
+from midrun._io.storage import Folder
+
+_STEP = re.compile(r"step-(\d{8}|[1-9]\d{8,})", re.ASCII)
+INTERRUPTED = re.compile(r"interrupted-step-(\d{8,})", re.ASCII)
+SHARED_MARK = ".shared-"
+_NOTE = re.compile(r"rollback-([0-9a-f]{8})\.json")
+
+
+class _Rollback(msgspec.Struct):
+    step: int
+    abandons: list[int]
+
+
+class Run:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+
+    def at(self, step: int) -> Folder:
+        return self.folder.child(_name(step))
+
+    def interrupted(self, step: int) -> Folder:
+        return self.folder.child(f"interrupted-step-{step:08d}")
+
+    def all_interrupted(self) -> list[Folder]:
+        return [self.folder.child(name) for name in self.folder.list() if INTERRUPTED.fullmatch(name)]
+
+    def listed(self) -> list[int]:
+        """The numbers of the folders that are not abandoned, ascending. Some may hold no step."""
+        names = self.folder.list()
+        hidden = {step for _, abandons in self._rollbacks(names) for step in abandons}
+        return [step for step in _numbers(names) if step not in hidden]
+
+    def is_step(self, step: int) -> bool:
+        """Whether it was ever committed."""
+        return self.status(step) in ("committed", "headless")
+
+    def up_to_newest(self) -> list[int]:
+        """The `listed` ones, of which the last is a step. A run may have thousands, so the others are not looked at."""
+        steps = self.listed()
+        while steps and not self.is_step(steps[-1]):
+            steps.pop()
+        return steps
+
+    def scan(self) -> dict[int, commit.Status]:
+        """The steps that were ever committed and are not abandoned, ascending."""
+        steps = self.listed()
+        found = dict(zip(steps, _threads.each(self.status, steps, self.folder.requests), strict=True))
+        return {step: status for step, status in found.items() if status in ("committed", "headless")}
+
+    def steps(self) -> list[int]:
+        return [step for step, status in self.scan().items() if status == "committed"]
+
+    def empty_steps(self) -> list[Folder]:
+        return [
+            self.at(step)
+            for step in _numbers(self.folder.list())
+            if self.at(step).exists() and not self.at(step).list()
+        ]
+
+    def require(self, step: int, listed: list[int]) -> Folder:
+        if step not in listed or not self.is_step(step):
+            steps = list(self.scan())
+            listing = ", ".join(map(str, steps if len(steps) <= 12 else [*steps[:3], "...", *steps[-8:]]))
+            advice = f"Its steps are {listing}." if steps else "It has no steps at all."
+            raise CheckpointNotFound(f"{self.folder} has no step {step}. {advice}")
+        return self.at(step)
+
+    def check_shared(self, meeting: Meeting) -> None:
+        """Each process looks for a file that process 0 has just made."""
+
+        name = f"{SHARED_MARK}{os.urandom(4).hex()}"
+
+        def leave_mark() -> str | None:
+            try:
+                self.folder.create()
+                self.folder.write(name, b"")
+            except OSError as error:
+                if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT):
+                    raise
+                return None  # a run can be read without being written
+            return name
+
+        def judge(seen: list[bool]) -> None:
+            self.folder.delete(name)
+            if not all(seen):
+                raise CheckpointError(
+                    f"Process {seen.index(False)} does not see the folder {self.folder} of process 0, as when each "
+                    "host has its own disk; nothing was changed. Give every process the same path, on storage that "
+                    "they all share."
+                )
+
+        if meeting.size > 1 and (mark := meeting.lead(leave_mark, str | None)):
+            meeting.ask(lambda: self.folder.await_shared(mark), judge, (bool, None))
+
+    def check_is_run(self) -> None:
+        self.folder.check_not_dangling()
+        if self.folder.is_file():
+            raise CheckpointError(f"{self.folder} is a file. Give the Checkpointer a folder.")
+        names = self.folder.list()
+        if not has_steps(names) and any(
+            self.folder.child(n).has("_CHECKPOINT_METADATA") for n in names if n.isdecimal()
+        ):
+            raise CheckpointError(
+                f"{self.folder} is a run of Orbax's. Give the Checkpointer a new folder, and start from this one with "
+                "midrun.load."
+            )
+        if MANIFEST in names and commit.settled_tokens(names):
+            raise CheckpointError(
+                f"{self.folder} is one checkpoint, not a run of steps. Give the Checkpointer the folder above it "
+                "or a new one; to start from this checkpoint, use midrun.load."
+            )
+
+    def announce_rollback(self, token: str, step: int, abandons: list[int]) -> None:
+        """Call before the save of `step` with this token."""
+        if step in abandons:
+            self._copy_aside(step)
+        note = _Rollback(step, [other for other in abandons if other != step])
+        self.folder.write(f"rollback-{token}.json", msgspec.json.encode(note))
+        self.folder.sync()
+
+    def finish_rollbacks(self) -> None:
+        for name, abandons in self._rollbacks(self.folder.list(), durably=True):
+            for step in abandons:
+                self._copy_aside(step)
+                commit.remove(self.at(step))
+            self.folder.sync()
+            self.folder.delete(name)
+            self.folder.sync()
+
+    def inventory(self) -> tuple[set[int], list[Folder]]:
+        """The committed steps; and the folders that are empty, or have a save in progress or a kill's leftovers."""
+        steps = _numbers(self.folder.list())
+        files = dict(zip(steps, self.folder.list_each([_name(step) for step in steps]).values(), strict=True))
+        untidy = [self.at(step) for step, names in files.items() if not names or commit.has_leftovers(names)]
+        committed = {step for step, names in files.items() if MANIFEST in names}
+        return committed, [folder for folder in untidy if not folder.is_link()]
+
+    def status(self, step: int) -> commit.Status:
+        # Asking for one file is cheaper than listing those of a thousand processes.
+        self.folder.await_listed(_name(step))
+        status = "committed" if self.at(step).has(MANIFEST) else commit.status(self.at(step).list())
+        return "headless" if status == "none" and self.at(step).is_link() else status
+
+    def _rollbacks(self, names: list[str], *, durably: bool = False) -> list[tuple[str, list[int]]]:
+        """Each note, with the steps that it hides: none, if its save did not commit."""
+        notes = []
+        for match in filter(None, map(_NOTE.fullmatch, names)):
+            abandons = []
+            with suppress(msgspec.DecodeError, FileNotFoundError, CorruptCheckpoint):
+                note = msgspec.json.decode(commit.read_json(self.folder, match[0]), type=_Rollback)
+                if (head := commit.summary(self.at(note.step))) and head.token == match[1]:
+                    abandons = note.abandons
+                    if durably:  # its writer may have failed just before that
+                        self.at(note.step).sync()
+            notes.append((match[0], abandons))
+        return notes
+
+    def _copy_aside(self, step: int) -> None:
+        source = self.at(step)
+        names = source.list()
+        if commit.status(names) not in ("committed", "headless"):
+            return
+        token = min(commit.settled_tokens(names), default="00000000")
+        with suppress(CheckpointError):
+            if head := commit.summary(source):
+                token = head.token
+        aside = self.folder.child(f"abandoned-step-{step:08d}-{token}")
+        if aside.is_link():
+            aside.remove()
+        aside.create()
+        _threads.each(lambda name: source.copy(name, aside), list(filter(DATA_FILE.fullmatch, names)), source.requests)
+        aside.sync()
+        if MANIFEST in names:
+            source.copy(MANIFEST, aside)
+            aside.sync()
+
+
+def has_steps(names: list[str]) -> bool:
+    return bool(_numbers(names))
+
+
+def _name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def _numbers(names: list[str]) -> list[int]:
+    return sorted(int(match[1]) for match in map(_STEP.fullmatch, names) if match)

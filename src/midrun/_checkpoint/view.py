@@ -1,0 +1,128 @@
+"""The lazy, read-only view that `open` returns."""
+
+import difflib
+import math
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from midrun._array import dtypes
+from midrun._array.slices import Box, Shape
+from midrun._errors import explained
+from midrun._io import names, read, tree
+from midrun._io.formats.native.source import Reader
+from midrun._state import restore
+
+
+class Checkpoint(Mapping[str, Any]):
+    """A mapping from leaf name to leaf. Plain values come as they are; arrays are read when indexed."""
+
+    __module__ = "midrun"
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._leaves = dict(tree.leaves(reader.tree))
+        if reader.own is not None:
+            self._leaves.update(tree.leaves(reader.own, names.OWN))
+
+    @property
+    def step(self) -> int | None:
+        """None for a checkpoint that `save` wrote."""
+        return self._reader.manifest.step
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self._reader.decode(self._reader.manifest.metadata) or {}
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return self._reader.decode(self._reader.manifest.metrics) or {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._leaves:
+            below = [leaf for leaf in self._leaves if leaf.startswith(f"{name}/")]
+            closest = below[:1] or difflib.get_close_matches(str(name), self._leaves, 1)
+            raise KeyError(f"{self._reader.folder} has no leaf {name}" + "".join(f"; closest: {n}" for n in closest))
+        node = self._leaves[name]
+        if type(node) is int and self._reader.info(node).origin != "bytes":
+            return ArrayLeaf(self._reader, name, node)
+        return restore.read_tree(self._reader, node, name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._leaves
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._leaves)
+
+    def __len__(self) -> int:
+        return len(self._leaves)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """No file is held open; this is for those who expect `with open(...)`."""
+
+    def __repr__(self) -> str:
+        return f"<midrun.Checkpoint {self._reader.folder}: {len(self)} leaves>"
+
+
+class ArrayLeaf:
+    """A saved array. Indexing it with integers, slices and `...` reads and verifies just those blocks."""
+
+    def __init__(self, reader: Reader, name: str, number: int) -> None:
+        self._reader, self._name, self._number, self._info = reader, name, number, reader.info(number)
+
+    @property
+    def shape(self) -> Shape:
+        return self._info.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return dtypes.to_numpy(self._info.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __getitem__(self, index: Any) -> Any:
+        box, rest = _split(index if isinstance(index, tuple) else (index,), self.shape)
+        with explained(f"read {self._reader.folder}"):
+            return read.read_array(self._reader, self._name, self._number, box)[rest]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self[...], dtype)
+
+    def __repr__(self) -> str:
+        return f"<saved array {dtypes.describe(self._info.dtype, self.shape)}>"
+
+
+def _split(index: tuple[Any, ...], shape: Shape) -> tuple[Box, tuple[Any, ...]]:
+    """The elements to read, and the index that turns them into what was asked for."""
+    # NumPy's own errors, for an index that is out of bounds or too long.
+    if not all(part is None or part is ... or isinstance(part, slice | int | np.integer) for part in index) or any(
+        isinstance(part, bool) for part in index
+    ):
+        raise TypeError(
+            "Index a saved array with integers, slices and `...`; for more, read it first: leaf[...][index]."
+        )
+    np.broadcast_to(np.empty((), bool), shape)[index]
+    named = sum(part is not None and part is not ... for part in index)
+    box: list[range] = []
+    rest: list[Any] = []
+    for part in index:
+        if part is ...:
+            box += map(range, shape[len(box) : len(box) + len(shape) - named])
+        elif isinstance(part, slice):
+            wanted = range(shape[len(box)])[part]
+            box.append(wanted if wanted.step > 0 else wanted[::-1])
+            part = slice(None, None, 1 if wanted.step > 0 else -1)
+        elif part is not None:
+            position = range(shape[len(box)])[operator.index(part)]
+            box.append(range(position, position + 1))
+            part = 0
+        rest.append(part)
+    return (*box, *map(range, shape[len(box) :])), tuple(rest)

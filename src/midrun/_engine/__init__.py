@@ -1,1 +1,0 @@
-"""Moves arrays between memory and a checkpoint. Knows no framework."""

@@ -1,0 +1,1 @@
+"""Code that drives, or plugs into, another library's training loop."""

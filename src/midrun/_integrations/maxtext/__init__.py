@@ -1,0 +1,1 @@
+"""What `midrun.grain` offers: Grain iterators as Orbax checkpointables, in MaxText's files."""

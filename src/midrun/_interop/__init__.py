@@ -1,1 +1,0 @@
-"""Other tools' checkpoints: read behind the same interface as midrun's own, and written for export."""

@@ -1,0 +1,133 @@
+"""torch's random generators, on the CPU and on the accelerator."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from midrun._errors import warn
+from midrun._introspect import rng
+from midrun._introspect.global_rng import xla
+from midrun._state.nodes import Generator, Mode, Node
+from midrun._state.walk import Walker
+
+
+def generator_node(walker: Walker, obj: torch.Generator, name: str) -> Node:
+    return Generator(obj, walker.inner(obj, obj.get_state(), name), rng.controls_of(obj), Mode.PURE)
+
+
+def get_device_states(*args: Any) -> tuple[list[torch.device], list[Any]]:
+    """The devices of the tensors in `args`, at any depth, and their generators' states: tensors, or for XLA an int.
+
+    The CPU and meta are left out.
+    """
+    tensors = (leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor))
+    devices = [device for device in dict.fromkeys(t.device for t in tensors) if device.type not in ("cpu", "meta")]
+    return devices, [_backend(device).get_rng_state(device) for device in devices]
+
+
+def set_device_states(devices: Sequence[torch.device | str | int], states: Sequence[Any]) -> None:
+    """Set what `get_device_states` gave. A bare index is of the accelerator."""
+    if len(devices) != len(states):
+        raise ValueError(
+            f"There are {len(devices)} devices and {len(states)} states. Pass what get_device_states gave."
+        )
+    pairs = [(torch.device(device), state) for device, state in zip(devices, states, strict=True)]
+    for device, state in pairs:
+        if not isinstance(state, int if device.type == "xla" else torch.Tensor):
+            raise TypeError(
+                f"The state for {device} is a {type(state).__name__}. XLA's is an int, and others are tensors."
+            )
+    for device, state in pairs:
+        backend = _backend(device)
+        # On a backend that has not started, an earlier manual_seed would be replayed over this state.
+        getattr(backend, "init", lambda: None)()
+        backend.set_rng_state(state, device)
+
+
+def get_generators() -> dict[str, Any]:
+    states: dict[str, Any] = {"torch": _as_numpy(torch.get_rng_state())}
+    kind, backend = _accelerator()
+    # Asking a backend that is not in use for its state would start it.
+    if backend is not None and getattr(backend, "is_initialized", backend.is_available)():
+        for index in range(backend.device_count()):
+            states[f"torch.{kind}:{index}"] = _as_numpy(backend.get_rng_state(torch.device(kind, index)))
+    for device in xla.devices_in_use():
+        states["torch.xla"] = xla.get_state(device)
+    return states
+
+
+def set_generators(states: dict[str, Any]) -> None:
+    if "torch" in states:
+        torch.set_rng_state(torch.from_numpy(states["torch"]))
+    kind, backend = _accelerator()
+    absent = []
+    for name, state in states.items():
+        device, _, index = name.removeprefix("torch.").partition(":")
+        if name == "torch.xla" and "torch_xla" in sys.modules:
+            xla.set_state(sys.modules["torch_xla"].device(), state)
+        elif device == kind and backend.is_available() and int(index) < backend.device_count():
+            set_device_states([torch.device(kind, int(index))], [torch.from_numpy(state)])
+        elif name.startswith("torch."):
+            absent.append(name.removeprefix("torch."))
+    if absent:
+        warn(f"this machine lacks {', '.join(absent)}, whose generators were saved; random numbers may differ.")
+
+
+def devices_in_use() -> list[str]:
+    """Those that hold tensors, since a script need not make its device the current one."""
+    kind, backend = _accelerator()
+    if backend is None or not hasattr(backend, "memory_allocated") or not backend.is_available():
+        return []
+    if not backend.is_initialized():
+        return []
+    used = [index for index in range(backend.device_count()) if backend.memory_allocated(index)]
+    return [f"torch.{kind}:{index}" for index in used or [backend.current_device()]]
+
+
+def move_generators(states: dict[str, Any], then: list[str] | None) -> dict[str, Any]:
+    """A restart may see its GPU under another index. Devices that it lacks, and that were idle, do not matter."""
+    now = devices_in_use()
+    saved = [name for name in states if now and name.startswith(now[0].partition(":")[0] + ":")]
+    if then is None:  # format 1. A CUDA generator's state ends with the count of the numbers that it has given.
+        then = [name for name in saved if states[name][-8:].any()] or saved
+    if not saved or not then or not set(then) <= set(saved):
+        return states
+    if len(then) != len(now):
+        if not set(now) <= set(then):
+            warn(f"the run used {', '.join(then)}, and now uses {', '.join(now)}; random numbers may differ.")
+        return states
+    count = _accelerator()[1].device_count()
+    present = {
+        name: state for name, state in states.items() if name not in saved or int(name.partition(":")[2]) < count
+    }
+    return present | {new: states[old] for old, new in zip(then, now, strict=True)}
+
+
+def seed_generators(seeds: dict[str, int]) -> None:
+    if "torch" in seeds:
+        torch.default_generator.manual_seed(seeds["torch"])
+    for device in xla.devices_in_use() if "torch.xla" in seeds else ():
+        xla.set_state(device, [seeds["torch.xla"]] * 2)
+    kind, backend = _accelerator()
+    # A process uses one device, and which one may have changed.
+    if on_devices := [seed for name, seed in sorted(seeds.items()) if name.startswith(f"torch.{kind}:")]:
+        getattr(backend, "manual_seed_all", backend.manual_seed)(on_devices[0])
+
+
+def _as_numpy(state: torch.Tensor) -> Any:
+    with _disable_current_modes():  # a mode of the user's would see a detach
+        return state.numpy()
+
+
+def _backend(device: torch.device) -> Any:
+    return xla.model() if device.type == "xla" else torch.get_device_module(device.type)
+
+
+def _accelerator() -> tuple[str, Any]:
+    device = torch.accelerator.current_accelerator()
+    # torchax poses as one, and has its own adapter.
+    return ("", None) if device is None or device.type == "jax" else (device.type, torch.get_device_module(device.type))

@@ -1,0 +1,165 @@
+"""A `Reader` for a tree of plain values and `Indirect` arrays."""
+
+import math
+import zipfile
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from midrun._array import dtypes
+from midrun._array.info import ArrayInfo
+from midrun._array.slices import Box
+from midrun._errors import CheckpointError, CorruptCheckpoint, OutsideLink
+from midrun._io import limits, names, values
+from midrun._io.formats.files import File, Malformed
+from midrun._io.formats.native import manifest
+from midrun._io.formats.native.manifest import Manifest
+from midrun._io.formats.native.source import Indirect, Reader
+from midrun._io.storage import Folder, split
+from midrun._io.tree import Branch, Kind, Saved, Value
+
+_NODES = 5_000_000
+_DEPTH = 64
+
+
+@dataclass
+class Contents:
+    format: str
+    state: Any
+    metadata: dict[str, Any] = field(default_factory=dict)
+    step: int | None = None
+    archives: list[File] = field(default_factory=list)  # whose checksums `verify` can use
+    unreadable: list[str] = field(default_factory=list)  # items that `state` lacks
+    expansion: int = limits.EXPANSION  # the most that its compression can gain
+
+
+@contextmanager
+def parsing(where: object) -> Iterator[None]:
+    """Whatever a parser raises means that the file is not what it claims to be."""
+    try:
+        yield
+    except (CheckpointError, MemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
+        finding = str(error) if isinstance(error, Malformed) else f"{type(error).__name__}: {error}"
+        if isinstance(error, zipfile.BadZipFile) and "not a zip" in finding:
+            finding = "it begins like a zip archive, and its end is missing"
+        advice = (
+            "It looks half-downloaded or half-copied. Fetch it again"
+            if "cut off" in finding or "missing" in finding
+            else "Use another copy"
+        )
+        raise CorruptCheckpoint(f"{where} cannot be read: {finding[:500]}. {advice}.") from error
+
+
+class Foreign(Reader):
+    def __init__(self, folder: Folder, contents: Contents) -> None:
+        self.format, self.archives = contents.format, contents.archives
+        self.unreadable = contents.unreadable
+        self._numbers: dict[int, int] = {}
+        self._nodes = 0
+        self._expansion, self._allowed = contents.expansion, limits.ALLOWANCE
+        head = {"token": "0" * 8, "time": 0.0, "step": contents.step, "metadata": values.encode(contents.metadata)}
+        empty: Any = {"metrics": None, "block": 1, "tree": Value(None), "own": None, "arrays": [], "layouts": []}
+        self._begin(folder, Manifest(**head, **empty, indexes=[""]), 0, 1, None)
+        self.tree = self._saved(contents.state, 0)
+
+    def _saved(self, obj: Any, depth: int) -> Saved:
+        self._nodes += 1
+        if self._nodes > _NODES or depth > _DEPTH:
+            raise Malformed(f"it has more than {_NODES:,} values, or more than {_DEPTH} levels")
+        obj = obj.resolved() if hasattr(type(obj), "resolved") else obj
+        if isinstance(obj, Indirect):
+            if id(obj) not in self._numbers:
+                manifest.check_shape(obj.info.dtype, obj.info.shape)
+                self._numbers[id(obj)] = self.add(replace(obj, get=self._guarded(obj.get)))
+            return self._numbers[id(obj)]
+        if isinstance(obj, dict):
+            kind: Kind = (
+                "ordered" if isinstance(obj, OrderedDict) else "counter" if isinstance(obj, Counter) else "dict"
+            )
+            keys = {names.segment(key): key for key in obj}
+            items = {segment: self._saved(obj[key], depth + 1) for segment, key in keys.items()}
+            return Branch(kind, items, {at: values.encode(key) for at, key in keys.items() if type(key) is not str})
+        if isinstance(obj, list | tuple | deque):
+            parts = [self._saved(item, depth + 1) for item in obj]
+            kind = "tuple" if isinstance(obj, tuple) else "list"
+            if any(type(part) is not Value for part in parts):
+                return Branch(kind, dict(zip(map(str, range(len(parts))), parts, strict=True)))
+            listed = [part.value for part in parts]  # type: ignore[union-attr]
+            return Value(listed if kind == "list" else {"tuple": listed})
+        return Value(values.encode(obj))
+
+    def check_claims(self, wanted: list[tuple[int, Box | None]]) -> None:
+        total = sum(self._size(array, None if self.is_coarse(array) else box) for array, box in wanted)
+        if total <= self._allowed:
+            return
+        stored = 0
+        for size in _sizes(self.folder):
+            # No further than needed: in a bucket each file costs a request.
+            if total <= self._expansion * (stored := stored + size):
+                self._allowed = self._expansion * stored
+                return
+        raise self._too_large(stored, total)
+
+    def _guarded(self, get: Callable[[Box], Any]) -> Callable[[Box], Any]:
+        def guarded(box: Box) -> Any:
+            with parsing(self.folder):
+                return get(box)
+
+        return guarded
+
+
+def _sizes(path: Folder) -> Iterator[int]:
+    """Of the files of a checkpoint."""
+    if path.is_file():
+        parent, name = split(path)
+        yield from _sizes(parent) if name.endswith(".json") else [parent.size(name)]  # an index stands for its shards
+        return
+    folders = [path]
+    for folder in folders:
+        for name in folder.list():
+            try:
+                yield folder.size(name)
+            except (OSError, OutsideLink):
+                folders += [] if folder.child(name).is_link() else [folder.child(name)]
+
+
+def check_chunks(name: str, itemsize: int, shape: tuple[int, ...], chunk: tuple[int, ...]) -> None:
+    """A library that stores arrays in chunks allocates a whole one, however little of it is read."""
+    if (size := itemsize * math.prod(chunk)) > max(limits.ALLOWANCE, itemsize * math.prod(shape)):
+        raise Malformed(f"{name} has the shape {shape}, and chunks of {size:,} bytes")
+
+
+def indirect(
+    dtype: np.dtype[Any], shape: tuple[int, ...], origin: str, get: Callable[[Box], Any], *, coarse: bool
+) -> Indirect:
+    native = dtype.newbyteorder("=") if dtype.kind in "iufc" and not dtype.isnative else dtype
+    if (name := dtypes.from_numpy(native)) is None:
+        raise CheckpointError("The file has an array of Python objects, which needs a pickle. Save it without that.")
+    return Indirect(ArrayInfo(name, shape, origin), lambda box: np.asarray(get(box), native), coarse)
+
+
+def nested(leaves: list[tuple[tuple[Any, ...], Any]]) -> Any:
+    """From the path of each leaf. Whole numbers are positions in a list."""
+    root: dict[Any, Any] = {}
+    for path, leaf in leaves:
+        branch = root
+        for key in path[:-1]:
+            branch = branch.setdefault(key, {})
+        branch[path[-1]] = leaf
+
+    def listed(node: Any) -> Any:
+        if type(node) is not dict:
+            return node
+        if node and node.keys() == set(range(len(node))):
+            return [listed(node[position]) for position in range(len(node))]
+        return {key: listed(child) for key, child in node.items()}
+
+    return listed(root)

@@ -1,0 +1,1 @@
+"""midrun's own format. docs/format.md is the specification."""

@@ -1,0 +1,137 @@
+"""Writing unchanged arrays once: they get packs of their own, which later steps link to or have the server copy."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+
+import msgspec
+
+from midrun._array import memory
+from midrun._array.views import RawWindow, Window
+from midrun._errors import CheckpointError
+from midrun._io import read
+from midrun._io.formats.native import checksums, pack
+from midrun._io.formats.native.manifest import Pack
+from midrun._io.formats.native.source import Reader
+from midrun._io.snapshot import Packer, PackPlan, Piece, hash_packs
+from midrun._io.storage import Folder
+
+# A shared pack is read again after this many saves or seconds.
+_SAVES, _SECONDS = 10, 3600
+_SMALL = 1 << 20  # such pieces are kept apart, so that a counter which moves at last does not undo a large pack
+_WORTH_SAYING = 256 << 20
+
+# Puts a pack of the step before into the new one, under the given name; False if that cannot be done.
+Link = Callable[[Folder, str], bool]
+
+
+class Sharing:
+    """Of one process, from one save to the next. Each process shares the packs that it wrote."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled, self._saves = enabled, 0
+        self._due: dict[str, tuple[int, float]] = {}  # by a pack's contents, the save and time of its next check
+        self._last: set[str] | None = set()  # the checksums of the last save's pieces, until the advice is given
+        self.notices: list[str] = []
+
+    def arrange(
+        self, plans: list[PackPlan], previous: Folder | None, process: int
+    ) -> list[tuple[PackPlan, Link | None]]:
+        self._saves += 1
+        if not self._enabled or previous is None:
+            return [(plan, None) for plan in plans]
+        hash_packs(plans)
+        ours = {
+            pack.piece_name(piece.name, piece.box): (piece, plan.window(number), joined)
+            for plan in plans
+            for number, (piece, joined) in enumerate(zip(plan.pieces, plan.checksums or (), strict=True))
+        }
+        arranged, unchanged = list[tuple[PackPlan, Link | None]](), set[str]()
+        for reader, record, listed in self._earlier_packs(previous, process):
+            same = [
+                name
+                for name, joined in zip(listed, record.checksums, strict=True)
+                if name in ours and ours[name][2] == joined
+            ]
+            unchanged.update(same)
+            if same == listed:
+                plan = PackPlan([ours[name][:2] for name in same], False)
+                plan.checksums = record.checksums
+                if checksums.digest(plan.header()) == record.header_checksum and self._is_sound(reader, record):
+                    arranged.append((plan, _link(reader.folder, record.file)))
+                    for name in same:
+                        del ours[name]
+        return arranged + [(plan, None) for plan in _regrouped(ours, unchanged)]
+
+    def _earlier_packs(self, previous: Folder, process: int) -> Iterator[tuple[Reader, Pack, list[str]]]:
+        """With the names of their pieces. A step that cannot be read is one with nothing to share."""
+        with suppress(CheckpointError, OSError, ValueError):
+            reader = Reader(previous, process=process)
+            for record in reader.index(process).packs:
+                header = b""
+                with suppress(EOFError, FileNotFoundError), closing(reader.folder.reader(record.file)) as source:
+                    header = bytes(source.read(0, record.header_size, memory.Scratch()))
+                if checksums.digest(header) == record.header_checksum:
+                    listed = msgspec.json.decode(header[8:], type=dict[str, msgspec.Raw])
+                    yield reader, record, [name for name in listed if name != "__metadata__"]
+                else:
+                    self._notice(f"{record.file} in {previous} is missing, or its header is damaged.")
+
+    def _notice(self, finding: str) -> None:
+        self.notices.append(f"a pack was written anew, so this step is whole. Earlier ones stay damaged. {finding}")
+
+    def wrote(self, records: list[Pack]) -> None:
+        """Call once they are committed."""
+        if self._enabled:
+            fresh = self._saves + _SAVES, time.monotonic() + _SECONDS
+            self._due = {key: self._due.get(key, fresh) for key in map(_contents, records)}
+        elif self._last is not None:
+            sizes = [
+                (joined, stop - start)
+                for each in records
+                for joined, start, stop in zip(
+                    each.checksums, each.offsets, [*each.offsets[1:], each.size], strict=True
+                )
+            ]
+            same, total = sum(size for joined, size in sizes if joined in self._last), sum(size for _, size in sizes)
+            self._last = {joined for joined, _ in sizes}
+            if same >= max(_WORTH_SAYING, total / 2):
+                self._last = None
+                self.notices.append(
+                    f"{same / total:.0%} of the state did not change between two saves. With share_unchanged=True, "
+                    "the Checkpointer writes that only once."
+                )
+
+    def _is_sound(self, reader: Reader, record: Pack) -> bool:
+        key = _contents(record)
+        save, moment = self._due.get(key, (0, 0))
+        try:
+            if self._saves < save and time.monotonic() < moment and reader.folder.size(record.file) == record.size:
+                return True
+            self._due.pop(key, None)
+            read.verify_pack(reader, record, reader.index(reader.process), {})
+        except (CheckpointError, OSError) as error:
+            self._notice(f"{record.file} in {reader.folder}: {type(error).__name__}.")
+            return False
+        return True
+
+
+def _contents(record: Pack) -> str:
+    return checksums.digest("".join([record.header_checksum, *record.checksums]).encode())
+
+
+def _link(source: Folder, file: str) -> Link:
+    return lambda target, name: source.share(file, target, name)
+
+
+def _regrouped(members: dict[str, tuple[Piece, Window, str]], unchanged: set[str]) -> list[PackPlan]:
+    plans: list[PackPlan] = []
+    packers = defaultdict[tuple[bool, ...], Packer](lambda: Packer(plans))
+    for name, (piece, window, _) in members.items():
+        # Live pieces apart too, since training waits for their packs.
+        is_large = name in unchanged and piece.size >= _SMALL
+        packers[name in unchanged, is_large, type(window) is RawWindow].add(piece, window)
+    for packer in packers.values():
+        packer.seal()
+    return plans

@@ -1,0 +1,143 @@
+"""The kept memory that holds a copy of a snapshot for a background save, and what is not copied at once."""
+
+import itertools
+import math
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from midrun import _threads
+from midrun._array import memory
+from midrun._array.views import Pinner, Window
+from midrun._errors import CheckpointError, warn
+from midrun._io.snapshot import PackPlan, Snapshot
+from midrun._io.storage import headroom
+
+_COPY = 8 << 20
+
+
+class Recalled(CheckpointError):
+    """For the other processes. This one has had its `KeyboardInterrupt`."""
+
+
+class Loan:
+    """The live arrays, for as long as a background save still reads them."""
+
+    def __init__(self, watch: Callable[[], None] = lambda: None) -> None:
+        """`watch` raises if it sees that one has changed."""
+        self._watch, self._returned, self._recalled, self._process = watch, threading.Event(), False, os.getpid()
+
+    def give_back(self) -> None:
+        """By the save, once it has read them. Raises if what it has read may be torn."""
+        try:
+            if self._recalled:
+                raise Recalled("The save was interrupted while it was reading the state, and was dropped.")
+            self._watch()
+        finally:
+            self.end()
+
+    def recall(self) -> None:
+        """By the caller, who was interrupted and may go on to change them."""
+        self._recalled = not self._returned.is_set()
+        self._returned.set()
+
+    def end(self) -> None:
+        self._watch = lambda: None
+        self._returned.set()
+
+    def wait(self) -> None:
+        # A forked child has the event, but not the thread that would set it.
+        if self._process == os.getpid():
+            self._returned.wait()
+
+
+class Staging:
+    """Memory that is kept between saves, since copying into fresh pages is several times slower."""
+
+    def __init__(self, limit: int | None = None) -> None:
+        self._limit, self._warned = limit, False
+        self._memory: memoryview | None = None
+        self._unpin: weakref.finalize[..., Staging] | None = None
+
+    def hold(self, snapshot: Snapshot, can_wait: Callable[[Window], bool] | None = None) -> Callable[[], None]:
+        """Copy as many packs as fit, and return what copies the windows that can wait. Other packs stay live."""
+        packs = self._fitting(snapshot.packs)
+        total = sum(memory.round_up(pack.size) for pack in packs)
+        if self._memory is None or len(self._memory) < total:
+            self.release()
+            # Spare room, free until touched, so that a state that grows a little keeps its warm pages.
+            spare = min(total // 16, 32 << 20, math.inf if self._limit is None else self._limit - total)
+            try:
+                self._memory = memory.allocate(total + int(spare))
+            except OSError as error:
+                raise CheckpointError(
+                    f"Could not get {total >> 20} MiB of memory for a copy of the state ({error.strerror}); nothing "
+                    "was saved. Pass a smaller staging_limit=, or 0 to copy nothing; or raise ulimit -v."
+                ) from error
+        elsewhere = [window for pack in packs for window in pack.windows if window.raw is None]
+        pinner = next(filter(None, (window.pinner() for window in elsewhere)), None)
+        if pinner is not None and self._unpin is None:
+            pinner.pin(memory.address(self._memory), len(self._memory))
+            self._unpin = weakref.finalize(self, _unpin, pinner, self._memory)
+            self._unpin.atexit = False
+        jobs: dict[bool, list[_threads.Job]] = {False: [], True: []}
+        position = 0
+        for pack in packs:
+            image = pack.image = self._memory[position : position + memory.round_up(pack.size)]
+            position += len(image)
+            for later, first, end in _runs(pack, can_wait):
+                jobs[later] += [
+                    partial(pack.export, at, image[at : min(at + _COPY, end)]) for at in range(first, end, _COPY)
+                ]
+        # Small arrays are copied under the GIL, where more threads would only fight for it.
+        large = total // memory.SMALL >= sum(len(pack.pieces) for pack in packs)
+        _threads.run(jobs.pop(False), min(1 + total // _COPY, _threads.cores(), 8) if large else 1)
+
+        def finish() -> None:
+            # On one thread, since training has the others.
+            _threads.run(jobs.pop(True), 1)
+            for pack in packs:
+                pack.windows = []
+
+        return finish
+
+    def release(self) -> None:
+        if self._unpin is not None:
+            self._unpin()
+        self._memory = self._unpin = None
+
+    def _fitting(self, packs: list[PackPlan]) -> list[PackPlan]:
+        sizes, held = [memory.round_up(pack.size) for pack in packs], len(self._memory or b"")
+        if sum(sizes) <= held:
+            return packs
+        room = max(held, headroom.for_staging(held)) if self._limit is None else self._limit
+        fitting = []
+        for pack, size in zip(packs, sizes, strict=True):
+            if size <= room:
+                fitting.append(pack)
+                room -= size
+        if len(fitting) < len(packs) and self._limit is None and not self._warned:
+            self._warned = True
+            warn(
+                f"there is too little free memory for a copy of the state ({sum(sizes) >> 20} MiB), so each save "
+                "waits until the rest is written. Pass staging_limit= to choose the size of the copy."
+            )
+        return fitting
+
+
+def _runs(pack: PackPlan, can_wait: Callable[[Window], bool] | None) -> Iterator[tuple[bool, int, int]]:
+    """Stretches of the pack's bytes, and whether each can wait."""
+    if can_wait is None:
+        yield False, 0, pack.size
+        return
+    start = 0
+    for later, run in itertools.groupby(zip(pack.pieces, pack.windows, strict=True), lambda pair: can_wait(pair[1])):
+        size = sum(piece.size for piece, _ in run)
+        yield later, start, start + size
+        start += size
+
+
+def _unpin(pinner: Pinner, view: memoryview) -> None:
+    pinner.unpin(memory.address(view))

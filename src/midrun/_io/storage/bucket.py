@@ -1,0 +1,207 @@
+"""A prefix in S3, Google Cloud Storage or Azure, through obstore."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from midrun import _threads
+from midrun._array.memory import Scratch
+from midrun._errors import Refusal
+from midrun._io.storage.connection import Connection
+from midrun._io.storage.folder import Folder, Hold, Source, Upload
+
+_PART = 8 << 20
+_MOST_PARTS = 9000
+_LARGEST_COPY = 5 << 30  # on S3's side
+_FILES = 4  # uploaded at a time
+
+T = TypeVar("T")
+
+
+class Bucket(Folder):
+    atomic_markers = False
+    requests, batch, gap = 16, 8 << 20, 1 << 20
+
+    def __init__(self, connection: Connection, root: str, prefix: str) -> None:
+        super().__init__(f"{root}/{prefix}".rstrip("/"))
+        self._connection, self._root, self._prefix = connection, root, prefix
+        self.retry_seconds = connection.timeout
+
+    def child(self, name: str) -> "Bucket":
+        return Bucket(self._connection, self._root, self._at(name))
+
+    def is_file(self) -> bool:
+        return bool(self._prefix) and Bucket(self._connection, self._root, "").has(self._prefix)
+
+    def list_each(self, folders: Sequence[str]) -> dict[str, Sequence[str]]:
+        """By one listing of everything below."""
+        found: dict[str, list[str]] = defaultdict(list)
+        pages = self.request(
+            "",
+            lambda store: [
+                [each["path"] for each in page] for page in store.list(self._prefix or None, chunk_size=1000)
+            ],
+        )
+        for path in (path for page in pages for path in page):
+            folder, _, rest = path.removeprefix(self._at("")).partition("/")
+            found[folder] += [rest.partition("/")[0]] * bool(rest)
+        return {folder: found[folder] for folder in folders}
+
+    def list(self) -> list[str]:
+        found = self.request("", lambda store: store.list_with_delimiter(self._prefix or None))
+        paths = [*found["common_prefixes"], *(entry["path"] for entry in found["objects"])]
+        # Consoles make an empty object for a folder.
+        return [path.rpartition("/")[2] for path in paths if path != self._prefix]
+
+    def size(self, name: str) -> int:
+        return int(self.request(name, lambda store: store.head(self._at(name)))["size"])
+
+    def version(self, name: str) -> object:
+        with suppress(FileNotFoundError):
+            head = self.request(name, lambda store: store.head(self._at(name)))
+            return {key: head[key] for key in ("e_tag", "version") if head[key] is not None}
+        return None
+
+    def read(self, name: str) -> bytes:
+        return bytes(self.request(name, lambda store: store.get(self._at(name)).bytes()))
+
+    def reader(self, name: str) -> Source:
+        return _Object(self, name, self._at(name))
+
+    def write(self, name: str, data: bytes) -> None:
+        self.request(name, lambda store: store.put(self._at(name), data, use_multipart=False))
+
+    def write_all(self, uploads: Sequence[Upload]) -> None:
+        _threads.each(lambda upload: self._upload(upload, self.requests // min(_FILES, len(uploads))), uploads, _FILES)
+
+    def publish(self, marker: str, name: str, data: bytes, replaces: object) -> None:
+        # No call does both, so look for the marker on either side: a sweep takes it first, then reads `name`.
+        self.size(marker)
+        try:
+            mode = replaces or "create"
+            self.request(name, lambda store: store.put(self._at(name), data, mode=mode, use_multipart=False))
+        except FileExistsError:
+            # A request that was carried out, answered with an error and retried runs into its own write.
+            if self.read(name) != data:
+                raise
+        self.size(marker)
+        with suppress(OSError):
+            self.delete(marker)
+
+    def rename(self, marker: str, name: str) -> None:
+        self.size(marker)
+        self.write(name, b"")
+        self.delete(marker)
+
+    def share(self, name: str, target: Folder, new_name: str) -> bool:
+        assert isinstance(target, Bucket)
+        with suppress(OSError):
+            if self.size(name) <= _LARGEST_COPY:
+                self.request(name, lambda store: store.copy(self._at(name), target._at(new_name)))
+                return True
+        return False
+
+    def copy(self, name: str, target: Folder) -> None:
+        assert isinstance(target, Bucket)
+        if (size := self.size(name)) <= _LARGEST_COPY:
+            self.request(name, lambda store: store.copy(self._at(name), target._at(name)))
+            return
+        source = self.reader(name)
+
+        def chunks(scratch: Scratch) -> Iterator[tuple[int, int, memoryview]]:
+            for start in range(0, size, _PART):
+                data = source.read(start, min(start + _PART, size), scratch)
+                yield start, len(data), data
+
+        target.write_all([Upload(name, size, chunks, steady=True)])
+
+    def delete(self, *names: str) -> None:
+        def one(name: str) -> None:
+            with suppress(FileNotFoundError):
+                self.request(name, lambda store: store.delete(self._at(name)))
+
+        _threads.each(one, names, self.requests)
+
+    def lock(self, name: str) -> Hold:
+        return _Fence(self, name)
+
+    def request(self, name: str, call: Callable[[Any], T], *, in_parts: bool = False) -> T:
+        """`call` is given obstore's store, and may be made more than once."""
+        return self._connection.request(f"{self}/{name}".rstrip("/"), call, in_parts=in_parts)
+
+    def _upload(self, upload: Upload, requests: int) -> None:
+        def chunks() -> Iterator[bytes | memoryview]:
+            # obstore keeps what it is given until that is sent.
+            return (view[:size] if upload.steady else bytes(view[:size]) for _, size, view in upload.chunks(Scratch()))
+
+        if upload.size <= _PART:
+            self.write(upload.name, b"".join(chunks()))
+            return
+        failures: list[BaseException] = []
+
+        def drawn() -> Iterator[bytes | memoryview]:
+            try:
+                yield from chunks()
+            except Exception as error:
+                failures.append(error)
+                raise
+
+        options = {
+            "use_multipart": True,
+            "chunk_size": max(_PART, upload.size // _MOST_PARTS),
+            "max_concurrency": requests,
+        }
+        try:
+            self.request(upload.name, lambda store: store.put(self._at(upload.name), drawn(), **options), in_parts=True)
+        finally:
+            # obstore would take such an error for the end of the data, or reword it.
+            if failures:
+                raise failures.pop()
+
+    def _at(self, name: str) -> str:
+        return f"{self._prefix}/{name}" if self._prefix else name
+
+
+class _Object:
+    cached = False
+
+    def __init__(self, bucket: Bucket, name: str, key: str) -> None:
+        self._bucket, self._name, self._key = bucket, name, key
+
+    def read(self, start: int, stop: int, scratch: Scratch) -> memoryview:
+        try:
+            data = memoryview(
+                self._bucket.request(self._name, lambda store: store.get_range(self._key, start=start, end=stop))
+            )
+        except Refusal:
+            # A range that starts past the end is an error like any other; one that ends there is cut short.
+            if self._bucket.size(self._name) < stop:
+                raise EOFError from None
+            raise
+        if len(data) < stop - start:
+            raise EOFError
+        return data
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        target[:] = self.read(offset, offset + len(target), Scratch())
+
+    def close(self) -> None:
+        pass
+
+
+class _Fence:
+    """A bucket cannot tell a dead writer from a live one. So the newest takes over, and the one before finds out."""
+
+    def __init__(self, bucket: Bucket, name: str) -> None:
+        self._bucket, self._name, self._owner = bucket, name, os.urandom(8).hex().encode()
+        bucket.write(name, self._owner)
+
+    def is_held(self) -> bool:
+        with suppress(FileNotFoundError):
+            return self._bucket.read(self._name) == self._owner
+        return True
+
+    def release(self) -> None:
+        pass

@@ -1,0 +1,84 @@
+"""The saved tree. A node is a plain value, a branch, or the number of an array."""
+
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Struct
+
+from midrun._io import names, values
+
+Kind = Literal["dict", "ordered", "counter", "record", "list", "tuple", "deque"]
+
+MAPPINGS: dict[str, Callable[[Any], Any]] = {
+    "dict": dict,
+    "ordered": OrderedDict,
+    "counter": lambda items: Counter(dict(items)),
+    "record": dict,
+}
+SEQUENCES: dict[str, Callable[[Any], Any]] = {"list": list, "tuple": tuple, "deque": deque}
+
+
+class Value(Struct, tag="value", gc=False, omit_defaults=True):
+    value: Any  # as `values.encode` gives it
+    converted: bool = False  # it stands for an object, such as an enum, that only a target can bring back
+    of: str | None = None  # or this label: see `_tree.recreate`
+
+
+class PerProcess(Struct, tag="per-process", gc=False):
+    """Stands for a node that each process keeps in its own index."""
+
+
+class Branch(Struct, tag="branch", omit_defaults=True):
+    kind: Kind
+    items: "dict[str, Saved]"  # by segment
+    keys: dict[str, Any] = {}  # the encoded keys of those segments that start with "#"
+    converted: bool = False
+    of: str | None = None
+
+    def key(self, segment: str) -> Any:
+        return values.decode(self.keys[segment]) if segment in self.keys else names.string_key(segment)
+
+    def container(self, children: dict[str, Any]) -> Any:
+        """The built-in container that this branch loads as."""
+        if self.kind in SEQUENCES:
+            return SEQUENCES[self.kind](children.values())
+        try:
+            return MAPPINGS[self.kind]([(self.key(segment), child) for segment, child in children.items()])
+        except (TypeError, UnicodeError) as error:
+            raise values.Malformed(f"a key: {error}") from None
+
+
+Saved: TypeAlias = int | Value | Branch | PerProcess
+
+
+def leaves(node: Saved, name: str = "") -> Iterator[tuple[str, Saved]]:
+    """Each leaf with its name. A branch with no items counts as one."""
+    if type(node) is Branch and node.items:
+        for segment, child in node.items.items():
+            yield from leaves(child, names.join(name, segment))
+    else:
+        yield name, node
+
+
+def find(node: Saved | None, path: str) -> Saved | None:
+    """The node at a name below this one, looking into plain containers too."""
+    for segment in path.split("/") if path else ():
+        branch = None if node is None else as_branch(node)
+        node = branch.items.get(segment) if branch else None
+    return node
+
+
+def as_branch(node: Saved) -> Branch | None:
+    """The node as a branch, opening one level of a plain container; None if it is no container."""
+    if type(node) is Branch:
+        return node
+    value = values.decode(node.value) if type(node) is Value else None
+    if type(value) is dict:
+        keys = {names.segment(key): key for key in value}
+        items: dict[str, Saved] = {segment: Value(values.encode(value[key])) for segment, key in keys.items()}
+        return Branch("dict", items, {s: values.encode(key) for s, key in keys.items() if type(key) is not str})
+    if isinstance(value, list | tuple | deque):
+        kind: Any = type(value).__name__
+        return Branch(kind, {str(i): Value(values.encode(item)) for i, item in enumerate(value)})
+    return None

@@ -1,0 +1,1 @@
+"""Recompute within JAX's transformations."""

@@ -1,0 +1,1 @@
+"""Recompute under torch's autograd."""

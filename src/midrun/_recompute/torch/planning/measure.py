@@ -1,0 +1,150 @@
+"""One step with every block recomputed and watched, which leaves no mark on the model."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from midrun._errors import RecomputeMismatch
+from midrun._recompute import api
+from midrun._recompute.options import Options, thread
+from midrun._recompute.torch import check, transformer_engine
+from midrun._recompute.torch.arrays import local
+from midrun._recompute.torch.forward_state import World
+from midrun._recompute.torch.planning.blocks import find_blocks
+from midrun._recompute.torch.planning.timeline import Timeline, named
+from midrun._recompute.torch.planning.trace import Call
+from midrun._recompute.torch.reachable import Reach
+from midrun._state.adapters.torch import fsdp
+from midrun._state.adapters.torch.module import plain_names
+
+
+class Measurement(NamedTuple):
+    timeline: Timeline
+    calls: dict[str, list[Call]]  # by block, in the order of the forward
+
+
+class _Unfit(Exception):
+    """A block cannot be recomputed, as its forward has shown."""
+
+
+def measure(model: nn.Module, step: Callable[[], Any]) -> Measurement:
+    unfit: set[nn.Module] = set()
+    while True:
+        blocks = find_blocks(model, unfit)
+        try:
+            if _tries_kernels(model):
+                _measure(model, step, blocks)
+            return _measure(model, step, blocks)
+        except _Unfit as error:
+            # Its likes go too, since each try costs a forward.
+            unfit |= {each for each in blocks.values() if _build(each) == _build(error.args[0])}
+
+
+def _tries_kernels(model: nn.Module) -> bool:
+    """cuDNN's first call with a shape tries its algorithms, in workspaces that no later step needs."""
+    return bool(torch.backends.cudnn.benchmark) and any(each.is_cuda for each in model.parameters())
+
+
+def _build(block: nn.Module) -> list[type]:
+    return [type(each) for each in block.modules()]
+
+
+def _measure(model: nn.Module, step: Callable[[], Any], blocks: dict[str, nn.Module]) -> Measurement:
+    reach = Reach(model, step)
+    leaves = [each for each in reach.arrays if isinstance(each, torch.Tensor) and each.is_leaf and each.requires_grad]
+    devices = [each.device for each in model.parameters()]
+    timeline = Timeline(next((each for each in devices if each.type != "cpu"), torch.device("cpu")))
+    calls: dict[str, list[Call]] = defaultdict(list)
+    gradients: set[int] = set()
+    with ExitStack() as stack:
+        stack.callback(World(reach, [], Options(), is_new=False).restore)
+        stack.enter_context(transformer_engine.scales_put_back(reach.modules))
+        stack.enter_context(_without_gradients(leaves))
+        stack.enter_context(_without_unreduced_gradients(reach.modules))
+        stack.callback(register_optimizer_step_pre_hook(_refuse_optimizer).remove)
+        inside = {each for block in blocks.values() for each in block.modules()}
+        for name, module in plain_names(model):
+            if name in blocks:
+                check.forget(module)  # the first calls are checked, and that needs the most memory
+                vars(module)["forward"] = _Watched(module, name, timeline, calls)
+            elif module not in inside and not module._modules:
+                vars(module)["forward"] = partial(named, name, module.forward)
+        with timeline.recording(gradients):
+            step()
+            gradients.update(local(each.grad).untyped_storage().data_ptr() for each in leaves if _is_dense(each.grad))
+    if not any(call.recompute for each in calls.values() for call in each):
+        raise ValueError("step() ran no backward through the model. It is to run one forward and one backward.")
+    return Measurement(timeline, dict(calls))
+
+
+class _Watched(api.Method):
+    def __init__(self, block: nn.Module, name: str, timeline: Timeline, calls: dict[str, list[Call]]) -> None:
+        super().__init__(block, "forward", Options())
+        self._label, self._timeline, self._calls = name, timeline, calls
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if thread.depth or not torch.is_grad_enabled():
+            return self.__wrapped__(*args, **kwargs)
+        if torch._C._current_graph_task_id() != -1 or torch._C._autograd._top_saved_tensors_default_hooks(True):
+            raise ValueError(f"{self._label} is recomputed or offloaded already. Turn that off: a plan replaces it.")
+        call = Call(self._label, self._timeline)
+        self._calls[self._label].append(call)
+        try:
+            return named(self._label, api.run, self.__wrapped__, args, kwargs, Options(contexts=call.contexts))
+        except RecomputeMismatch as error:
+            raise _Unfit(self.owner) from error
+        finally:
+            call.end = self._timeline.mark()
+
+
+def _refuse_optimizer(*_: Any) -> None:
+    raise ValueError("Planning must not change the weights, so leave the optimizer's step out of step().")
+
+
+def _is_dense(gradient: torch.Tensor | None) -> bool:
+    return gradient is not None and not gradient.is_sparse
+
+
+@contextmanager
+def _without_gradients(leaves: list[torch.Tensor]) -> Iterator[None]:
+    """Those that are there are set aside. New ones go at once, as if they had been added to those."""
+    before, nodes, hooks = [each.grad for each in leaves], [], []
+    # DDP's may lie in its buckets, which backward fills.
+    shared = [local(each) for each in before if _is_dense(each)]
+    copies = [(each, each.to("cpu", copy=True)) for each in shared if each._is_view() or each.storage_offset()]
+    try:
+        for leaf in leaves:
+            leaf.grad = None
+            with torch.enable_grad():
+                nodes.append(torch.autograd.graph.get_gradient_edge(leaf).node)
+            hooks.append(nodes[-1].register_hook(lambda *_, leaf=leaf: setattr(leaf, "grad", None)))
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
+        for leaf, gradient in zip(leaves, before, strict=True):
+            leaf.grad = gradient
+        for gradient, copy in copies:
+            gradient.detach().copy_(copy)
+
+
+@contextmanager
+def _without_unreduced_gradients(modules: list[Any]) -> Iterator[None]:
+    """FSDP2 keeps its own while sync is off."""
+
+    def pending() -> list[tuple[Any, str]]:
+        return [place for module in modules for place in fsdp.hidden_gradients(module)]
+
+    if pending():
+        raise ValueError("FSDP2 holds gradients that it has not reduced yet. Plan between optimizer steps.")
+    try:
+        yield
+    finally:
+        for holder, name in pending():
+            setattr(holder, name, None)

@@ -1,0 +1,125 @@
+"""Regions with Transformer Engine's modules. Only its own `checkpoint` can bring back their FP8 scales."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+from midrun._errors import RecomputeMismatch
+from midrun._introspect.kinds import is_transformer_engines
+from midrun._introspect.walk import nested
+from midrun._recompute.options import Options, enter_region, thread
+from midrun._recompute.torch.check import Check, History, describe, module_of
+from midrun._recompute.torch.forward_state import World
+
+_HOME = "transformer_engine.pytorch"
+_OUT_OF_ORDER = (
+    "A module of Transformer Engine's ran in two regions with different FP8 scales, and it can recompute those only in "
+    "the order of their forwards. Call backward after each forward, or run it under no_grad."
+)
+_waiting = WeakIdKeyDictionary()  # by module, how many of its regions are yet to be recomputed
+
+
+def is_needed(fn: Callable[..., Any], modules: list[Any]) -> bool:
+    if _HOME not in sys.modules:
+        return False
+    # Any other callable may reach one in ways that cannot be seen.
+    return module_of(fn) is None or any(map(is_transformer_engines, modules))
+
+
+def run(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    options: Options,
+    world: World,
+    check: Check | None,
+) -> Any:
+    if thread.depth:
+        raise RecomputeMismatch(
+            f"{describe(fn)} goes to Transformer Engine's checkpoint, which cannot run within another region. "
+            "Recompute only one of the two; or, if it has no part of Transformer Engine's, pass a module."
+        )
+    # It splits the first input only in its reentrant form.
+    reentrant = bool(options.engine.get("distribute_saved_activations"))
+    if reentrant and not (args and isinstance(args[0], torch.Tensor) and args[0].requires_grad):
+        raise ValueError("distribute_saved_activations=True needs a first argument that is a tensor and requires grad.")
+    calls, backwards = 0, set[int]()
+    # It hands a module's scales back first in, first out, and backward may come the other way round.
+    engines = list(filter(is_transformer_engines, world.modules))
+    if any(_waiting.get(module) for module in engines) and options.check is not False:
+        check = Check(fn, world.modules, History(fn, world.modules))
+        check.causes, check.exact = _OUT_OF_ORDER, True
+    _count(engines, 1)
+
+    def enter(given: tuple[Any, ...]) -> Any:
+        return enter_region(fn, given if reentrant else args, kwargs)
+
+    def again(given: tuple[Any, ...]) -> Any:
+        output = enter(given)
+        if check:
+            check.compare(output)
+        return output
+
+    # A plain function, which it never hands on to torch, and with none of the user's keywords, which it might take.
+    def region(*given: Any) -> Any:
+        nonlocal calls
+        calls += 1
+        if calls > 1:
+            _count(engines, -1)
+            return world.replay(lambda: again(given))
+        output = enter(given)
+        flat = output if type(output) is tuple else (output,)
+        if reentrant and sum(map(torch.is_tensor, flat)) != sum(map(torch.is_tensor, tree_leaves(output))):
+            raise ValueError(
+                "With distribute_saved_activations=True, the function must return tensors, not nested ones."
+            )
+        world.end_forward()
+        if check:
+            check.returned(output)
+        return output
+
+    def once(gradient: torch.Tensor) -> None:
+        backwards.add(torch._C._current_graph_task_id())
+        if len(backwards) > 1:
+            raise RecomputeMismatch(
+                f"{describe(fn)} went to Transformer Engine's checkpoint, which can recompute it for one backward "
+                "only. Add up the losses and call backward once, or do not recompute it."
+            )
+
+    positional = args if reentrant else ()
+    keywords = {"use_reentrant": reentrant, "context_fn": options.contexts} | options.engine
+    output = sys.modules[_HOME].checkpoint(region, *positional, **keywords)
+    for leaf in tree_leaves(output):
+        if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
+            leaf.register_hook(once)
+    return output
+
+
+def _count(engines: list[Any], change: int) -> None:
+    for module in engines:
+        _waiting[module] = _waiting.get(module, 0) + change
+
+
+@contextmanager
+def scales_put_back(modules: list[Any]) -> Iterator[None]:
+    """Undo what a step does to the state of delayed scaling. In place, since global buffers hold these tensors too."""
+
+    def tensors() -> Iterator[tuple[torch.Tensor, int]]:
+        """Each with the value that it starts from."""
+        for module in filter(is_transformer_engines, modules):
+            held = [getattr(module, "fp8_meta", None), getattr(module, "_fp8_metas", None)]  # the second in `te.ops`
+            for state in nested(held):
+                if isinstance(getattr(state, "amax_history", None), torch.Tensor):
+                    yield from ((state.amax_history, 0), (state.scale, 1))
+
+    before = {id(tensor): (tensor, tensor.clone()) for tensor, _ in tensors()}
+    try:
+        yield
+    finally:
+        for tensor, start in tensors():
+            tensor.copy_(before[id(tensor)][1]) if id(tensor) in before else tensor.fill_(start)

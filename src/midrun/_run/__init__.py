@@ -1,1 +1,0 @@
-"""A run: numbered steps in one folder, and the `Checkpointer` that writes them."""

@@ -1,0 +1,123 @@
+"""A host's iterators as a part of a midrun state."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from midrun._errors import CheckpointError
+from midrun._io import names, values
+from midrun._io.formats.native.source import Reader
+from midrun._io.tree import Branch, Saved, Value
+from midrun._state.adapters.grain.host import Host, Misfit, Position, finished, unwrapped
+from midrun._state.match import Matcher
+from midrun._state.nodes import Build, Group, Mode, Node, Plain, Regrouping
+from midrun._state.walk import Unsupported
+
+_POSITIONS, _STEP = "positions", "remote_step"
+
+
+def host_node(obj: Any, host: Host, step: int | None = None) -> Node:
+    return _Local(obj, host) if host.remote is None else _Remote(obj, host.remote, step)
+
+
+def _leaf(value: Any) -> Plain:
+    return Plain(value, values.encode(value))
+
+
+class _Local(Group):
+    __slots__ = ("_host",)
+
+    adapts = True
+
+    def __init__(self, obj: Any, host: Host) -> None:
+        positions = [msgspec.structs.asdict(position) for position in host.capture()]
+        super().__init__(obj, "record", {_POSITIONS: _leaf(positions)}, lambda *_: obj, mode=Mode.LIVE)
+        self._host = host
+
+    def as_list(self, obj: Any, nodes: list[Node]) -> Node | None:
+        streams = all(isinstance(node, _Local) and node._host.kind == "stream" for node in nodes)
+        lone = streams and all(hasattr(unwrapped(item), "get_state") for item in obj)
+        return _Local(obj, Host(obj)) if lone else None
+
+    def regroup(self, leaf: Regrouping) -> str | None:
+        # An elastic position that differs between processes has no meaning on another number.
+        return None if self._host.kind == "elastic" else ""
+
+    def restore(self, matcher: Matcher, saved: Branch, name: str, mode: Mode) -> Build:
+        if _POSITIONS not in saved.items:
+            return matcher.by_name(self, saved, name, mode)
+        reader = matcher.reader
+        stored = _Stored(reader, saved.items[_POSITIONS], names.join(name, _POSITIONS))
+        try:
+            apply = self._host.plan(stored, whichever=reader.process_was_chosen)
+        except Misfit as misfit:
+            for what, problem in misfit.rows:
+                matcher.report.add(names.join(name, what) if what else name, problem, misfit.advice)
+        return lambda: _applied(matcher, name, apply, self.obj)
+
+
+class _Stored:
+    """Looks through the saving processes' indexes, the likeliest first."""
+
+    def __init__(self, reader: Reader, shown: Saved, name: str) -> None:
+        self._reader, self._shown, self._name = reader, shown, name
+
+    def first(self) -> Position | None:
+        return next(self._search(0), None)
+
+    def get(self, index: int) -> Position | None:
+        return next((position for position in self._search(index) if position.index == index), None)
+
+    def _search(self, index: int) -> Iterator[Position]:
+        reader = self._reader
+        yield from self._decode(self._shown)
+        if self._name in reader.per_process:
+            for process in (index % reader.processes, *range(reader.processes)):
+                yield from self._decode(reader.index(process).local.get(self._name))
+
+    def _decode(self, leaf: Saved | None) -> list[Position]:
+        try:
+            return msgspec.convert(self._reader.decode(leaf.value), list[Position]) if type(leaf) is Value else []
+        except msgspec.ValidationError:
+            return []
+
+
+class _Remote(Group):
+    """It keeps its position itself, by step. Only that step is saved here."""
+
+    __slots__ = ("_remote", "_step")
+
+    def __init__(self, obj: Any, remote: Any, step: int | None) -> None:
+        super().__init__(obj, "record", {_STEP: _leaf(step)}, lambda *_: obj, mode=Mode.LIVE)
+        self._remote, self._step = remote, step
+
+    def on_save(self, step: int | None) -> Callable[[], object]:
+        if (step := self._step if step is None else step) is None:
+            raise Unsupported(
+                "is a remote iterator, which files its position by step; save it with a Checkpointer, or wrap it in "
+                "midrun.grain.GrainCheckpointable(iterator, step=...)"
+            )
+        self.children[_STEP] = _leaf(step)
+
+        def save() -> None:
+            try:
+                finished(self._remote.save_state(step))
+            except Exception as error:
+                raise CheckpointError(
+                    f"A remote iterator's save_state({step}) raised {type(error).__name__}: {error}\n"
+                    "Nothing was committed. Fix the cause and save again."
+                ) from error
+
+        return save
+
+    def restore(self, matcher: Matcher, saved: Branch, name: str, mode: Mode) -> Build:
+        if type(step := saved.items.get(_STEP)) is not Value:
+            return matcher.by_name(self, saved, name, mode)
+        return lambda: _applied(matcher, name, lambda: finished(self._remote.restore_state(step.value)), self.obj)
+
+
+def _applied(matcher: Matcher, name: str, apply: Callable[[], None], obj: Any) -> Any:
+    with matcher.report.calling(name):
+        apply()
+    return obj

@@ -1,0 +1,230 @@
+"""JAX arrays as leaves: saved shard by shard, and restored onto the target's sharding."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from midrun._array import dtypes, memory, slices
+from midrun._array.info import ArrayInfo
+from midrun._array.slices import Box, Index, Shape
+from midrun._array.views import HostWindow, Window
+from midrun._io.snapshot import Holding
+from midrun._state import numpy_arrays
+from midrun._state.adapters.jax.device import DeviceWindow
+from midrun._state.adapters.jax.shardings import mesh_in_force
+from midrun._state.nodes import AFRESH, Array, Node, Regrouping
+from midrun._state.walk import Unsupported, Walker
+
+_KEY = "jax:key:"
+_WEAK = "jax:weak"
+
+
+def array_node(walker: Walker, obj: Any, name: str) -> Node:
+    return jax_array(obj)
+
+
+def jax_array(obj: Any) -> "JaxArray":
+    dtype = obj.dtype
+    if isinstance(dtype, np.dtype):
+        if isinstance(obj, jax.ShapeDtypeStruct):
+            dtype = jax.dtypes.canonicalize_dtype(dtype)
+        if (stored := dtypes.from_numpy(dtype)) is not None:
+            return JaxArray(obj, stored, obj.shape)
+    elif jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        impl, words = _key_facts(dtype)
+        return JaxArray(obj, "uint32", (*obj.shape, *words), impl)
+    raise Unsupported(f"has dtype {dtype}, which has no bytes to save; leave it out")
+
+
+@cache
+def _key_facts(dtype: Any) -> tuple[Any, Shape]:
+    """The implementation of a key dtype, and the shape of one key's data."""
+    found = []
+
+    def look(key: jax.Array) -> jax.Array:
+        found.append(jax.random.key_impl(key))
+        return jax.random.key_data(key)
+
+    words = jax.eval_shape(look, jax.ShapeDtypeStruct((), dtype)).shape
+    return found[0], words
+
+
+class JaxArray(Array):
+    """A typed key counts as its uint32 data. With no `obj`, a target that is yet to be made."""
+
+    __slots__ = ("_buffers", "_impl", "_place", "_salt", "_saved_sharding", "_weak")
+
+    def __init__(self, obj: Any, dtype: str, shape: Shape, impl: Any = None) -> None:
+        self.obj, self.dtype, self.shape, self._impl = obj, dtype, shape, impl
+        self.alias = None if obj is None else id(obj)
+        self._salt: int | None = None
+        self._saved_sharding: Any = None
+
+    @property
+    def origin(self) -> str:
+        return f"{_KEY}{self._impl}" if self._impl else _WEAK if self.obj.weak_type else "jax"
+
+    @property
+    def abstract(self) -> bool:
+        return not isinstance(self.obj, jax.Array) or self.obj.is_deleted()
+
+    @property
+    def holding(self) -> Holding:
+        sharding = self.obj.sharding
+        if sharding.is_fully_addressable:
+            return "own"
+        shards = math.prod(self.obj.shape) // max(1, math.prod(sharding.shard_shape(self.obj.shape)))
+        everywhere = len(sharding.device_set) == jax.device_count()
+        return "sole" if everywhere and shards == len(sharding.device_set) else "replica"
+
+    def sources(self) -> Sequence[Window]:
+        if isinstance(self.obj, jax.ShapeDtypeStruct):
+            raise Unsupported("is a ShapeDtypeStruct, and has no values; save the real array")
+        if self.obj.is_deleted():
+            raise Unsupported("was donated or deleted; save the state that the step returned")
+        array = jax.random.key_data(self.obj) if self._impl else self.obj
+        if isinstance(array.sharding, jax.sharding.SingleDeviceSharding) and array.is_fully_addressable:
+            return [_source(array, None)]
+        if not array.size:
+            return [HostWindow(np.empty(self.shape, array.dtype))]
+        shards = {_box(shard.index, self.shape): shard for shard in reversed(array.addressable_shards)}
+        return [_source(shard.data, box) for box, shard in reversed(shards.items())]
+
+    @property
+    def is_generator(self) -> bool:
+        return bool(self._impl) and not self.abstract and self.holding == "own"
+
+    def regroup(self, leaf: Regrouping) -> str | None:
+        if not self._impl or not isinstance(self.obj, jax.Array):
+            return None
+        self._salt = leaf.seed() & 0xFFFFFFFF
+        return AFRESH
+
+    def objection(self, saved: ArrayInfo) -> str | None:
+        if self._impl and saved.origin.startswith(_KEY) and saved.origin != self.origin:
+            return f"saved a {saved.origin.removeprefix(_KEY)} key, target a {self._impl} key"
+        return None
+
+    def narrows(self, dtype: str) -> bool:
+        return bool(dtypes.category(dtype)) and jax.dtypes.canonicalize_dtype(dtypes.to_numpy(dtype)).name == self.dtype
+
+    def like(self, dtype: str, shape: Shape) -> Array:
+        return self if (dtype, shape) == (self.dtype, self.shape) else blank(ArrayInfo(dtype, shape, "jax"))
+
+    def reshaped(self, dtype: str, shape: Shape) -> Array | None:
+        return None if self._impl else self.like(dtype, shape)
+
+    def sharding(self) -> Any:
+        sharding = getattr(self.obj, "sharding", None)
+        return (
+            sharding
+            if isinstance(sharding, jax.sharding.NamedSharding) and isinstance(sharding.mesh, jax.sharding.Mesh)
+            else None
+        )
+
+    def take_sharding(self, saved: Any) -> None:
+        """Unless the target has been put on another mesh, or on one device, on purpose."""
+        wanted = _placement(self.obj, None)
+        if not isinstance(wanted, jax.sharding.Sharding) or getattr(wanted, "mesh", None) == saved.mesh:
+            self._saved_sharding = saved
+
+    def open(self, saved: ArrayInfo, device: Any) -> Sequence[Window]:
+        # Weak types promote differently, so they are part of an exact resume.
+        from_jax = saved.origin.startswith("jax") or saved.origin == "number"
+        self._weak = saved.origin in (_WEAK, "number") if from_jax else getattr(self.obj, "weak_type", False)
+        self._weak = self._weak and not self._impl and dtypes.category(self.dtype) != "bool"
+        self._place = self._saved_sharding or _placement(self.obj, device)
+        self._buffers = {
+            box: _buffer(self.shape if box is None else slices.extent(box), self.dtype)
+            for box in self._boxes(self._place)
+        }
+        return [HostWindow(buffer, box) for box, buffer in self._buffers.items()]
+
+    def wanted(self, device: Any) -> Sequence[Box | None]:
+        return self._boxes(self._saved_sharding or _placement(self.obj, device))
+
+    def _boxes(self, place: Any) -> Sequence[Box | None]:
+        if isinstance(place, jax.sharding.Sharding) and not place.is_fully_replicated:
+            return list({_box(i, self.shape) for i in place.addressable_devices_indices_map(self.shape).values()})
+        return [None]
+
+    def close(self, filled: Array) -> Any:
+        # On the CPU the array takes over these buffers, so they are never used again.
+        buffers, self._buffers = self._buffers, {}
+        if isinstance(self._place, jax.sharding.Sharding):
+            array = jax.make_array_from_callback(
+                self.shape,
+                self._place,
+                lambda index: buffers[None if None in buffers else _box(index, self.shape)],
+                dtypes.to_numpy(self.dtype),
+            )
+        else:
+            [buffer] = buffers.values()
+            if self._place is None:
+                array = jax.device_put(buffer)
+            else:
+                with jax.default_device(self._place):
+                    array = jax.device_put(buffer)
+        if self._impl:
+            keys = jax.random.wrap_key_data(array, impl=self._impl)
+            if self._salt is None:
+                return keys
+            return jax.vmap(lambda key: jax.random.fold_in(key, self._salt))(keys.reshape(-1)).reshape(keys.shape)
+        if self._weak:
+            primitive = jax.lax.convert_element_type_p
+            return primitive.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+        return array
+
+
+def blank(saved: ArrayInfo) -> Array:
+    if not dtypes.category(saved.dtype):
+        return numpy_arrays.blank(saved)
+    impl = saved.origin.removeprefix(_KEY) if saved.origin.startswith(_KEY) else None
+    return JaxArray(None, jax.dtypes.canonicalize_dtype(dtypes.to_numpy(saved.dtype)).name, saved.shape, impl)
+
+
+def _placement(target: Any, device: Any) -> Any:
+    """A sharding to commit to; or a device, or None, for an array that jit remains free to move."""
+    sharding = getattr(target, "sharding", None)
+    if isinstance(sharding, jax.sharding.NamedSharding) and isinstance(sharding.mesh, jax.sharding.AbstractMesh):
+        # `eval_shape` under a mesh names its axes, but not its devices.
+        mesh = mesh_in_force()
+        sharding = None if mesh.empty or sharding.mesh.empty else jax.sharding.NamedSharding(mesh, sharding.spec)
+    if sharding is None:
+        if isinstance(device, str):
+            platform, _, number = device.partition(":")
+            device = jax.local_devices(backend=platform)[int(number or 0)]
+        if isinstance(device, jax.Device):
+            return jax.sharding.SingleDeviceSharding(device)
+        return device if isinstance(device, jax.sharding.Sharding) else None
+    if isinstance(target, jax.Array) and not target.committed and len(sharding.device_set) == 1:
+        return next(iter(sharding.device_set))
+    return sharding
+
+
+def _box(index: Index | None, shape: Shape) -> Box:
+    return tuple(range(size)[part] for size, part in zip(shape, index or (), strict=True))
+
+
+def _buffer(shape: Shape, dtype: str) -> NDArray[Any]:
+    """If large, aligned, so that on the CPU `device_put` takes it over without a copy."""
+    size = math.prod(shape) * dtypes.itemsize(dtype)
+    if size < memory.SMALL:
+        return np.empty(shape, dtypes.to_numpy(dtype))
+    raw = np.empty(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size].view(dtypes.to_numpy(dtype)).reshape(shape)
+
+
+def _source(array: jax.Array, box: Box | None) -> Window:
+    """`array` is on one device."""
+    return HostWindow(np.asarray(array), box) if _is_on_host(array) else DeviceWindow(array, box)
+
+
+def _is_on_host(array: Any) -> bool:
+    return bool(array.platform() == "cpu")

@@ -1,0 +1,71 @@
+"""JAX arrays on an accelerator: fetching them, and making room for restored ones."""
+
+import threading
+from collections import Counter
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from midrun._array.slices import Box, Index
+from midrun._array.views import Window, part
+
+_EARLY = 256 << 10
+_USABLE = 0.8  # of the free memory, which is fragmented
+
+
+class DeviceWindow(Window):
+    """One device's shard. It is fetched in one transfer when it is first read, and dropped once all of it has been.
+
+    Nothing is compiled, and no operation runs, so the mesh in force does not matter.
+    """
+
+    __slots__ = ("_array", "_fetched", "_lock", "_unread")
+
+    def __init__(self, array: jax.Array, box: Box | None) -> None:
+        self._array, self.box, self.raw = array, box, None
+        self._fetched: Any = None
+        self._lock, self._unread = threading.Lock(), 0
+        if array.nbytes <= _EARLY:  # its time is all latency, so it sets out now
+            self._begin()
+
+    def _begin(self) -> None:
+        # A second handle on the buffer, since JAX keeps the host copy for as long as the handle lives.
+        array = self._array
+        self._fetched, self._unread = (
+            jax.make_array_from_single_device_arrays(array.shape, array.sharding, [array]),
+            array.size,
+        )
+        with jax.transfer_guard("allow"):
+            self._fetched.copy_to_host_async()
+
+    def get(self, index: Index, out: NDArray[Any]) -> None:
+        with self._lock, jax.transfer_guard("allow"):
+            if self._fetched is None:
+                self._begin()
+            values = np.asarray(self._fetched)
+            self._unread -= out.size
+            if self._unread <= 0:
+                self._fetched = None
+        np.copyto(out, part(values, index))
+
+
+def make_room(arrays: list[Any]) -> None:
+    """Delete JAX's among these if some device could not hold their restored values beside them.
+
+    Only then, since the script may hold one for another use, such as a frozen copy of the first weights.
+    """
+    replaced = [each for each in arrays if isinstance(each, jax.Array) and not each.is_deleted()]
+    needed = Counter[Any]()
+    for array in replaced:
+        size = array.dtype.itemsize * int(np.prod(array.sharding.shard_shape(array.shape)))
+        needed.update(dict.fromkeys(array.sharding.addressable_devices, size))
+    if any(size > _USABLE * _free_bytes(device) for device, size in needed.items()):
+        for array in replaced:
+            array.delete()
+
+
+def _free_bytes(device: Any) -> float:
+    stats = device.memory_stats() or {}
+    return float(stats["bytes_limit"] - stats["bytes_in_use"]) if stats.get("bytes_limit") else np.inf

@@ -1,0 +1,33 @@
+"""The running totals of torchmetrics' metrics, which their `state_dict` leaves out."""
+
+from typing import Any
+
+from midrun._introspect.kinds import is_a
+from midrun._state.nodes import Mode, Node, Owner, Regrouping
+from midrun._state.walk import Walker
+
+TOTALS = "_totals"
+
+
+def is_metric(module: Any) -> bool:
+    return any(base.__module__.startswith("torchmetrics.") for base in type(module).__mro__)
+
+
+class _Totals(Owner):
+    __slots__ = ()
+
+    def regroup(self, leaf: Regrouping) -> str:
+        return "taken from process 0"
+
+
+def totals_node(walker: Walker, metric: Any, name: str) -> Node | None:
+    if not is_a(metric, "torchmetrics", "Metric"):
+        return None
+
+    def accept(totals: dict[str, Any]) -> None:
+        for key, value in totals.items():
+            setattr(metric, key, value)
+        metric._computed = None
+
+    totals = {key: getattr(metric, key) for key in (*metric._defaults, "_update_count")}
+    return _Totals(object(), walker.node(totals, name), accept, Mode.OPAQUE)

@@ -1,0 +1,91 @@
+"""How torch's optimizers, and those that are built on them, keep and load their groups and state."""
+
+import itertools
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from midrun._introspect.walk import members
+from midrun._io import names
+
+
+def is_standard(optimizer: Optimizer, state: Any) -> bool:
+    try:
+        sizes = [len(group["params"]) for group in state["param_groups"]]
+        return isinstance(state["state"], dict) and sizes == [len(g["params"]) for g in optimizer.param_groups]
+    except (TypeError, LookupError, AttributeError):
+        return False
+
+
+def inner_optimizers(optimizer: Optimizer, outer: tuple[Optimizer, ...]) -> Iterator[tuple[str, Optimizer]]:
+    """Those that it holds and that have slots of their own, by attribute."""
+    for attribute, value in vars(optimizer).items():
+        is_listed = type(value) in (list, tuple, dict) and attribute not in ("param_groups", "state", "defaults")
+        for key, each in members(value).items() if is_listed else [(None, value)]:
+            if isinstance(each, Optimizer) and all(each.state is not other.state for other in (optimizer, *outer)):
+                yield (
+                    names.segment(
+                        attribute if key is None else f"{attribute}.{key if type(key) in (int, str) else ''}"
+                    ),
+                    each,
+                )
+
+
+@contextmanager
+def still_shared(optimizer: Optimizer) -> Iterator[None]:
+    """`load_state_dict` makes new groups, which an optimizer within this one would not see."""
+    held = [each for each in vars(optimizer).values() if isinstance(each, Optimizer)]
+    before = [(each, each.param_groups, list(each.param_groups), each.state) for each in (optimizer, *held)]
+    yield
+    for each, listed, groups, state in before if held else ():
+        if len(each.param_groups) != len(groups):
+            continue
+        for old, new in zip(groups, each.param_groups, strict=True):
+            if new is not old:
+                old.update(new)
+        listed[:] = groups
+        if "param_groups" in vars(each):
+            each.param_groups = listed
+        if "state" in vars(each) and each.state is not state:
+            state.clear()
+            state.update(each.state)
+            each.state = state
+
+
+def has_own_loading(optimizer: Optimizer) -> bool:
+    kind = type(optimizer)
+    return bool(
+        kind.load_state_dict is not Optimizer.load_state_dict
+        or not kind.__setstate__.__module__.startswith("torch.optim.")
+        or getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None)
+        or getattr(optimizer, "_optimizer_load_state_dict_post_hooks", None)
+    )
+
+
+def undo_casts(installed: Any, shown: Any, loaded: Any, dtype: torch.dtype) -> None:
+    if isinstance(installed, dict) and isinstance(loaded, dict):
+        for key, value in loaded.items():
+            now = installed.get(key)
+            cast = torch.is_tensor(now) and torch.is_tensor(value) and now.dtype == dtype != value.dtype
+            as_loaded = cast and isinstance(shown, dict) and getattr(shown.get(key), "dtype", None) == value.dtype
+            if (cast and not as_loaded) or (isinstance(value, str) and key in installed):
+                installed[key] = value
+
+
+def add_parameters(optimizer: Optimizer, new: list[tuple[int, str, torch.Tensor]], new_groups: list[int]) -> None:
+    """Each comes with its group and its name. An optimizer that holds this one may have added them already."""
+    present = {id(value) for group in optimizer.param_groups for value in group["params"]}
+    is_named = "param_names" in optimizer.param_groups[0]
+    for index, joining in itertools.groupby(
+        (each for each in new if id(each[2]) not in present), operator.itemgetter(0)
+    ):
+        named = [(name, value) for _, name, value in joining]
+        if index in new_groups:
+            optimizer.add_param_group({"params": named if is_named else [value for _, value in named]})
+        else:
+            optimizer.param_groups[index]["params"] += [value for _, value in named]
+            optimizer.param_groups[index].get("param_names", []).extend(name for name, _ in named)

@@ -1,0 +1,39 @@
+"""torchax's tensors as leaves."""
+
+from typing import Any
+
+import jax
+import torchax
+
+from midrun._array import dtypes
+from midrun._array.info import ArrayInfo
+from midrun._array.slices import Shape
+from midrun._state import numpy_arrays
+from midrun._state.adapters.jax.wrapped import Held
+from midrun._state.nodes import Array
+
+
+class JaxTensor(Held):
+    __slots__ = ()
+
+    def __init__(self, tensor: Any) -> None:
+        super().__init__(tensor, "_elem")
+
+    @property
+    def origin(self) -> str:
+        return "torchax"
+
+    def like(self, dtype: str, shape: Shape) -> Array:
+        return _new(dtype, shape, self.obj._elem if shape == self.shape else None)
+
+
+def blank(saved: ArrayInfo) -> Array:
+    return _new(saved.dtype, saved.shape, None)
+
+
+def _new(dtype: str, shape: Shape, beside: Any) -> Array:
+    if not dtypes.category(dtype):
+        return numpy_arrays.blank(ArrayInfo(dtype, shape, "numpy"))
+    held = jax.dtypes.canonicalize_dtype(dtypes.to_numpy(dtype))
+    sharding = beside.sharding if getattr(beside, "committed", False) else None
+    return JaxTensor(torchax.tensor.Tensor(jax.ShapeDtypeStruct(shape, held, sharding=sharding), torchax.default_env()))

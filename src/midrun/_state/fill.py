@@ -1,0 +1,217 @@
+"""The arrays of one load: their checks, the read, and the restored values."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from midrun._array import dtypes
+from midrun._array.info import ArrayInfo
+from midrun._io import read
+from midrun._io.formats.native.source import Reader
+from midrun._io.tree import Saved
+from midrun._state import compare, nodes
+from midrun._state.nodes import Array, Build, Mode, Node, Owner
+from midrun._state.report import Report
+
+# A saved array by its number, or a saved Python number that is bound for a 0-d array.
+Source = int | NDArray[Any]
+
+_SWAP_BYTES = 64 << 20
+
+
+class _Fill:
+    __slots__ = ("first", "info", "name", "source", "target", "value")
+
+    value: Any
+
+    def __init__(self, name: str, target: Array, source: Source, info: ArrayInfo) -> None:
+        self.name, self.target, self.source, self.info = name, target, source, info
+        self.first: _Fill | None = None  # the earlier fill of the same memory
+
+    def __call__(self) -> Any:
+        return self.value
+
+
+class Fills:
+    def __init__(self, reader: Reader, report: Report, cast: bool) -> None:
+        self._reader, self._report, self.cast = reader, report, cast
+        self._fills: list[_Fill] = []
+        self._by_alias: dict[Hashable, _Fill] = {}
+        self._checks: list[tuple[Callable[[], bool], str, str, str]] = []
+        self._numbers: list[Callable[[], None]] = []
+        self._plan = read.ReadPlan(reader)
+        self._swaps: list[_Fill] = []
+        self._device: Any = None
+        self._in_place: dict[int, _Fill] | None = None
+        self.shardings: dict[int, Any] = {}  # by saved array, JAX's that its target is to take
+
+    def add(self, name: str, target: Array, source: Source, info: ArrayInfo) -> Build:
+        fill = _Fill(name, target, source, info)
+        self._fills.append(fill)
+        if self.shardings and isinstance(source, int) and source in self.shardings:
+            target.take_sharding(self.shardings[source])
+        if info.shape != target.shape:
+            self._differs(fill, "")
+        elif objection := target.objection(info):
+            self._report.add(name, objection)
+        elif info.dtype != target.dtype:
+            self._check_dtype(fill)
+        if target.alias is not None and target.in_place:
+            first = self._by_alias.setdefault(target.alias, fill)
+            if first is not fill:
+                fill.first = first
+                self.require_equal(first.name, first.source, name, source)
+            elif target.repeats and isinstance(source, int) and info.shape == target.shape:
+                problem = "the target is an expanded view, and the saved values differ along it"
+                self._checks.append((partial(self._repeats, fill), name, problem, "Give the target its own memory."))
+        return fill
+
+    def in_place_or(self, array: int, build: Build) -> Any:
+        """An array with no target of its own may have been the same memory as one that has, such as a parameter."""
+        if self._in_place is None:
+            filled = (
+                each for each in reversed(self._fills) if each.target.in_place and each.info.dtype == each.target.dtype
+            )
+            self._in_place = {each.source: each for each in filled if isinstance(each.source, int)}
+        return self._in_place.get(array, build)()
+
+    def require_equal(self, first_name: str, first: Saved | Source, name: str, saved: Saved | Source) -> None:
+        def equal() -> bool:
+            if isinstance(first, np.ndarray) or isinstance(saved, np.ndarray):
+                return self._values(name, first) == self._values(name, saved)
+            return compare.same(first, self._reader, saved, self._reader)
+
+        problem = f"is the same object or memory as {first_name} in the target, but their saved values differ"
+        self._checks.append((equal, name, problem, "Untie them in the target."))
+
+    def check_values(self) -> None:
+        """The checks that need to read. Run them once names, shapes and dtypes are known to fit."""
+        for passes, name, problem, advice in self._checks:
+            if not passes():
+                self._report.add(name, problem, advice)
+
+    def prepare(self, device: Any, *, verify_first: bool) -> None:
+        """Allocate, plan the read, and find what damage can be found before the target changes."""
+        rehearsal, later, self._device = read.ReadPlan(self._reader), read.ReadPlan(self._reader), device
+        blank = (fill for fill in self._fills if fill.target.obj is None)
+        self._reader.check_claims([(fill.source, None) for fill in blank if isinstance(fill.source, int)])
+        for fill in self._fills:
+            if fill.first is None and fill.target.swaps and isinstance(fill.source, int):
+                self._swaps.append(fill)
+                inspectors = [read.Inspector(box=box) for box in fill.target.wanted(device)]
+                (rehearsal if verify_first else later).add(fill.name, fill.source, inspectors, fill.info.dtype)
+            elif fill.first is None:
+                windows = fill.target.open(fill.info, device)
+                if isinstance(fill.source, int):
+                    self._plan.add(fill.name, fill.source, windows, fill.target.dtype)
+                    if verify_first:
+                        rehearsal.add(
+                            fill.name, fill.source, [read.Inspector(box=w.box) for w in windows], fill.info.dtype
+                        )
+                else:
+                    self._numbers += [partial(window.put, (), fill.source) for window in windows]
+        self._plan.check_files()
+        later.check_files()
+        rehearsal.run()
+
+    def changes_target(self) -> bool:
+        """Whether `read` writes to the target's own memory."""
+        return any(fill.target.in_place and not fill.target.abstract for fill in self._fills)
+
+    def read(self) -> None:
+        self._plan.run()
+        for put in self._numbers:
+            put()
+        for group in _groups(self._swaps):
+            plan = read.ReadPlan(self._reader)
+            for fill in group:
+                assert isinstance(fill.source, int)
+                plan.add(fill.name, fill.source, fill.target.open(fill.info, self._device), fill.target.dtype)
+            plan.run()
+            self._close(group)
+
+    def replaced(self, target: Node) -> list[Any]:
+        """The immutable arrays of the target that will be in no part of the result."""
+        filled = {id(fill.target) for fill in self._fills}
+        kept = {id(leaf.obj) for _, leaf in nodes.leaves(target) if id(leaf) not in filled}
+        # An object's own loading code may read its arrays.
+        owners = (node for _, node in nodes.every(target) if isinstance(node, Owner) and node.mode is not Mode.PURE)
+        kept |= {id(leaf.obj) for owner in owners for _, leaf in nodes.leaves(owner)}
+        old = (fill.target.obj for fill in self._fills if not fill.target.in_place and fill.target.obj is not None)
+        return list({id(each): each for each in old if id(each) not in kept}.values())
+
+    def close(self) -> None:
+        swapped = set(self._swaps)
+        self._close([fill for fill in self._fills if fill not in swapped])
+
+    def _close(self, fills: list[_Fill]) -> None:
+        for fill in fills:
+            try:
+                fill.value = fill.target.close((fill.first or fill).target)
+            except Exception:
+                with self._report.calling(fill.name):
+                    raise
+
+    def _check_dtype(self, fill: _Fill) -> None:
+        saved, wanted = fill.info.dtype, fill.target.dtype
+        kinds = dtypes.category(saved), dtypes.category(wanted)
+        if not all(kinds) or (kinds[0] == "complex" and kinds[1] != "complex"):
+            self._differs(fill, "")
+        elif fill.target.widens(fill.info):
+            pass
+        elif self.cast:
+            if kinds[1] == "int":
+                self._require(fill, _in_range, f"some saved values are out of the range of {wanted}", "")
+        elif fill.target.narrows(saved):
+            advice = "Turn on jax_enable_x64, or pass cast=True to round floats."
+            self._require(fill, _survives, f"saved {saved}, with values that would change as {wanted}", advice)
+        else:
+            self._differs(fill, "Pass cast=True to convert dtypes.")
+
+    def _require(self, fill: _Fill, test: Callable[[Any, Any], bool], problem: str, advice: str) -> None:
+        assert isinstance(fill.source, int)
+        each = partial(test, dtypes.to_numpy(fill.target.dtype))
+        check = partial(read.holds_everywhere, self._reader, fill.name, fill.source, each)
+        self._checks.append((check, fill.name, problem, advice or "Give the target a wider dtype."))
+
+    def _differs(self, fill: _Fill, advice: str) -> None:
+        saved, target = (dtypes.describe(side.dtype, side.shape) for side in (fill.info, fill.target))
+        self._report.add(fill.name, f"saved {saved}, target {target}", advice)
+
+    def _values(self, name: str, source: Any) -> bytes:
+        array = source if isinstance(source, np.ndarray) else read.read_array(self._reader, name, source)
+        return array.tobytes()
+
+    def _repeats(self, fill: _Fill) -> bool:
+        assert isinstance(fill.source, int)
+        values = read.read_array(self._reader, fill.name, fill.source)
+        first = values[tuple(slice(1 if axis in fill.target.repeats else None) for axis in range(values.ndim))]
+        return np.broadcast_to(first, values.shape).tobytes() == values.tobytes()
+
+
+def _groups(fills: list[_Fill]) -> Iterator[list[_Fill]]:
+    group, held = list[_Fill](), 0
+    for fill in fills:
+        size = math.prod(fill.target.shape) * dtypes.itemsize(fill.target.dtype)
+        if group and held + size > _SWAP_BYTES:
+            yield group
+            group, held = [], 0
+        group.append(fill)
+        held += size
+    yield group
+
+
+def _survives(dtype: dtypes.DType, values: NDArray[Any]) -> bool:
+    back = read.convert(read.convert(values, dtype), values.dtype)
+    return bool(np.array_equal(back, values, equal_nan=True))
+
+
+def _in_range(dtype: dtypes.DType, values: NDArray[Any]) -> bool:
+    limits = dtypes.extended().iinfo(dtype)
+    if values.dtype.kind not in "iu":
+        values = values.astype(np.float64)
+    return bool(limits.min - 1 < values.min().item() and values.max().item() < limits.max + 1)

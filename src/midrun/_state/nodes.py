@@ -1,0 +1,356 @@
+"""A live state as a tree of nodes. The same tree is the source of a save and the target of a load."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from enum import Enum
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+
+from midrun._array.info import ArrayInfo
+from midrun._array.slices import Box, Shape
+from midrun._array.views import Window
+from midrun._introspect.rng import Controls
+from midrun._io import names
+from midrun._io.snapshot import Holding
+from midrun._io.tree import SEQUENCES, Branch, Kind
+
+if TYPE_CHECKING:
+    from midrun._state.match import Matcher
+
+Build = Callable[[], Any]
+
+
+class StepListener(Protocol):
+    def __call__(self, step: int, *, resumed: bool) -> None: ...
+
+
+class Mode(Enum):
+    """How the nodes below some point are restored."""
+
+    LIVE = "names must match, and everything mutable is filled in place"
+    PURE = "the same, but containers are made anew: they are inside an immutable value"
+    OWNED = "the saved tree is made anew for its owner; the target's lends types, and shapes to check"
+    OPAQUE = "the same, with nothing checked"
+
+
+class Regrouping(NamedTuple):
+    below: list[str]  # the segments from this node down to the per-process leaf
+    seed: Callable[[], int]  # follows from this node's saved value, and is another in each process
+
+
+AFRESH = "derived afresh"
+
+
+class Node:
+    __slots__ = ("obj",)
+
+    obj: Any
+    is_watched: ClassVar[bool] = False  # for changes to its object's attributes
+    holds_dataset: ClassVar[bool] = False
+
+    @property
+    def is_generator(self) -> bool:
+        """Whether it is a random generator that this process has whole."""
+        return False
+
+    def regroup(self, leaf: Regrouping) -> str | None:
+        """The number of processes has changed, and a leaf here or below was per-process; it shows process 0's.
+
+        A node with a rule for that gets ready to apply it, and returns what to tell the user, if anything.
+        """
+        return None
+
+    def watched(self) -> Sequence[tuple[str, Any]]:
+        """If `is_watched`: the objects whose attributes may hold more than this node shows, by their names below it."""
+        return [("", self.obj)]
+
+    def unnamed_weights(self) -> Sequence[tuple[str, Any]]:
+        """If `is_watched`: tensors that it trains, and that no node of the state shows."""
+        return ()
+
+    def around_first_batch(self, context: Callable[[], AbstractContextManager[None]]) -> None:
+        """If it `holds_dataset`: load the next batch within this."""
+
+    @property
+    def is_in_mid_epoch(self) -> bool:
+        """If it `holds_dataset`."""
+        return False
+
+    def compare_in_full(self) -> list[str]:
+        """If it `holds_dataset`: the names below it of changes that a save has missed. Called in the background."""
+        return []
+
+    def step_listener(self) -> StepListener | None:
+        """If `is_watched`: what to call at each step, whether it is saved or not."""
+        return None
+
+    def as_list(self, obj: Any, nodes: "list[Node]") -> "Node | None":
+        """One node for a whole list, if its items, of which this is the first, mean something together."""
+        return None
+
+
+class Plain(Node):
+    """A number, string or the like, or a list, tuple or set of nothing else."""
+
+    __slots__ = ("encoded",)
+
+    def __init__(self, obj: Any, encoded: Any) -> None:
+        self.obj, self.encoded = obj, encoded
+
+
+class Fixed(Plain):
+    """A fact that the rest of the state depends on. It is compared, never restored; None means unknown."""
+
+    __slots__ = ("advice", "is_optional")
+
+    def __init__(self, obj: Any, encoded: Any, advice: str, *, is_optional: bool = False) -> None:
+        super().__init__(obj, encoded)
+        self.advice, self.is_optional = advice, is_optional  # whether a checkpoint may lack it
+
+
+class Code(Node):
+    """A function that a pytree carries as a leaf. It is saved as None, and the target keeps its own."""
+
+    __slots__ = ()
+
+    def __init__(self, obj: Any) -> None:
+        self.obj = obj
+
+
+class Array(Node):
+    __slots__ = ("alias", "dtype", "shape")
+
+    dtype: str
+    shape: Shape
+    alias: Hashable | None  # equal for arrays that are the same memory
+
+    @property
+    def origin(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def abstract(self) -> bool:
+        """Whether it has a shape but no values."""
+        return False
+
+    @property
+    def in_place(self) -> bool:
+        """Whether loading changes this object. Only then does `alias` tie it to others."""
+        return False
+
+    @property
+    def swaps(self) -> bool:
+        """Whether `close` puts new memory in the place of old. Such arrays are restored a few at a time."""
+        return False
+
+    @property
+    def repeats(self) -> tuple[int, ...]:
+        """The axes along which every position is the same memory."""
+        return ()
+
+    @property
+    def holding(self) -> Holding:
+        return "own"
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """Its axes from the slowest in memory to the fastest; empty for the usual order."""
+        return ()
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether its dtype, shape and origin are enough to make it again."""
+        return True
+
+    def reshaped(self, dtype: str, shape: Shape) -> "Array | None":
+        """This target, for a saved array of another dtype or shape. None if it cannot take one."""
+        return None
+
+    def sharding(self) -> Hashable | None:
+        """How JAX lays it out on a mesh, which a resume on that mesh brings back. See `jax/shardings.py`."""
+        return None
+
+    def take_sharding(self, saved: Any) -> None:
+        """As a target, on a resume."""
+
+    def sources(self) -> Sequence[Window]:
+        """Windows that tile what this process has of the array, for saving. Raises `Unsupported`."""
+        raise NotImplementedError
+
+    def objection(self, saved: ArrayInfo) -> str | None:
+        """What keeps a saved array of the right shape and dtype from fitting."""
+        return None
+
+    def narrows(self, dtype: str) -> bool:
+        """Whether the framework cannot hold `dtype`, and this array's is its stand-in."""
+        return False
+
+    def widens(self, saved: ArrayInfo) -> bool:
+        """Whether the saved dtype was a stand-in for this array's."""
+        return False
+
+    def like(self, dtype: str, shape: Shape) -> "Array":
+        """A new target in the same framework and place."""
+        raise NotImplementedError
+
+    def open(self, saved: ArrayInfo, device: Any) -> Sequence[Window]:
+        """The windows to read into. Changes nothing."""
+        raise NotImplementedError
+
+    def wanted(self, device: Any) -> Sequence[Box | None]:
+        """The boxes that `open` would give, of an array that `swaps`."""
+        raise NotImplementedError
+
+    def close(self, filled: "Array") -> Any:
+        """The restored value, once `filled` (this array, or one tied to it) has been read."""
+        raise NotImplementedError
+
+
+class Group(Node):
+    """Named children. `rebuild` takes their restored values by segment, and whether it may change `obj`."""
+
+    __slots__ = ("children", "keys", "kind", "mode", "of", "rebuild")
+
+    static: Any = None  # a pytree's static fields, which are not saved
+    adapts: ClassVar[bool] = False  # it has its own way to restore what has grown below it
+
+    def __init__(
+        self,
+        obj: Any,
+        kind: Kind,
+        children: dict[str, Node],
+        rebuild: Callable[[dict[str, Any], bool], Any],
+        keys: dict[str, Any] | None = None,
+        mode: Mode | None = None,
+        *,
+        of: str | None = None,
+    ) -> None:
+        self.of = of  # its label: see `recreate`
+        self.obj, self.kind, self.children, self.rebuild, self.mode = obj, kind, children, rebuild, mode
+        self.keys = keys or {}  # the encoded keys of the segments that start with "#"
+
+    def structure(self) -> Hashable:
+        """What a target must have in common with it."""
+        return None if self.adapts else len(self.children) if self.kind in SEQUENCES else tuple(sorted(self.children))
+
+    def resize_problems(self, start: Any) -> list[tuple[str, str]] | None:
+        """Why a target of that `structure` could not take this one, by segment. None for an ordinary container."""
+        is_ordinary = self.mode is None and not hasattr(self.obj, "_fields")
+        return None if is_ordinary else [("", "has other keys than it had at resume")]
+
+    def on_save(self, step: int | None) -> Callable[[], object] | None:
+        """Called when the group is the source of a save. It may raise `Unsupported`, or return a further task for
+        the saving call, which is run only if the save goes ahead."""
+        return None
+
+    @property
+    def is_optimizer(self) -> bool:
+        """Whether it is one of torch's, whose tensors rest between its steps."""
+        return False
+
+    def restore(self, matcher: "Matcher", saved: Branch, name: str, mode: Mode) -> Build:
+        """Subclasses with rules of their own override this."""
+        return matcher.by_name(self, saved, name, mode)
+
+
+class Owner(Node):
+    """An object that shows its state as another tree, and takes it back through `accept`. Adds no name."""
+
+    __slots__ = ("accept", "closed", "in_place", "inner", "mode", "of")
+
+    is_placeholder: ClassVar[bool] = False  # it takes whatever was saved
+
+    def __init__(
+        self,
+        obj: Any,
+        inner: Node,
+        accept: Callable[[Any], Any],
+        mode: Mode,
+        *,
+        in_place: bool = True,
+        closed: bool = False,
+        of: str | None = None,
+    ) -> None:
+        self.of = of  # its label: see `recreate`
+        self.obj, self.inner, self.accept, self.mode = obj, inner, accept, mode
+        self.in_place = in_place  # otherwise `accept` returns a replacement
+        self.closed = closed  # it makes no entries lazily, so one that only the checkpoint has is a mismatch
+
+
+class Stateful(Owner):
+    """An object that may keep more than it shows."""
+
+    __slots__ = ()
+
+    is_watched = True
+
+
+class Anything(Owner):
+    """Takes whatever was saved in its place. The node within only lends its types and devices."""
+
+    __slots__ = ()
+
+    is_placeholder = True
+
+    def __init__(self, inner: Node) -> None:
+        super().__init__(inner.obj, inner, lambda value: value, Mode.OPAQUE, in_place=False)
+
+
+class Generator(Owner):
+    """A random generator."""
+
+    __slots__ = ("_reseed",)
+
+    def __init__(self, obj: Any, inner: Node, controls: Controls, mode: Mode) -> None:
+        super().__init__(obj, inner, controls.set, mode, closed=True, of="rng")
+        self._reseed = controls.seed
+
+    @property
+    def is_generator(self) -> bool:
+        return True
+
+    def regroup(self, leaf: Regrouping) -> str | None:
+        seed = leaf.seed()
+        self.accept = lambda _: self._reseed(seed)
+        return AFRESH
+
+
+def groups(node: Node, name: str = "") -> Iterator[tuple[str, Group]]:
+    while isinstance(node, Owner):
+        node = node.inner
+    if isinstance(node, Group):
+        yield name, node
+        for segment, child in node.children.items():
+            yield from groups(child, names.join(name, segment))
+
+
+def generators(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:
+    if node.is_generator:
+        yield name, node
+    elif isinstance(node, Owner):
+        yield from generators(node.inner, name)
+    elif isinstance(node, Group):
+        for segment, child in node.children.items():
+            yield from generators(child, names.join(name, segment))
+
+
+def every(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:
+    """This node and all below it, in order."""
+    stack = [(name, node)]
+    while stack:
+        yield (found := stack.pop())
+        name, node = found
+        if isinstance(node, Owner):
+            stack.append((name, node.inner))
+        elif isinstance(node, Group):
+            prefix = names.join(name, "")
+            stack += [(prefix + segment, child) for segment, child in reversed(node.children.items())]
+
+
+def leaves(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:
+    while isinstance(node, Owner):
+        node = node.inner
+    if isinstance(node, Group) and node.children:
+        for segment, child in node.children.items():
+            yield from leaves(child, names.join(name, segment))
+    else:
+        yield name, node

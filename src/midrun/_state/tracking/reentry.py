@@ -1,0 +1,89 @@
+"""Noticing code at the top of an epoch that a resume in mid-epoch runs a second time.
+
+Whatever changes between `resume` and the loader's first batch is suspect. Some loops do a part of each step before
+they take its batch, so what also changes between the next `save` call and the next batch is cleared.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from midrun._errors import warn
+from midrun._introspect.contents import deep_digest, is_large
+from midrun._introspect.kinds import Kind, kind_of
+from midrun._state import adapters, nodes
+from midrun._state.nodes import Array, Node, Plain
+from midrun._state.tracking.attributes import AttributeTracker
+from midrun._state.tracking.watch import shown_name
+
+_SMALL = 16 << 10  # bytes of an array
+
+
+class Reentry:
+    """Made at the end of a `resume`, with the state's loaders, if one of them is in mid-epoch."""
+
+    def __init__(
+        self, state: Any, loaders: dict[str, Node], attributes: AttributeTracker, scratch: Callable[[str], bool]
+    ) -> None:
+        self._state, self._loaders, self._attributes, self._scratch = state, loaders, attributes, scratch
+        self._suspects: set[str] | None = None
+        self._then: dict[str, Hashable] | None = None
+        self._is_done = False
+        self._begin()
+
+    def on_step(self) -> bool:
+        """Returns whether it has more to do."""
+        if self._then is not None or self._suspects is None or self._is_done:
+            return False
+        self._begin()
+        return True
+
+    def _begin(self) -> None:
+        self._then = self._values()
+        for node in self._loaders.values():
+            node.around_first_batch(self._taking)
+
+    @contextmanager
+    def _taking(self) -> Iterator[None]:
+        if self._then is not None:
+            then, now, self._then = self._then, self._values(), None
+            changed = {name for name in then | now if then.get(name) != now.get(name)}
+            if self._suspects is None:
+                self._suspects = changed
+            else:
+                self._is_done = True
+                _tell(sorted(self._suspects - changed))
+        yield
+
+    def _values(self) -> dict[str, Hashable]:
+        """Of numbers, small arrays and generators; of a larger array, that it is there.
+
+        Flags are left out, since setting one twice does no harm.
+        """
+        loaders = tuple(f"{name}/" if name else "" for name in self._loaders)
+        leaves = nodes.leaves(adapters.walker().walk(self._state, "saved"))
+        found: dict[str, Hashable] = {
+            name: _value(leaf)
+            for name, leaf in leaves
+            if isinstance(leaf, Plain | Array) and not name.startswith(loaders) and type(leaf.obj) is not bool
+        }
+        for name, state in adapters.get_generators().items():
+            found[f"the global random generator of {name}"] = deep_digest(state)
+        changes = {shown_name(each.name): each for each in self._attributes.changes() if type(each.new) is not bool}
+        found |= {name: deep_digest(each.new) for name, each in changes.items()}
+        return {name: value for name, value in found.items() if not self._scratch(name)}
+
+
+def _value(leaf: Plain | Array) -> str:
+    if isinstance(leaf, Plain):
+        return repr(leaf.encoded)
+    return deep_digest(leaf.obj) if kind_of(leaf.obj) is Kind.ARRAY and not is_large(leaf.obj, _SMALL) else ""
+
+
+def _tell(changed: list[str]) -> None:
+    if changed:
+        warn(
+            f"the run resumed in mid-epoch, and {', '.join(changed[:5])}{' and more' * (len(changed) > 5)} changed "
+            "before its first batch. If code at the top of the epoch did that, it has now run twice: put it under "
+            "`if loader.position == 0`. A change that you meant to make at this restart is fine."
+        )

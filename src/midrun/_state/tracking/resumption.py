@@ -1,0 +1,137 @@
+"""The tracker's part in restoring one checkpoint."""
+
+import re
+import sys
+from typing import Any
+
+import msgspec
+
+from midrun._errors import warn
+from midrun._io import names, tree
+from midrun._io.formats.native.source import Reader
+from midrun._io.tree import Branch, Saved, Value
+from midrun._state import growth, nodes
+from midrun._state.growth import Change
+from midrun._state.match import Matcher
+from midrun._state.nodes import Array, Build, Node
+from midrun._state.tracking import settings
+from midrun._state.tracking.attributes import AttributeTracker
+from midrun._state.tracking.tracker import Tracker
+from midrun._state.tracking.watch import shown_name
+
+_ATTRIBUTES = f"{names.OWN}/{names.ATTRIBUTES}"
+
+
+class Resumption:
+    """The public methods are called in their order here."""
+
+    def __init__(self, tracker: Tracker, reader: Reader, step: int, processes: int) -> None:
+        self._tracker, self._reader, self._step = tracker, reader, step
+        self._notice, self._in_force = "", tracker.script
+        self._changes: list[Change] | None = None
+        self._builds: dict[str, dict[str, Build]] = {}
+        differs = any(name.startswith(_ATTRIBUTES) for name in reader.per_process)
+        self._is_regrouped = differs and processes != reader.processes
+
+    def shardings(self, target: Node) -> dict[int, Any]:
+        """By saved array. Call it before any surgery, since they are saved by name."""
+        if (saved := self._own("shardings", dict[str, Any])) is None or "jax" not in sys.modules:
+            return {}
+        from midrun._state.adapters.jax import shardings
+
+        present = {leaf.sharding() for _, leaf in nodes.every(target) if isinstance(leaf, Array)} - {None}
+        try:
+            by_name = shardings.recover(saved, present)
+        except (TypeError, ValueError, LookupError):
+            raise self._reader.damaged(f"its {names.OWN}/shardings is malformed") from None
+        leaves = tree.leaves(self._reader.tree)
+        return {leaf: by_name[name] for name, leaf in leaves if name in by_name and type(leaf) is int}
+
+    def changes(self, target: Node) -> list[Change] | None:
+        """Those that the saved state's structure has had. Also settles the settings, in the reader's tree."""
+        tracker = self._tracker
+        tracker.begin(target)
+        if tracker.script is not None:
+            began = self._own("settings", dict[str, Any])
+            self._in_force, notice = settings.reconcile(
+                self._reader, tracker.script, began, script_wins=tracker.new_settings
+            )
+            self._notice = "" if tracker.is_watching else notice
+        saved: list[Change] | None = self._own("changes", list[Change])
+        self._changes = saved
+        # In a second resume the target has been trained, and takes the structure of the step that it goes back to.
+        if tracker.is_watching and (changed := [*tracker.changes, *(self._changes or ())]):
+            return growth.reversal(target, {change.name for change in changed})
+        return saved
+
+    def plan(self, target: Node, matcher: Matcher) -> None:
+        tracker = self._tracker
+        self._target, self._report = target, matcher.report
+        tracker.is_unused = matcher.report.may_skip
+        self._before = None if tracker.is_watching else AttributeTracker(target, tracker.is_scratch, modules=False)
+        for how in ("replaced", "contents"):
+            part = tree.find(self._reader.own, f"{names.ATTRIBUTES}/{how}")
+            self._builds[how] = {
+                name: self._build(matcher, f"{_ATTRIBUTES}/{how}/{segment}", node, in_place=how == "contents")
+                for segment, node in (part.items.items() if type(part) is Branch else ())
+                if self._is_wanted(name := names.string_key(segment))
+            }
+        self._trained = self._own("trained", list[str]) or []
+        values = self._own(f"{names.ATTRIBUTES}/values", dict[str, Any]) or {}
+        removed = dict.fromkeys(self._own(f"{names.ATTRIBUTES}/removed", list[str]) or ())
+        self._plain = {
+            how: {name: value for name, value in part.items() if self._is_wanted(name)}
+            for how, part in (("values", values), ("removed", removed))
+        }
+
+    def prepare(self, *, is_split_anew: bool) -> None:
+        """Once every process has found that the checkpoint fits, and before anything is read."""
+        self._is_split_anew = is_split_anew
+        if self._tracker.buckets is not None and not is_split_anew:
+            from midrun._state.adapters.torch.ddp import Record
+
+            self._tracker.buckets.replay(self._own("ddp", dict[str, Record]) or {})
+
+    def finish(self) -> None:
+        tracker = self._tracker
+        if tracker.attributes is not None:
+            tracker.attributes.undo(self._is_wanted)
+        attributes = tracker.watch(self._target, self._step, restored=True)
+        if self._before is not None:  # what an object's own loading code has set is its business
+            attributes.leave({change.name for change in self._before.changes()})
+        built = {how: {name: build() for name, build in part.items()} for how, part in self._builds.items()}
+        attributes.restore(
+            built | self._plain,
+            self._trained,
+            generators=not self._is_regrouped,
+            partial=self._is_split_anew,
+        )
+        tracker.changes = self._changes or []
+        tracker.set_in_force(self._in_force or {})
+        if self._is_regrouped:
+            warn(
+                "attributes that differed between the saving processes are taken from process 0, "
+                "but for random generators, which stay as the script has seeded them."
+            )
+        if self._notice:
+            warn(self._notice)
+
+    def _own(self, name: str, kind: Any) -> Any:
+        leaf = tree.find(self._reader.own, name)
+        try:
+            return msgspec.convert(self._reader.decode(leaf.value), kind) if type(leaf) is Value else None
+        except msgspec.ValidationError:
+            raise self._reader.damaged(f"its {names.OWN}/{name} is malformed") from None
+
+    def _is_wanted(self, attribute: str) -> bool:
+        """Not if it is scratch, or lies in a part of the state that this resume leaves out."""
+        name = shown_name(attribute)
+        above = (name[: match.start()] for match in re.finditer(r"\.|$", name))
+        is_left_out = any(self._report.may_miss(each) or self._report.may_skip(each) for each in above)
+        return not is_left_out and not self._tracker.is_scratch(name)
+
+    @staticmethod
+    def _build(matcher: Matcher, name: str, saved: Saved, *, in_place: bool) -> Build:
+        if in_place and isinstance(saved, Value | Branch):  # only the contents: no new container or generator
+            return matcher.as_saved(msgspec.structs.replace(saved, of=None), name, records=saved.of == "rng")
+        return matcher.as_saved(saved, name)

@@ -1,0 +1,161 @@
+"""Settings, such as a learning rate, that the script has changed since the run began.
+
+The saved value says little, since a scheduler moves it. So a checkpoint also has the settings that its run began with,
+and a resume compares the script's with those.
+"""
+
+import re
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from msgspec import structs
+
+from midrun._array import dtypes
+from midrun._errors import table
+from midrun._introspect.kinds import is_a
+from midrun._io import names, read, tree, values
+from midrun._io.formats.native.source import Indirect, Reader
+from midrun._io.tree import Branch, Value
+from midrun._state import nodes
+from midrun._state.nodes import Array, Fixed, Node, Plain
+
+# Besides these, all that is in a scheduler or a config.
+_NAMES = re.compile(
+    r"(.*/)?(param_groups/\d+/(?!params$).*|hyperparams/.*|lr|learning_rate|weight_decay|(total|max|warmup)_steps)"
+)
+_PROGRESS = re.compile(r"(.*/)?(last_epoch|_step_count)")
+_DERIVED = re.compile(r"(.*/)?_last_lr")
+# With no record of the start, only those can be compared that nothing moves.
+_CONSTANT = re.compile(r".*/(initial_lr|T_max|T_0|total_steps|total_iters|step_size|gamma|base_lrs)")
+
+Settings = dict[str, Any]
+
+
+def collect(root: Node) -> Settings:
+    found, within, whole = dict[str, Any](), list[str](), ""
+    for name, node in nodes.every(root):
+        if type(node.obj) is Counter and name.startswith(tuple(within)):  # milestones, which are its keys
+            found[name], whole = dict(node.obj), names.join(name, "")
+        elif isinstance(node, Plain | Array) and not (whole and name.startswith(whole)):
+            if (_NAMES.fullmatch(name) or name.startswith(tuple(within))) and not _DERIVED.fullmatch(name):
+                if isinstance(node, Plain) and not isinstance(node, Fixed) and _is_numeric(node.obj):
+                    found[name] = values.decode(node.encoded)
+                elif isinstance(node, Array) and (number := _number(node)) is not None:
+                    found[name] = number
+        elif _is_scheduler(node.obj) or isinstance(node.obj, Namespace) or is_a(node.obj, "omegaconf", "Container"):
+            within.append(names.join(name, ""))
+    return found
+
+
+def _is_scheduler(obj: Any) -> bool:
+    return any("schedule" in base.__name__.lower() for base in type(obj).__mro__) and not hasattr(obj, "param_groups")
+
+
+def _is_numeric(value: Any) -> bool:
+    """Strings are mostly names and paths, which differ from start to start."""
+    return isinstance(value, int | float) or (
+        isinstance(value, list | tuple) and not any(isinstance(each, str) for each in value)
+    )
+
+
+def _number(node: Array) -> Any:
+    if node.shape or node.abstract or node.holding == "sole" or dtypes.category(node.dtype) not in ("int", "float"):
+        return None
+    out = np.empty((), dtypes.to_numpy(node.dtype))
+    node.sources()[0].export(node.dtype, (), 0, out.reshape(1).view(np.uint8).data)
+    return out.item()
+
+
+def reconcile(reader: Reader, script: Settings, began: Settings | None, *, script_wins: bool) -> tuple[Settings, str]:
+    """Returns the settings that are in force from here on, and what to tell the user.
+
+    If the `script_wins`, its new values are written into the reader's tree.
+    """
+    if began is None:
+        is_scheduled = any(_PROGRESS.fullmatch(name) for name in script)
+        known = (name for name in script if _CONSTANT.fullmatch(name) or (name.endswith("/lr") and not is_scheduled))
+        began = {name: value for name in known if (value := _saved(reader, name)) is not None}
+    changed = [name for name in script if name in began and repr(script[name]) != repr(began[name])]
+    # These objects have been trained already, as when a notebook's cell is run again.
+    if any(_PROGRESS.fullmatch(name) for name in changed):
+        return script | began, ""
+    rows, in_force = [], script | began
+    for name in changed:
+        saved = _saved(reader, name)
+        if saved is None or repr(saved) == repr(script[name]):
+            in_force[name] = script[name]
+        elif not (name.endswith("/lr") and _initial(name) in script):
+            rows += [
+                (at, f"{new!r} in the script, {old!r} in the run")
+                for at, old, new in _differences(name, began[name], script[name])
+            ]
+            if script_wins:
+                _put(reader, name, _merged(began[name], script[name], saved))
+                in_force[name] = script[name]
+                if name.endswith("/initial_lr") and began[name]:  # the schedule goes on from its place, scaled
+                    rate = name.removesuffix("initial_lr") + "lr"
+                    _put(reader, rate, _saved(reader, rate) * (script[name] / began[name]))
+    if script_wins or not rows:
+        return in_force, ""
+    return in_force, (
+        "the script's settings differ from those that this run began with, and the run's are kept:\n"
+        f"{table(rows, most=8)}\nTo go on with the script's, pass Checkpointer(..., new_settings=True)."
+    )
+
+
+def _initial(rate: str) -> str:
+    return rate.removesuffix("lr") + "initial_lr"
+
+
+def _pairs(old: Any, new: Any) -> list[Any] | None:
+    """The keys of two containers that have the same."""
+    if type(old) is type(new) is dict and old.keys() == new.keys():
+        return list(old)
+    return (
+        list(range(len(old)))
+        if isinstance(old, list | tuple) and type(old) is type(new) and len(old) == len(new)
+        else None
+    )
+
+
+def _differences(name: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
+    keys = _pairs(old, new)
+    if keys is None and repr(old) != repr(new):
+        yield name, old, new
+    for key in keys or ():
+        yield from _differences(f"{name}/{key}", old[key], new[key])
+
+
+def _merged(old: Any, new: Any, saved: Any) -> Any:
+    """A chained scheduler keeps settings and progress in one list."""
+    keys = _pairs(old, new)
+    if keys is None or _pairs(old, saved) is None:
+        return saved if repr(old) == repr(new) else new
+    parts = [_merged(old[key], new[key], saved[key]) for key in keys]
+    return dict(zip(keys, parts, strict=True)) if type(old) is dict else type(old)(parts)
+
+
+def _saved(reader: Reader, name: str) -> Any:
+    leaf = tree.find(reader.tree, name)
+    if type(leaf) is int:
+        return None if reader.info(leaf).shape else read.read_array(reader, name, leaf).item()
+    if type(leaf) is Branch and leaf.kind == "counter":
+        return {leaf.key(segment): _saved(reader, names.join(name, segment)) for segment in leaf.items}
+    return reader.decode(leaf.value) if type(leaf) is Value else None
+
+
+def _put(reader: Reader, name: str, value: Any) -> None:
+    above, _, segment = name.rpartition("/")
+    if type(parent := tree.find(reader.tree, above)) is Branch:
+        leaf = parent.items[segment]
+        if type(leaf) is int:
+            info = reader.info(leaf)
+            array = np.array(value, dtypes.to_numpy(info.dtype))
+            parent.items[segment] = reader.add(Indirect(structs.replace(info, layout=0), lambda _: array))
+        elif type(leaf) is Branch and (counts := tree.as_branch(Value(values.encode(value)))):
+            parent.items[segment] = structs.replace(counts, kind=leaf.kind)
+        else:
+            parent.items[segment] = Value(values.encode(value))

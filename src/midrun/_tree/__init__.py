@@ -1,1 +1,0 @@
-"""Between a live state and a saved tree: naming its leaves, matching them, and filling them."""
