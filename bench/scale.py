@@ -9,17 +9,17 @@ import numpy as np
 from msgspec import msgpack
 
 from midrun._array.info import ArrayInfo
-from midrun._array.views import HostWindow
+from midrun._array.views import NumpyView
+from midrun._checkpoint.collector import collector_paused
+from midrun._checkpoint.save import Save
+from midrun._distributed.collective import Collective
 from midrun._io import planner, tree, write
-from midrun._io.commit import Draft
-from midrun._io.formats.native.manifest import Index
-from midrun._io.formats.native.source import Reader
-from midrun._io.read import ReadPlan
+from midrun._io.formats.native.commit import Draft
+from midrun._io.formats.native.source import open_native
 from midrun._io.snapshot import Snapshot
 from midrun._io.storage import folder_at
 from midrun._io.storage.files import FileReader
 from midrun._io.storage.local import LocalFolder
-from midrun._state import restore
 
 WIDTHS = 20  # different shapes
 
@@ -40,9 +40,9 @@ def part(number, process, processes):
 def snapshot_of(process, processes, arrays):
     snapshot, items = Snapshot(), {}
     for number in range(arrays):
-        (shape, box, values), name = part(number, process, processes), f"model.layers.{number}.weight"
-        window = HostWindow(values, box)
-        items[name] = snapshot.add(name, ArrayInfo("float32", shape, "numpy"), [window], "sole" if box else "own")
+        (shape, slice_, values), name = part(number, process, processes), f"model.layers.{number}.weight"
+        view = NumpyView(values, slice_)
+        items[name] = snapshot.add(name, ArrayInfo("float32", shape, "numpy"), [view], "sharded" if slice_ else "local")
     snapshot.tree = tree.Branch("dict", items)
     snapshot.seal()
     return snapshot
@@ -52,42 +52,33 @@ def simulate(path, processes, arrays):
     """Seconds and bytes, for the committing process and for a reading one."""
     folder, figures = folder_at(path), Counter()
     draft = Draft(folder, replace=False)
-    with restore.collector_paused():
+    with collector_paused():
         snapshots = [snapshot_of(process, processes, arrays) for process in range(processes)]
-        first = msgpack.decode(msgpack.encode(planner.outline(snapshots[0])), type=planner.Outline)
+        first = msgpack.decode(msgpack.encode(planner.summarize(snapshots[0])), type=planner.StateSummary)
         messages = [msgpack.encode(planner.report(snapshot, first)) for snapshot in snapshots]
         figures["bytes that process 0 receives"] = sum(map(len, messages))
 
         start = time.perf_counter()
         draft.begin()
-        plan = planner.Plan(first, [msgpack.decode(message, type=planner.Report) for message in messages])
-        answers = [msgpack.encode(each) for each in plan.parts]
+        plan = planner.GlobalPlan(first, [msgpack.decode(message, type=planner.RankReport) for message in messages])
+        answers = [msgpack.encode(each) for each in plan.assignments]
         figures["seconds to commit"] += time.perf_counter() - start
         figures["bytes that another process receives"] = sum(
-            map(len, [answers[-1], msgpack.encode([first, plan.apart])])
+            map(len, [answers[-1], msgpack.encode([first, plan.per_rank])])
         )
 
-        indexes = []
+        written = []
         while snapshots:
-            process = len(indexes)
-            share = planner.Share(snapshots.pop(0), plan.apart, msgpack.decode(answers[process], type=planner.Part))
-            indexes.append(
-                write.write_index(
-                    folder,
-                    draft.token,
-                    process,
-                    Index(
-                        write.write_packs(folder, draft.token, process, [(plan, None) for plan in share.packs]),
-                        share.local,
-                        share.arrays,
-                    ),
-                )
-            )
+            process = len(written)
+            assignment = msgpack.decode(answers[process], type=planner.Assignment)
+            local = planner.local_plan(snapshots.pop(0), plan.per_rank, assignment)
+            packs = [(pack, None) for pack in local.packs]
+            written.append(write.write_rank(folder, draft.token, process, local, packs)[0])
             if process == 0:
-                roots = share.roots
+                first_plan = local
 
         start = time.perf_counter()
-        draft.commit(write.encode(draft.token, write.Label(), roots, plan.arrays, list(plan.layouts), indexes))
+        draft.commit(Save(Collective("")).encode_manifest(draft.token, first_plan, plan.table(), written))
         figures["seconds to commit"] += time.perf_counter() - start
     figures["bytes of the manifest"] = (Path(path) / "manifest.json").stat().st_size
     _restore(folder, processes, arrays, figures)
@@ -105,17 +96,17 @@ def _restore(folder, processes, arrays, figures):
 
     process = processes - 1
     expected = [part(number, process, processes) for number in range(arrays)]
-    windows = [HostWindow(np.zeros_like(values), box) for _, box, values in expected]
+    views = [NumpyView(np.zeros_like(values), slice_) for _, slice_, values in expected]
     with (
         mock.patch.object(LocalFolder, "read", counting(LocalFolder.read)),
         mock.patch.object(FileReader, "_read_once", counting(FileReader._read_once)),
     ):
         start = time.perf_counter()
-        reader = Reader(folder, process=process)
-        plan = ReadPlan(reader)
-        for (name, array), window in zip(tree.leaves(reader.tree), windows, strict=True):
-            plan.add(name, array, [window], "float32")
+        source = open_native(folder, chosen=process)
+        plan = source.plan_read()
+        for (name, array), view in zip(tree.leaves(source.tree), views, strict=True):
+            plan.add(name, array, [view], "float32")
         plan.check_files()
         figures["seconds to plan a read"] = time.perf_counter() - start
         plan.run()
-    assert all(np.array_equal(window.array, values) for window, (*_, values) in zip(windows, expected, strict=True))
+    assert all(np.array_equal(view.array, values) for view, (*_, values) in zip(views, expected, strict=True))

@@ -193,8 +193,7 @@ def _prepare():
 
 def read_every_way(path):
     import midrun
-    from midrun._checkpoint.api import open_reader
-    from midrun._io import read
+    from midrun._checkpoint.api import open_source
 
     def leaves():
         with midrun.open(path) as opened:
@@ -202,8 +201,8 @@ def read_every_way(path):
                 np.asarray(leaf) if hasattr(leaf, "shape") else None
 
     def verify():
-        if (reader := open_reader(path, None)).format == "midrun":
-            read.verify(reader, lambda size: None)
+        if (reader := open_source(path, None)).format == "midrun":
+            reader.verify(lambda size: None)
 
     def into():
         midrun.load(path, {"plain": {"tuple": (0, 0)}, "w": np.zeros((4, 6))}, allow_missing="**", allow_unused="**")

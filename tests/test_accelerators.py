@@ -14,7 +14,8 @@ from support import assert_same, through
 from torch import nn
 
 import midrun
-from midrun._introspect.global_rng import torch
+from midrun._introspect import global_rng
+from midrun._introspect.global_rng import torch as torch_rng
 from midrun._io import staging
 from midrun._recompute.torch.planning import measure
 from midrun._state.adapters.jax import array as jax_array
@@ -181,14 +182,14 @@ class FakeCuda:
 
 def test_no_thread_makes_a_context_on_gpu_0_or_keeps_an_error(path, monkeypatch):
     fake, third = FakeCuda(monkeypatch), torch.device("cuda", 3)
-    real = tensor.TensorWindow.__init__
+    real = tensor.TensorView.__init__
 
     def as_on_a_gpu(window, *args):
         real(window, *args)
         window.raw, window.stream = None, types.SimpleNamespace(device=third)
 
-    monkeypatch.setattr(tensor.TensorWindow, "__init__", as_on_a_gpu)
-    monkeypatch.setattr(tensor.TensorWindow, "pinner", lambda window: cuda.CudaPinner(third))
+    monkeypatch.setattr(tensor.TensorView, "__init__", as_on_a_gpu)
+    monkeypatch.setattr(tensor.TensorView, "pinner", lambda window: cuda.CudaPinner(third))
     monkeypatch.setattr(staging._threads, "cores", lambda: 8)
     values = torch.arange(6e6)
     with midrun.Checkpointer(path) as ckpt:
@@ -199,9 +200,9 @@ def test_no_thread_makes_a_context_on_gpu_0_or_keeps_an_error(path, monkeypatch)
 
 
 def test_one_thread_at_a_time_uses_another_accelerator():
-    window = tensor.TensorWindow(torch.empty(1, device="meta"))
+    window = tensor.TensorView(torch.empty(1, device="meta"))
     with window._on_stream():
-        assert tensor.TensorWindow(torch.empty(1, device="meta"))._on_stream().locked()
+        assert tensor.TensorView(torch.empty(1, device="meta"))._on_stream().locked()
 
 
 def test_a_restore_into_meta_waits_for_its_copies(path, monkeypatch):
@@ -225,8 +226,8 @@ def gpus(monkeypatch):
             get_rng_state=lambda device: states[device.index].view(torch.uint8).clone(),
             set_rng_state=lambda state, device: states[device.index].copy_(state.view(torch.int64)),
         )
-        monkeypatch.setattr(torch, "_accelerator", lambda: ("cuda", backend))
-        monkeypatch.setattr(torch, "_backend", lambda device: backend)
+        monkeypatch.setattr(torch_rng, "_accelerator", lambda: ("cuda", backend))
+        monkeypatch.setattr(torch_rng, "_backend", lambda device: backend)
         return states
 
     return plug_in
@@ -240,7 +241,7 @@ def test_a_generator_follows_the_gpu_in_use(path, gpus, monkeypatch, then, now, 
         states[index][1] = 400 * number
     with monkeypatch.context() as patch, midrun.Checkpointer(path) as ckpt:
         if format_1:
-            patch.setattr(midrun._state.adapters, "devices_in_use", list)
+            patch.setattr(global_rng, "devices_in_use", list)
         ckpt.save(1, {})
     states = gpus(*now, seed=0)
     midrun.Checkpointer(path).resume({})
@@ -259,8 +260,8 @@ def test_another_number_of_gpus_in_use_is_pointed_out(path, gpus):
 @pytest.mark.parametrize("limit", [None, 0])
 def test_jax_fetches_each_shard_once_and_compiles_nothing_under_a_mesh(path, monkeypatch, caplog, limit):
     monkeypatch.setattr(jax_array, "_is_on_host", lambda array: False)
-    mesh, fetches, begin = jax.make_mesh((2, 4), ("a", "b")), [], jax_device.DeviceWindow._begin
-    monkeypatch.setattr(jax_device.DeviceWindow, "_begin", lambda window: fetches.append(window) or begin(window))
+    mesh, fetches, begin = jax.make_mesh((2, 4), ("a", "b")), [], jax_device.DeviceView._begin
+    monkeypatch.setattr(jax_device.DeviceView, "_begin", lambda window: fetches.append(window) or begin(window))
     values = [np.arange(6e6, dtype="f4").reshape(2, 4, -1), np.ones((2, 4), "i1"), np.float32(3)]
     with jax.set_mesh(mesh):
         state = [jax.device_put(each, jax.P(*"ab"[:count])) for each, count in zip(values, (1, 2, 0), strict=True)]

@@ -11,7 +11,7 @@ from support import command, contents, make_run, numbered, python, resumed
 from torch.utils.data import DataLoader
 
 import midrun
-from midrun._io import commit
+from midrun._io.formats.native import commit
 
 
 @pytest.mark.parametrize("read", [midrun.load, midrun.open])

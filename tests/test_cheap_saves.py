@@ -16,7 +16,8 @@ from torch import nn
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import midrun
-from midrun._io import sharing, snapshot, staging, write
+from midrun._checkpoint import save
+from midrun._io import sharing, snapshot, staging
 from midrun._io.storage import headroom
 
 MIB = 1 << 20
@@ -31,9 +32,9 @@ def lora():
 @pytest.fixture
 def written(monkeypatch):
     """The bytes of packs that each save has sent to the storage."""
-    sizes, real = [], write.write_packs
+    sizes, real = [], save.write_rank
 
-    def write_packs(folder, *arguments):
+    def write_rank(folder, *arguments):
         sizes.append(0)
         send = folder.write_all
 
@@ -44,7 +45,7 @@ def written(monkeypatch):
         folder.write_all = counting
         return real(folder, *arguments)
 
-    monkeypatch.setattr(write, "write_packs", write_packs)
+    monkeypatch.setattr(save, "write_rank", write_rank)
     return sizes
 
 
@@ -193,15 +194,15 @@ def test_a_state_beyond_the_limit_has_the_values_of_the_call(tmp_path, monkeypat
 def test_an_interrupted_streaming_save_is_dropped(path):
     code = """
         import os, signal, sys, time, numpy as np, midrun
-        from midrun._engine import write
-        real = write.write_packs
-        write.write_packs = lambda *given: (os.kill(os.getpid(), signal.SIGINT), time.sleep(0.5), real(*given))[2]
+        from midrun._checkpoint import save
+        real = save.write_rank
+        save.write_rank = lambda *given: (os.kill(os.getpid(), signal.SIGINT), time.sleep(0.5), real(*given))[2]
         signal.signal(signal.SIGINT, signal.default_int_handler)
         ckpt = midrun.Checkpointer(sys.argv[1], staging_limit=0)
         try:
             ckpt.save(1, np.ones(3))
         except KeyboardInterrupt:
-            write.write_packs = real
+            save.write_rank = real
         ckpt.save(2, np.ones(3))
     """
     python(code, path)

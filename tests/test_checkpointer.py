@@ -11,7 +11,7 @@ from support import assert_same, contents, damage, make_run, numbered, packs, py
 
 import midrun
 from midrun._checkpoint import trigger
-from midrun._io import commit
+from midrun._io.formats.native import commit
 
 
 def test_a_fresh_run_gets_its_state_back_and_writes_nothing(path):

@@ -123,7 +123,7 @@ def test_staging_is_pinned_and_waits_for_a_side_stream(path):
         weight += 1
         ckpt.save(1, weight)
         weight += 1
-        assert torch.frombuffer(ckpt._handover._staging._memory, dtype=torch.uint8).is_pinned()
+        assert torch.frombuffer(ckpt._saver._staging._memory, dtype=torch.uint8).is_pinned()
         expected = torch.rand(3, device="cuda")
         assert (ckpt.resume(weight)[0] == 1).all()
         assert_same(torch.rand(3, device="cuda"), expected)

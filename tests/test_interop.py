@@ -25,7 +25,7 @@ from torch import nn
 
 import midrun
 from bench import launch
-from midrun._io.formats import export
+from midrun._io.formats import write_safetensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::FutureWarning")
 
@@ -291,7 +291,7 @@ def test_hugging_face_in_and_out(tmp_path, shard, monkeypatch):
     fresh = midrun.load(tmp_path / "in", gpt2(), allow_missing="lm_head.weight")
     assert_same(fresh.state_dict(), model.state_dict())
 
-    monkeypatch.setattr(export, "SHARD_BYTES", shard)
+    monkeypatch.setattr(write_safetensors, "SHARD_BYTES", shard)
     midrun.save(tmp_path / "run", {"model": model, "step": 3})
     model.config.save_pretrained(tmp_path / "out")
     midrun.convert(tmp_path / "run", tmp_path / "out", to="huggingface", select="model")
@@ -403,7 +403,7 @@ def test_optax_state_from_orbax(path):
 
 
 def test_a_failure_among_the_shards_never_mixes_two_models(tmp_path, monkeypatch):
-    monkeypatch.setattr("midrun._io.formats.export.SHARD_BYTES", 100)
+    monkeypatch.setattr("midrun._io.formats.write_safetensors.SHARD_BYTES", 100)
     for n in (1, 2):
         midrun.save(tmp_path / str(n), {name: np.full(100, n) for name in "abc"})
     midrun.convert(tmp_path / "1", tmp_path / "out", to="huggingface")

@@ -122,6 +122,10 @@ def test_ddp_and_pipeline_stages_on_4_processes(tmp_path):
     assert_same(
         dict(sorted(load_file(tmp_path / "model.safetensors").items())), dict(sorted(after(5, range(8)).items()))
     )
+    listed = list(midrun.load(folder)["opt"]["param_groups"][0]["params"])
+    assert listed == sorted(listed, key=lambda name: name.rpartition(".")[0])
+    with pytest.raises(midrun.UnsupportedState, match="by position"):
+        midrun.convert(folder, tmp_path / "all.pt")
     assert list(midrun.load(folder, {"model": stage([0, 1])["model"]})["model"]) == ["layer0", "layer1"]
     with pytest.raises(midrun.StateMismatch, match="layer7.weight +not in the target"):
         midrun.load(folder, {"model": stage(range(7))["model"]})

@@ -5,7 +5,9 @@ import pytest
 from support import assert_same, make_run, numbered, resumed, through
 
 import midrun
-from midrun._io import commit, snapshot, write
+from midrun._checkpoint import save
+from midrun._io import snapshot
+from midrun._io.formats.native import commit
 from midrun._io.storage import folder_at
 
 STATE = {"large": np.random.default_rng(0).random((1000, 2600)), "small": [np.ones(n) for n in range(50)], "n": 3}
@@ -21,15 +23,15 @@ def pack_of(place):
 
 
 def during_the_next_write(monkeypatch, action):
-    real = write.write_index
+    real = save.write_rank
 
-    def write_index(*args):
-        monkeypatch.setattr(write, "write_index", real)
-        checksum = real(*args)
+    def write_rank(*args):
+        monkeypatch.setattr(save, "write_rank", real)
+        written = real(*args)
         action()
-        return checksum
+        return written
 
-    monkeypatch.setattr(write, "write_index", write_index)
+    monkeypatch.setattr(save, "write_rank", write_rank)
 
 
 @pytest.mark.parametrize("pack_bytes", [1000, 1 << 28])

@@ -12,8 +12,8 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 import midrun
 from midrun._data import seeding, workers
+from midrun._introspect import fsdp
 from midrun._recompute.torch import settings
-from midrun._state.adapters.torch import fsdp
 
 
 def is_refused(library):

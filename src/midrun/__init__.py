@@ -1,6 +1,7 @@
 """Exact, verified checkpoints and exact activation recompute, for PyTorch, JAX and Keras training."""
 
 import importlib as _importlib
+import os as _os
 from typing import Any as _Any
 
 from midrun._checkpoint.api import load, open, save
@@ -43,6 +44,9 @@ __all__ = [
     "resumable",
     "save",
 ]
+
+if "MIDRUN_CHECK_FOLDER" in _os.environ:  # this is a script that `midrun check` has started
+    _importlib.import_module("midrun._cli.resume_test").install()
 
 
 def __getattr__(name: str) -> _Any:

@@ -93,7 +93,7 @@ class StorageError(CheckpointError, OSError):
     """The operating system refused a call; `errno` says why."""
 
 
-class Refusal(OSError):
+class StorageRefusal(OSError):
     """A storage's failure, with its own advice."""
 
     def __init__(self, reason: str, advice: str, code: int = errno.EIO) -> None:

@@ -8,22 +8,22 @@ from typing import Any
 
 SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
 
-_listeners: "weakref.WeakSet[Listener]" = weakref.WeakSet()
+_listeners: "weakref.WeakSet[PreemptionListener]" = weakref.WeakSet()
 _previous: dict[int, Any] = {}
-_witnesses: "weakref.WeakSet[Witness]" = weakref.WeakSet()
+_watchers: "weakref.WeakSet[InterruptWatcher]" = weakref.WeakSet()
 
 
-class Witness:
+class InterruptWatcher:
     """Notes that Ctrl-C has raised `KeyboardInterrupt`, which the script may catch. A script's own handler stays."""
 
     def __init__(self) -> None:
         self.has_seen = False
-        _witnesses.add(self)
+        _watchers.add(self)
         _exchange(signal.default_int_handler, _interrupt)
 
     def close(self) -> None:
-        _witnesses.discard(self)
-        if not _witnesses:
+        _watchers.discard(self)
+        if not _watchers:
             _exchange(_interrupt, signal.default_int_handler)
 
 
@@ -33,12 +33,12 @@ def _exchange(old: Any, new: Any) -> None:
 
 
 def _interrupt(number: int, frame: object) -> None:
-    for witness in _witnesses:
-        witness.has_seen = True
+    for watcher in _watchers:
+        watcher.has_seen = True
     raise KeyboardInterrupt
 
 
-class Listener:
+class PreemptionListener:
     """While there is one, the signals only set `pending`. A second Ctrl-C interrupts as ever."""
 
     def __init__(self) -> None:

@@ -1,8 +1,12 @@
 """What is known of a saved array without reading it."""
 
+import math
 from typing import Annotated
 
 from msgspec import Meta, Struct
+
+from midrun._array import dtypes, slices
+from midrun._array.slices import Slice
 
 Size = Annotated[int, Meta(ge=0)]
 
@@ -21,3 +25,7 @@ class ArrayInfo(Struct, array_like=True, gc=False):
     def was_mutable(self) -> bool:
         """Whether two names for it were one array, which a write through either would change."""
         return self.origin == "numpy" or self.origin.startswith("torch")
+
+    def size_of(self, slice_: Slice | None) -> int:
+        """The bytes of a slice, or with None of the whole array."""
+        return math.prod(self.shape if slice_ is None else slices.extent(slice_)) * dtypes.itemsize(self.dtype)

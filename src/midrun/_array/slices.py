@@ -7,22 +7,22 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 Shape = tuple[int, ...]
-Box = tuple[range, ...]
+Slice = tuple[range, ...]
 Index = tuple[slice, ...]
 # For each axis, the positions at which a new piece starts, 0 left out. Empty for an array in one piece.
 Cuts = tuple[tuple[int, ...], ...]
 
 
-def whole(shape: Shape) -> Box:
+def whole(shape: Shape) -> Slice:
     return tuple(map(range, shape))
 
 
-def extent(box: Box) -> Shape:
-    return tuple(map(len, box))
+def extent(slice_: Slice) -> Shape:
+    return tuple(map(len, slice_))
 
 
-def index(box: Box) -> Index:
-    return tuple(slice(axis.start, axis.stop) for axis in box)
+def index(slice_: Slice) -> Index:
+    return tuple(slice(axis.start, axis.stop) for axis in slice_)
 
 
 def strides(shape: Shape) -> Shape:
@@ -30,14 +30,14 @@ def strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def strided(box: Box) -> tuple[Any, ...]:
+def strided(slice_: Slice) -> tuple[Any, ...]:
     """An index that keeps the box's steps, and gives an array even with no axes."""
-    return (*(slice(axis.start, axis.stop, axis.step) for axis in box), ...)
+    return (*(slice(axis.start, axis.stop, axis.step) for axis in slice_), ...)
 
 
-def grid(boxes: Sequence[Box]) -> Cuts:
+def grid(slices: Sequence[Slice]) -> Cuts:
     """The grid that these boxes tile."""
-    cuts = tuple(tuple(sorted({axis.start for axis in axes} - {0})) for axes in zip(*boxes, strict=True))
+    cuts = tuple(tuple(sorted({axis.start for axis in axes} - {0})) for axes in zip(*slices, strict=True))
     return cuts if any(cuts) else ()
 
 
@@ -45,12 +45,12 @@ def cell_count(cuts: Cuts) -> int:
     return math.prod(len(points) + 1 for points in cuts)
 
 
-def cells(shape: Shape, cuts: Cuts, box: Box) -> Iterator[tuple[int, Box]]:
+def cells(shape: Shape, cuts: Cuts, slice_: Slice) -> Iterator[tuple[int, Slice]]:
     """The number and box of each cell of the grid that lies within the bounds of `box`, in row-major order."""
-    if not all(box):
+    if not all(slice_):
         return
     axes = []
-    for size, points, wanted in zip(shape, cuts or ((),) * len(shape), box, strict=True):
+    for size, points, wanted in zip(shape, cuts or ((),) * len(shape), slice_, strict=True):
         numbers = range(bisect_right(points, wanted[0]), bisect_right(points, wanted[-1]) + 1)
         last = len(points)
         axes.append([(n, last + 1, range(points[n - 1] if n else 0, points[n] if n < last else size)) for n in numbers])
@@ -61,14 +61,14 @@ def cells(shape: Shape, cuts: Cuts, box: Box) -> Iterator[tuple[int, Box]]:
         yield number, tuple(axis for _, _, axis in cell)
 
 
-def cover(box: Box, start: int, stop: int) -> Iterator[Box]:
+def cover(slice_: Slice, start: int, stop: int) -> Iterator[Slice]:
     """The few boxes that together hold elements `start` to `stop` of `box`, in row-major order."""
     if start >= stop:
         return
-    if not box:
+    if not slice_:
         yield ()
         return
-    rows, rest = box[0], box[1:]
+    rows, rest = slice_[0], slice_[1:]
     width = math.prod(extent(rest))
     while start < stop:
         row, column = divmod(start, width)
@@ -81,11 +81,11 @@ def cover(box: Box, start: int, stop: int) -> Iterator[Box]:
             start += end - column
 
 
-def contains(box: Box, inner: Box) -> bool:
-    return all(a.step == 1 and a.start <= b.start and b.stop <= a.stop for a, b in zip(box, inner, strict=True))
+def contains(slice_: Slice, inner: Slice) -> bool:
+    return all(a.step == 1 and a.start <= b.start and b.stop <= a.stop for a, b in zip(slice_, inner, strict=True))
 
 
-def overlap(solid: Box, other: Box) -> tuple[Index, Index] | None:
+def overlap(solid: Slice, other: Slice) -> tuple[Index, Index] | None:
     """What two boxes share, as an index into each. `other` may have steps."""
     in_solid, in_other = [], []
     for a, b in zip(solid, other, strict=True):

@@ -7,15 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from midrun._array import dtypes, memory, slices
-from midrun._array.slices import Box, Index, Shape
+from midrun._array.slices import Index, Shape, Slice
 
 
-class Window:
+class ShardView:
     """`get` and `put` may be called from any thread."""
 
-    __slots__ = ("box", "raw")
+    __slots__ = ("raw", "slice")
 
-    box: Box | None  # None for the whole array
+    slice: Slice | None  # None for the whole array
     raw: memoryview | None  # its bytes, if they lie in host memory in row-major order
 
     def get(self, index: Index, out: NDArray[Any]) -> None:
@@ -40,9 +40,9 @@ class Window:
         exact = count * element.itemsize == len(out)
         flat = np.frombuffer(out, element) if exact else np.zeros(count, element)
         position = 0
-        for box in slices.cover(slices.whole(shape), first, first + count):
-            size = math.prod(slices.extent(box))
-            self.get(slices.index(box), flat[position : position + size].reshape(slices.extent(box)))
+        for slice_ in slices.cover(slices.whole(shape), first, first + count):
+            size = math.prod(slices.extent(slice_))
+            self.get(slices.index(slice_), flat[position : position + size].reshape(slices.extent(slice_)))
             position += size
         if not exact:
             out[:] = flat.view(np.uint8).data[lead : lead + len(out)]
@@ -61,20 +61,20 @@ class Pinner:
         raise NotImplementedError
 
 
-class RawWindow(Window):
+class BytesView(ShardView):
     __slots__ = ()
 
     def __init__(self, raw: memoryview) -> None:
-        self.box, self.raw = None, raw
+        self.slice, self.raw = None, raw
 
 
-class HostWindow(Window):
+class NumpyView(ShardView):
     """A NumPy array."""
 
     __slots__ = ("array",)
 
-    def __init__(self, array: NDArray[Any], box: Box | None = None) -> None:
-        self.array, self.box = array, box
+    def __init__(self, array: NDArray[Any], slice_: Slice | None = None) -> None:
+        self.array, self.slice = array, slice_
         self.raw = array.ravel().view(np.uint8).data if array.flags.c_contiguous else None
 
     def get(self, index: Index, out: NDArray[Any]) -> None:

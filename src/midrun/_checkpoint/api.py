@@ -1,23 +1,26 @@
-"""`save`, `load`, `open` and `resumable`."""
+"""`save`, `load` and `open`."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from midrun._arguments import flags, whole_number
+from midrun._checkpoint.collector import collector_paused
 from midrun._checkpoint.paths import check_free, find, is_ours
+from midrun._checkpoint.save import Destination, Save
 from midrun._checkpoint.view import Checkpoint
 from midrun._distributed import job
 from midrun._distributed.channel import Channel
-from midrun._distributed.collective import convene
+from midrun._distributed.collective import start_collective
 from midrun._errors import UnsupportedState, Vanished, explained
 from midrun._io import values
-from midrun._io.commit import Draft
-from midrun._io.formats.native.source import Reader
-from midrun._io.storage import TIMEOUT, PathLike, folder_at
-from midrun._io.write import Label, write
-from midrun._state import restore
+from midrun._io.formats.native.commit import Draft
+from midrun._io.formats.native.source import open_native
+from midrun._io.source import Source
+from midrun._io.storage import TIMEOUT, Folder, PathLike, folder_at
+from midrun._state import restore, stages
 from midrun._state.surgery import Derive, Rename, Select, Surgery
+from midrun._state.world_size import RankInfo
 
 T = TypeVar("T")
 
@@ -43,23 +46,30 @@ def save(
     folder = folder_at(path, writes=True)
     if metadata is not None and not isinstance(metadata, Mapping):
         raise TypeError(f"metadata is a dict of plain values; got a {type(metadata).__name__}.")
+    # Version strings are often of a subclass.
+    plain = {key: str.__str__(value) if isinstance(value, str) else value for key, value in (metadata or {}).items()}
     try:
-        # Version strings are often of a subclass.
-        encoded = values.encode({k: str.__str__(v) if isinstance(v, str) else v for k, v in (metadata or {}).items()})
+        values.encode(plain)
     except values.NotPlain as error:
         raise UnsupportedState(
             f"metadata holds a {error.args[0].__name__}. Keep it to numbers, strings, lists and dicts, "
             "and put the rest in the state."
         ) from None
-    channel = Channel(job.collective() if collective else job.ALONE, TIMEOUT + folder.retry_seconds)
-    with convene(channel, f"save {folder}", "Whatever was there before is intact.") as meeting:
-        meeting.lead(lambda: check_free(folder, overwrite))
-        with restore.collector_paused():
-            snapshot = restore.capture(state, alone=meeting.size == 1)
-            for task in snapshot.tasks:
-                task()
-            write(meeting, Draft(folder, replace=overwrite), snapshot, Label(metadata=encoded))
-            del snapshot
+    with start_save(folder, job.for_collective() if collective else job.ALONE, overwrite) as save, collector_paused():
+        save.metadata = plain
+        for task in save.take_snapshot(state).tasks:
+            task()
+        save.store(Destination(Draft(folder, replace=overwrite)))
+        del save.snapshot  # while the collector is paused
+
+
+@contextmanager
+def start_save(folder: Folder, ranks: job.Job, overwrite: bool) -> Iterator[Save]:
+    """For a checkpoint outside any run. Raises if the folder may not be written to."""
+    channel = Channel(ranks, TIMEOUT + folder.retry_seconds)
+    with start_collective(channel, f"save {folder}", "Whatever was there before is intact.") as collective:
+        collective.on_rank_0(lambda: check_free(folder, overwrite))
+        yield Save(collective)
 
 
 def load(
@@ -98,24 +108,20 @@ def load(
     chosen = None if process is None else whole_number(process, "process", 0)
     ours = job.current()
 
-    def restore(reader: Reader) -> Any:
-        place = (
-            restore.Place(ours.rank, ours.size)
-            if chosen is None and ours.size > 1 and (reader.per_process or reader.stages.added)
-            else None
-        )
+    def read(source: Source) -> Any:
+        is_per_rank = chosen is None and ours.size > 1 and (source.per_rank or source.merged)
+        ranks = RankInfo(ours.rank, ours.size) if is_per_rank else None
         if into is None:
-            matching.surgery.apply_to_all(reader)
-            return restore.read_tree(reader, reader.tree, place=place)
-        return restore.restore(reader, into, matching, place)
+            return restore.read_all(matching.surgery.apply_to_all(source), ranks)
+        return restore.Restore(source, matching, ranks).into(into)
 
-    return reading(path, step, restore, chosen)
+    return reading(path, step, read, chosen)
 
 
-def reading(path: PathLike, step: int | None, work: Callable[[Reader], T], process: int | None = None) -> T:
+def reading(path: PathLike, step: int | None, work: Callable[[Source], T], process: int | None = None) -> T:
     def attempt() -> T:
-        with restore.collector_paused():
-            return work(open_reader(path, step, job.current(), process))
+        with collector_paused():
+            return work(open_source(path, step, job.current(), process))
 
     # Beside a writer, the newest step may be pruned under us.
     for _ in range(_RETRIES):
@@ -126,17 +132,17 @@ def reading(path: PathLike, step: int | None, work: Callable[[Reader], T], proce
 
 def open(path: PathLike, *, step: int | None = None) -> Checkpoint:
     """Look inside a checkpoint, or a run's newest step or `step`, reading only what is asked for."""
-    return Checkpoint(open_reader(path, step))
+    return Checkpoint(open_source(path, step))
 
 
-def open_reader(path: PathLike, step: int | None, ours: job.Job = job.ALONE, process: int | None = None) -> Reader:
+def open_source(path: PathLike, step: int | None, ours: job.Job = job.ALONE, process: int | None = None) -> Source:
     folder = folder_at(path)
     step = None if step is None else whole_number(step, "step", 0)
     with explained(f"read {folder}"):
         listed = folder.list()
         if not is_ours(folder, listed):
-            from midrun._io.formats.recognize import foreign
+            from midrun._io.formats.recognize import recognize  # only now, since its readers take time to import
 
-            if (reader := foreign(folder, listed, step)) is not None:
-                return reader
-        return Reader(find(folder, listed, step), ours.rank, ours.size, process)
+            if (source := recognize(folder, listed, step)) is not None:
+                return source
+        return stages.for_world_size(open_native(find(folder, listed, step), ours.rank, ours.size, process), ours.size)

@@ -1,4 +1,9 @@
-"""Handing a snapshot to the background: what is copied, when, and who waits for the rest."""
+"""Running a save in the background, while training changes the arrays that it is a snapshot of.
+
+The arrays are copied to staging memory first. Two kinds are still read after that, under a `Lease`: those that do not
+fit in the staging memory, for which the call of `save` waits; and with `overlap`, those that only an optimizer
+changes, for which its next step waits.
+"""
 
 import weakref
 from collections.abc import Callable
@@ -6,53 +11,62 @@ from contextlib import ExitStack, suppress
 from functools import partial
 
 from midrun._checkpoint.background import Background
-from midrun._io.snapshot import Snapshot
-from midrun._io.staging import Loan, Recalled, Staging
+from midrun._io.staging import Lease, Recalled, Staging
+from midrun._state import adapters
+from midrun._state.flatten import Flattened
+
+# The rest of a save. It calls what it is given once it has read the live arrays.
+Work = Callable[[Callable[[], None]], None]
 
 
-class Handover:
-    def __init__(self, overlap: bool, limit: int | None) -> None:
-        self._overlap, self._staging = overlap, Staging(limit)
-        self._loans: list[Loan] = []  # the one that the next optimizer step waits for
+class AsyncSaver:
+    """Runs one save at a time."""
+
+    def __init__(self, overlap: bool, staging_limit: int | None) -> None:
+        self.background = Background()
+        self._overlap, self._staging = overlap, Staging(staging_limit)
+        self._leases: list[Lease] = []  # the one that the next optimizer step waits for
         self._unhook: Callable[[], object] | None = None
 
-    def start(self, snapshot: Snapshot, background: Background, stack: ExitStack, *work: Callable[[], None]) -> None:
-        """The background takes over the `stack`, once what is copied at once has been."""
-        if self._overlap and snapshot.optimizers:
-            from midrun._state.adapters.torch import overlap
-
-            resting = overlap.Resting(snapshot.optimizers)
-            steps, loan = [self._staging.hold(snapshot, resting.can_wait)], Loan(resting.watch)
-            (loans := self._loans)[:] = [loan]
+    def start(self, found: Flattened, cleanup: ExitStack, work: Work) -> None:
+        """Returns when training may go on. The background takes over the `cleanup` once the first copy is made."""
+        snapshot, finish_copy = found.snapshot, None
+        if self._overlap and found.optimizers and (overlap := adapters.overlap()):
+            deferred = overlap.defer(found.optimizers)
+            finish_copy, lease = self._staging.hold(snapshot, deferred.can_wait), Lease(deferred.watch)
+            (leases := self._leases)[:] = [lease]
             if self._unhook is None:
-                self._unhook = weakref.finalize(self, overlap.before_each_step(lambda: loans[0].wait()))
+                self._unhook = weakref.finalize(self, overlap.before_each_step(lambda: leases[0].wait()))
         else:
             self._staging.hold(snapshot)()
-            steps, loan = [], Loan()
-        snapshot.give_back, snapshot.optimizers = loan.give_back, []
-        streams = any(pack.image is None for pack in snapshot.packs)
-        if steps and not streams:
-            steps.append(loan.give_back)
-        elif not streams:
-            loan.end()
+            lease = Lease()
+        is_staged = all(pack.image is not None for pack in snapshot.packs)
+        if is_staged and finish_copy is None:
+            lease.end()
         try:
-            background.start(partial(self._work, stack.pop_all(), loan, [*steps, *work]))
-            if streams:
-                loan.wait()
+            self.background.start(partial(self._run, cleanup.pop_all(), lease, finish_copy, is_staged, work))
+            if not is_staged:
+                lease.wait()
         except BaseException:
-            loan.recall()
+            lease.recall()
             raise
 
-    def _work(self, stack: ExitStack, loan: Loan, steps: list[Callable[[], None]]) -> None:
+    def _run(
+        self, cleanup: ExitStack, lease: Lease, finish_copy: Callable[[], None] | None, is_staged: bool, work: Work
+    ) -> None:
         """A method, so that the hook and the memory last even if the Checkpointer is dropped."""
         try:
-            with suppress(Recalled), stack:
-                for step in steps:
-                    step()
+            with suppress(Recalled), cleanup:
+                if finish_copy is not None:
+                    finish_copy()
+                    if is_staged:
+                        lease.give_back()
+                work(lease.give_back)
         finally:
-            loan.end()
+            lease.end()
 
     def release(self) -> None:
+        """Free the staging memory."""
         self._staging.release()
         if self._unhook is not None:
             self._unhook()

@@ -10,29 +10,30 @@ from contextlib import ExitStack, suppress
 from functools import cached_property, partial, wraps
 from typing import Any, Self, TypeVar, cast
 
+from midrun import _patterns
 from midrun._arguments import as_bytes, as_metrics, flags, seconds, whole_number
-from midrun._checkpoint import request, resume
-from midrun._checkpoint.async_save import Handover
-from midrun._checkpoint.background import Background
+from midrun._checkpoint import events, request, resume
+from midrun._checkpoint.async_save import AsyncSaver
+from midrun._checkpoint.collector import collector_paused
 from midrun._checkpoint.interruption import Interruptions
-from midrun._checkpoint.run import other_runs
+from midrun._checkpoint.run import folder_checks
 from midrun._checkpoint.run.retention import Retention
 from midrun._checkpoint.run.steps import Run
-from midrun._checkpoint.run.writer import Writer
+from midrun._checkpoint.run.writer import RunWriter
+from midrun._checkpoint.save import Save
 from midrun._checkpoint.schedule import Schedule
-from midrun._checkpoint.trigger import Agreement, Trigger
-from midrun._cli.resume_test import Probe, is_checking
+from midrun._checkpoint.trigger import DistributedTrigger, Trigger
 from midrun._distributed import job
 from midrun._distributed.channel import Channel
-from midrun._distributed.collective import convene, withdraw
+from midrun._distributed.collective import start_collective, withdraw
 from midrun._errors import CheckpointError, Preempted, UnsupportedState, explained, warn
-from midrun._io import names, values
-from midrun._io.formats.native.source import Reader
+from midrun._introspect import global_rng
+from midrun._io import values
 from midrun._io.sharing import Sharing
-from midrun._io.snapshot import Snapshot
 from midrun._io.storage import TIMEOUT, PathLike, folder_at
-from midrun._signals import Listener
+from midrun._signals import PreemptionListener
 from midrun._state import adapters, restore
+from midrun._state.flatten import Flattened
 from midrun._state.nodes import Group, Node, Plain
 from midrun._state.surgery import Rename, Select, Surgery
 from midrun._state.tracking.tracker import Tracker
@@ -51,7 +52,7 @@ def _withdraw_all() -> None:
                 withdraw(each._channel, error)
 
 
-def _alone(method: Method) -> Method:
+def _not_reentrant(method: Method) -> Method:
     """Two calls at once would share the staging memory, and commit each other's bytes."""
 
     @wraps(method)
@@ -112,19 +113,23 @@ class Checkpointer:
         new_settings: bool = False,
     ) -> None:
         flags(preemption=preemption, share_unchanged=share_unchanged, overlap=overlap, new_settings=new_settings)
-        self._tracker = Tracker(names.patterns(scratch, "scratch"), new_settings=new_settings, audits=is_checking())
+        self._subscribers = [make() for make in events.FOR_EVERY_RUN]
+        self._tracker = Tracker(
+            _patterns.as_patterns(scratch, "scratch"),
+            new_settings=new_settings,
+            audits=any(subscriber.audits for subscriber in self._subscribers),
+        )
         self._timeout = seconds(timeout, "timeout is a number of seconds")
         self._run = Run(folder_at(directory, self._timeout, writes=True))
         self._schedule, self._retention = Schedule(every), Retention(keep, keep_every, keep_best)
-        self._writer, self._background = Writer(self._run, self._retention, Sharing(share_unchanged)), Background()
-        self._handover = Handover(overlap, None if staging_limit is None else as_bytes(staging_limit, "staging_limit"))
+        self._writer = RunWriter(self._run, self._retention, Sharing(share_unchanged))
+        self._saver = AsyncSaver(overlap, None if staging_limit is None else as_bytes(staging_limit, "staging_limit"))
         self._calls, self._in_call, self._closed = threading.RLock(), False, False
-        self._listener = Listener() if preemption else None
+        self._listener = PreemptionListener() if preemption else None
         self._trigger, self._resumes = Trigger(self._schedule.seconds, self._listener), 0
-        self._probe: Probe | None = None
-        self._resumed: int | None = None
         self._request: request.Request = {}
         self._interruptions = Interruptions()
+        self._went_aside = False  # the last save, since some rank was interrupted in mid-step
         _open.add(self)
         atexit.unregister(_withdraw_all)  # so that it runs before the exit handlers of a job that began meanwhile
         atexit.register(_withdraw_all)
@@ -137,7 +142,7 @@ class Checkpointer:
             withdraw(self._channel, error)
         self.close()
 
-    @_alone
+    @_not_reentrant
     def resume(
         self,
         state: T,
@@ -158,39 +163,39 @@ class Checkpointer:
         self._check_open()
         if self._listener is not None:
             self._listener.arm()
-        with convene(self._channel, f"read {self._run.folder}") as meeting:
+        with start_collective(self._channel, f"read {self._run.folder}") as collective:
             self.wait()
-            select = None if select is None else names.patterns(select, "select")
+            select = None if select is None else _patterns.as_patterns(select, "select")
             matching = restore.Matching(allow_missing, allow_unused, cast, device, Surgery(select, rename))
             step = None if step is None else whole_number(step, "step", 0)
             asked = request.describe(step, select, rename)
-            steps, done = meeting.ask(
+            steps, done = collective.gather_broadcast(
                 lambda: step, partial(self._survey, asked), (int | None, tuple[list[int], list[str]])
             )
-            self._run.check_shared(meeting)
+            folder_checks.check_shared(self._run.folder, collective)
             if done:
                 request.announce(asked, done, steps[-1])
             matching.surgery = Surgery() if "surgery" in done else matching.surgery
             if step is not None and "step" not in done:
-                state = resume.restore(meeting, self._run, step, state, matching, self._tracker)
+                state = resume.restore_step(collective, self._run, step, state, matching, self._tracker)
             elif steps:
-                state, step = resume.restore_newest(meeting, self._run, steps, state, matching, self._tracker)
+                state, step = resume.restore_newest(collective, self._run, steps, state, matching, self._tracker)
             else:
                 # Better now than at the first save, which may be hours away.
-                meeting.together(lambda: self._begin(restore.rehearse(state)))
+                collective.on_all_ranks(lambda: self._begin(restore.rehearse(state)))
         if self._is_new():
             self._request = asked
         self._interruptions = Interruptions()
-        self._resumed = step or 0
-        Probe.any_resumed = True
-        self._writer.resumed(step, steps)
+        self._writer.order.resumed(step, steps)
         self._schedule.last = step
         # What was agreed belongs to the old count of steps.
         self._trigger.close()
         self._trigger, self._resumes = Trigger(self._schedule.seconds, self._listener), self._resumes + 1
+        for subscriber in self._subscribers:
+            subscriber.on_resume(step or 0)
         return state, step or 0
 
-    @_alone
+    @_not_reentrant
     def save(self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None, force: bool = False) -> bool:
         """If the step is due, copy the state and write it in the background. Returns whether it did.
 
@@ -204,59 +209,58 @@ class Checkpointer:
             raise TypeError(
                 f"metrics is a dict of numbers, such as {{'val_loss': 0.3}}; got a {type(metrics).__name__}."
             )
-        if self._writer.first_step is None:
+        if self._writer.order.first is None:
             self._first_call(step)
         self._tracker.on_step(step)
         self._interruptions.on_step(step)
-        if Probe.is_wanted(self._resumed):
-            # It saves each step, and needs only the newest.
-            self._probe, self._writer.retention = Probe(self._resumed, step), Retention(1, None, None)
-        if self._probe is not None:
-            return self._save_for_check(self._probe, step, state, metrics)
+        asking = [subscriber for subscriber in self._subscribers if subscriber.on_step(step)]
+        force = force or bool(asking)
         triggered = self._trigger.check(step)
         if not (self._schedule.is_due(step) | self._retention.wants(step, metrics) or force or triggered):
-            self._background.raise_failure()
-            if not self._tracker.is_watching and step == self._writer.first_step:
+            self._saver.background.raise_failure()
+            if not self._tracker.is_watching and step == self._writer.order.first:
                 with suppress(UnsupportedState):  # a due save will say so
                     self._tracker.watch(adapters.walker().walk(state, "saved"), step)
             return False
         signal = triggered.signal if triggered else 0
         try:
-            with restore.collector_paused():
+            with collector_paused():
                 started = self._start(step, state, metrics, force or bool(signal))
             self._trigger.restart()
-            if signal:
+            if signal or asking:
                 self.wait()
         except BaseException:
             self._interruptions.excuse()
             if signal and self._listener:
                 self._listener.pending = signal
             raise
-        if signal and self._listener and started and self._writer.went_aside:
+        if signal and self._listener and started and self._went_aside:
             self._listener.pending = signal  # for the next whole step
         elif signal and self._listener:
             self._listener.serve()
             raise Preempted(step, signal)
+        if asking and started and not self._went_aside:
+            self._pause(asking, step, state)
         return started
 
     def wait(self) -> None:
         """Block until every save is durable, and raise if one failed."""
-        self._background.wait()
+        self._saver.background.wait()
         while notices := self._writer.sharing.notices:
             warn(notices.pop(0))
 
-    @_alone
+    @_not_reentrant
     def close(self) -> None:
         """Wait, then free the staging memory and let another writer have the run."""
         try:
             self.wait()
         finally:
             # After Ctrl-C in the wait, the save is still using both.
-            if self._background.is_idle():
+            if self._saver.background.is_idle():
                 self._closed = True
                 self._tracker.release()
-                self._handover.release()
-                self._writer.release()
+                self._saver.release()
+                self._writer.lock.release()
                 self._trigger.close()
                 if self._listener is not None:
                     self._listener.close()
@@ -264,22 +268,17 @@ class Checkpointer:
 
     def steps(self) -> list[int]:
         """The committed steps, ascending. A save that is still being written is not among them."""
-        self._background.raise_failure()
+        self._saver.background.raise_failure()
         with explained(f"read {self._run.folder}"):
             return self._run.steps()
 
-    def _save_for_check(self, probe: Probe, step: int, state: Any, metrics: Mapping[str, Any] | None) -> bool:
-        started = self._start(step, state, metrics, force=True)
-        self.wait()
-        if self._interruptions.cause():
-            return started
-        attributes = self._tracker.audit.digests() if self._tracker.audit else {}
-        with convene(self._channel, f"read {self._run.folder}") as meeting:
-            reader = Reader(self._run.at(step), meeting.rank, meeting.size)
-            is_last = meeting.together(lambda: probe.note(reader, step, state, attributes))
-        if is_last:
-            probe.die()
-        return started
+    def _pause(self, subscribers: list[events.Subscriber], step: int, state: Any) -> None:
+        changed = self._tracker.audit.digests() if self._tracker.audit else {}
+        paused = events.Paused(
+            step, state, changed, partial(start_collective, self._channel, f"read {self._run.folder}")
+        )
+        for subscriber in subscribers:
+            subscriber.on_pause(paused)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -289,46 +288,46 @@ class Checkpointer:
     def _channel(self) -> Channel:
         """Made on first use: the job may start after this object, and one process may make one just to look."""
         # Another process may be waiting out an outage.
-        return Channel(job.collective(), self._timeout + self._run.folder.retry_seconds)
+        return Channel(job.for_collective(), self._timeout + self._run.folder.retry_seconds)
 
     def _first_call(self, step: int) -> None:
-        self._writer.first_step = step
+        self._writer.order.first = step
         timed = self._listener is not None or self._schedule.seconds < math.inf
         if self._listener is not None:
             self._listener.arm()
         if self._channel.size > 1 and timed:
             name = f"agree/{self._resumes}"
-            self._trigger = Agreement(self._schedule.seconds, self._listener, self._channel, step, name)
+            self._trigger = DistributedTrigger(self._schedule.seconds, self._listener, self._channel, step, name)
 
     def _is_new(self) -> bool:
-        return self._resumed is None and self._writer.first_step is None
+        return not self._resumes and self._writer.order.first is None
 
     def _begin(self, root: Node) -> None:
         self._tracker.begin(root)
         self._tracker.watch(root, 0)
 
-    def _own(self, step: int, root: Node, snapshot: Snapshot) -> Node:
+    def _internal(self, step: int, root: Node, found: Flattened) -> Node:
         """What a checkpoint has besides the state."""
-        own = adapters.walker().walk({"random": adapters.get_generators()}, "saved")
-        assert isinstance(own, Group)
-        if devices := adapters.devices_in_use():
-            own.children["devices"] = Plain(None, devices)
-        own.children |= self._tracker.additions(root, snapshot, step)
+        internal = adapters.walker().walk({"random": global_rng.get_rng_states()}, "saved")
+        assert isinstance(internal, Group)
+        if devices := global_rng.devices_in_use():
+            internal.children["devices"] = Plain(None, devices)
+        internal.children |= self._tracker.additions(root, found, step)
         if self._request:
-            own.children[request.KEY] = Plain(None, values.encode(self._request))
-        return own
+            internal.children[request.KEY] = Plain(None, values.encode(self._request))
+        return internal
 
     def _survey(self, asked: request.Request, wanted: list[int | None]) -> tuple[list[int], list[str]]:
         """The steps, and the parts of the request that an earlier start has fulfilled."""
         if len(set(wanted)) > 1:
             raise CheckpointError(f"The processes ask to resume different steps: {set(wanted)}. Pass the same to each.")
-        self._run.check_is_run()
+        folder_checks.check_is_run(self._run.folder)
         steps = self._run.up_to_newest()
         done = request.fulfilled(self._run, steps, asked) if self._is_new() else []
         if wanted[0] is not None and "step" not in done:
             self._run.require(wanted[0], steps)
         if not steps:
-            other_runs.check_empty(self._run.folder, [each._run.folder.path for each in _open])
+            folder_checks.check_empty(self._run.folder, [each._run.folder.path for each in _open])
         for empty in [] if steps else self._run.empty_steps():
             warn(
                 f"starting from step 0, though {empty} exists. It is empty: "
@@ -342,18 +341,19 @@ class Checkpointer:
                 f"The Checkpointer of {self._run.folder} was first used before the distributed job began; nothing "
                 "was saved. Initialize the job before resume."
             )
-        with ExitStack() as stack:
-            # First, so that the other processes hear of whatever goes wrong from here on.
+        with ExitStack() as cleanup:
+            # First, so that the other ranks hear of whatever goes wrong from here on.
             action = f"save step {step} in {self._run.folder}"
-            meeting = stack.enter_context(convene(self._channel, action, "Earlier steps are intact."))
-            numbers = as_metrics(metrics)
+            save = Save(
+                cleanup.enter_context(start_collective(self._channel, action, "Earlier steps are intact.")), step
+            )
+            save.metrics = as_metrics(metrics)
             self.wait()
             if force:  # it may be the last
                 self._tracker.compare_in_full()
-            snapshot = restore.capture(state, partial(self._own, step), alone=meeting.size == 1, step=step)
-            snapshot.watched = []
+            found = save.take_snapshot(state, partial(self._internal, step))
             cause = self._interruptions.cause()
-            if not self._writer.admit(meeting, step, snapshot, numbers, force):
+            if not self._writer.admit(save, step, force):
                 return False
             if cause is not None:
                 warn(
@@ -361,10 +361,20 @@ class Checkpointer:
                     f"{self._run.interrupted(step)}, which loads by its path; resume takes the last regular step. "
                     "To save a whole step on Ctrl-C or SIGTERM, pass preemption=True."
                 )
-            for task in snapshot.tasks if cause is None else ():
+            for task in found.tasks if cause is None else ():
                 task()
-            write = partial(self._writer.write, meeting, step, snapshot, numbers, interrupted=cause is not None)
-            self._handover.start(
-                snapshot, self._background, stack, write, partial(self._tracker.check_after_save, step)
-            )
+            self._saver.start(found, cleanup, partial(self._finish, save, step, cause is not None))
+            save.release_caller()
         return True
+
+    def _finish(self, save: Save, step: int, was_interrupted: bool, on_arrays_read: Callable[[], None]) -> None:
+        """The part of a save that runs in the background."""
+        self._went_aside = save.collective.gather_broadcast(lambda: was_interrupted, any, (bool, bool))
+        if self._went_aside:
+            self._writer.write_aside(save, step, on_arrays_read)
+        else:
+            record = self._writer.write(save, step, on_arrays_read)
+            for subscriber in self._subscribers:
+                subscriber.on_commit(record)
+            self._writer.prune(save.collective)
+        self._tracker.check_after_save(step)

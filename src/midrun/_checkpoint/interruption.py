@@ -6,7 +6,7 @@ import threading
 import traceback
 
 from midrun._errors import Preempted
-from midrun._signals import Witness
+from midrun._signals import InterruptWatcher
 
 _SIGNALS = [
     getattr(signal, name)
@@ -21,25 +21,25 @@ class Interruptions:
     def __init__(self) -> None:
         # Only its id, since its traceback may hold a model that ran out of memory.
         self._outer = id(sys.exception())
-        self._witness = Witness()
+        self._watcher = InterruptWatcher()
         self._cut: int | None = None  # the first step that `save` was called with after Ctrl-C
 
     def on_step(self, step: int) -> None:
-        if self._witness.has_seen:
-            self._witness.has_seen, self._cut = False, step
+        if self._watcher.has_seen:
+            self._watcher.has_seen, self._cut = False, step
         elif step != self._cut:
             self._cut = None
 
     def excuse(self) -> None:
         """A Ctrl-C within `save` came between two steps."""
-        self._witness.has_seen = False
+        self._watcher.has_seen = False
 
     def cause(self) -> str | None:
         """What has interrupted the loop, if anything has."""
         return _on_stack(self._outer) or (None if self._cut is None else "after Ctrl-C")
 
     def close(self) -> None:
-        self._witness.close()
+        self._watcher.close()
 
 
 def _on_stack(outer: int) -> str | None:

@@ -4,8 +4,7 @@ import os
 
 from midrun._checkpoint.run.steps import Run, has_steps
 from midrun._errors import CheckpointError, CheckpointExists, CheckpointNotFound
-from midrun._io import commit
-from midrun._io.formats.native import manifest
+from midrun._io.formats.native import commit, manifest
 from midrun._io.formats.native.manifest import MANIFEST
 from midrun._io.storage import Folder
 
@@ -26,7 +25,7 @@ def find(folder: Folder, names: list[str], step: int | None) -> Folder:
             return run.at(steps[-1]) if step is None else run.require(step, steps)
         raise CheckpointNotFound(f"{folder} is a run with no finished step. Wait for its first save, or save again.")
     status = commit.status(names)
-    if status == "headless" or (status == "committed" and not _foreign_manifest(folder, names)):
+    if status == "no manifest" or (status == "committed" and not _foreign_manifest(folder, names)):
         if step is not None and (head := commit.summary(folder)) and head.step != step:
             holds = "one checkpoint, not a run" if head.step is None else f"step {head.step}"
             raise CheckpointNotFound(f"{folder} is {holds}. For step {step}, pass the folder of a run.")
@@ -56,7 +55,7 @@ def check_free(folder: Folder, overwrite: bool) -> None:
         raise CheckpointExists(f"{folder} has a {MANIFEST} that midrun did not write. Choose another path.")
     if overwrite:
         return
-    if commit.status(names) in ("committed", "headless"):
+    if commit.status(names) in ("committed", "no manifest"):
         raise CheckpointExists(f"{folder} already holds a checkpoint. Pass overwrite=True to replace it.")
     if any(not name.startswith(".") and not commit.is_ours(name) for name in names):
         raise CheckpointExists(

@@ -5,10 +5,11 @@ Each checkpoint says which of them its process was given. If the newest step has
 
 from typing import Any
 
+from midrun import _patterns
 from midrun._checkpoint.run.steps import Run
 from midrun._errors import CheckpointError, warn
-from midrun._io import names, tree, values
-from midrun._io.formats.native.source import Reader
+from midrun._io import tree, values
+from midrun._io.formats.native.source import open_native
 from midrun._io.tree import Value
 from midrun._state.surgery import Rename, Select
 
@@ -20,7 +21,7 @@ def describe(step: int | None, select: Select, rename: Rename) -> Request:
     request: Request = {} if step is None else {"step": step}
     if select is not None or rename is not None:
         renames = _spelled(rename) if callable(rename) else [list(pair) for pair in (rename or {}).items()]
-        request["surgery"] = [sorted(names.patterns(select or (), "select")), renames]
+        request["surgery"] = [sorted(_patterns.as_patterns(select or (), "select")), renames]
     return request
 
 
@@ -35,7 +36,7 @@ def fulfilled(run: Run, steps: list[int], request: Request) -> list[str]:
     """The parts of the request that the newest readable step has been trained on from."""
     for step in reversed(steps) if request else ():
         try:
-            leaf = tree.find(Reader(run.at(step)).own, KEY)
+            leaf = tree.find(open_native(run.at(step)).internal, KEY)
         except CheckpointError:
             continue
         earlier = values.decode(leaf.value) if type(leaf) is Value else None

@@ -3,31 +3,38 @@
 from functools import partial
 from typing import Any, TypeVar
 
+from midrun._checkpoint.collector import collector_paused
 from midrun._checkpoint.run.steps import Run
-from midrun._distributed.collective import Meeting
+from midrun._distributed.collective import Collective
 from midrun._errors import CheckpointError, CorruptCheckpoint, Damaged, warn
+from midrun._introspect import global_rng
 from midrun._io import names, tree
+from midrun._io.formats.native import checksums
 from midrun._io.formats.native.manifest import MANIFEST
-from midrun._io.formats.native.source import Reader
+from midrun._io.formats.native.source import open_native
+from midrun._io.source import Source
 from midrun._io.tree import Branch, Value
-from midrun._state import adapters, restore, world_size
+from midrun._state import adapters, nodes, stages, world_size
+from midrun._state.flatten import flatten
+from midrun._state.restore import Matching, Restore, read_tree
 from midrun._state.tracking.resumption import Resumption
 from midrun._state.tracking.tracker import Tracker
+from midrun._state.world_size import RankInfo
 
 T = TypeVar("T")
 
 
 def restore_newest(
-    meeting: Meeting, run: Run, steps: list[int], state: T, matching: restore.Matching, tracker: Tracker
+    collective: Collective, run: Run, steps: list[int], state: T, matching: Matching, tracker: Tracker
 ) -> tuple[T, int]:
     damage: list[Damaged] = []
     for step in reversed(steps):
-        if damage and not meeting.lead(partial(run.is_step, step), bool):
+        if damage and not collective.on_rank_0(partial(run.is_step, step), bool):
             continue
         if damage:
             warn(f"passing over a damaged step, and trying step {step}. {damage[-1].finding}")
         try:
-            return restore(meeting, run, step, state, matching, tracker), step
+            return restore_step(collective, run, step, state, matching, tracker), step
         except Damaged as error:
             damage.append(error.with_traceback(None))
         except CheckpointError as error:
@@ -41,46 +48,68 @@ def restore_newest(
     )
 
 
-def restore(meeting: Meeting, run: Run, step: int, state: T, matching: restore.Matching, tracker: Tracker) -> T:
-    opened: list[Reader] = []
-    is_there = meeting.size > 1 and meeting.lead(lambda: run.at(step).has(MANIFEST), bool)
+def restore_step(collective: Collective, run: Run, step: int, state: T, matching: Matching, tracker: Tracker) -> T:
+    source = _open_step(collective, run, step)
+    random = tree.find(source.internal, "random")
+    rng_states: dict[str, Any] = collective.on_all_ranks(
+        lambda: {} if random is None else read_tree(source, random, f"{names.INTERNAL}/random")
+    )
+    if source.world_size == 1 < collective.size:
+        source = _with_per_rank_rngs(collective, source, state)
+    seeds = _fresh_seeds(collective, source) if rng_states and source.world_size != collective.size else {}
+    ranks, resumption = RankInfo(collective.rank, collective.size), Resumption(tracker, source, step, collective.size)
+    with collector_paused():
+        restored: T = Restore(source, matching, ranks, collective, resumption).into(state)
+    # Last, since the objects' own loading code may draw numbers.
+    devices = tree.find(source.internal, "devices")
+    then = [str(each) for each in devices.value] if type(devices) is Value and type(devices.value) is list else None
+    global_rng.set_rng_states(global_rng.move_rng_states(rng_states, then))
+    global_rng.seed_rngs(seeds)
+    tracker.on_resumed(restored)
+    world_size.announce(source, collective.size, ["the global random generators are derived afresh"] * bool(seeds))
+    return restored
 
-    def open_step() -> str:
-        if meeting.rank and is_there:
+
+def _open_step(collective: Collective, run: Run, step: int) -> Source:
+    opened: list[Source] = []
+    is_there = collective.size > 1 and collective.on_rank_0(lambda: run.at(step).has(MANIFEST), bool)
+
+    def open_here() -> str:
+        if collective.rank and is_there:
             run.at(step).await_shared(MANIFEST)
-        opened.append(Reader(run.at(step), meeting.rank, meeting.size))
-        if opened[0].manifest.step not in (step, None):
+        source = open_native(run.at(step), collective.rank, collective.size)
+        if source.step not in (step, None):
             raise CheckpointError(
-                f"{run.at(step)} holds step {opened[0].manifest.step}. Give the folder its own name back; "
+                f"{run.at(step)} holds step {source.step}. Give the folder its own name back; "
                 "to start a new count from this checkpoint, use midrun.load."
             )
-        return opened[0].manifest.token
+        opened.append(stages.for_world_size(source, collective.size))
+        return source.index.manifest.token
 
-    meeting.ask(open_step, lambda tokens: _check_same(run, tokens), (str, None))
-    [reader] = opened
-    random = tree.find(reader.own, "random")
-    generators: dict[str, Any] = meeting.together(
-        lambda: {} if random is None else restore.read_tree(reader, random, f"{names.OWN}/random")
+    collective.gather_broadcast(open_here, lambda tokens: _check_same(run, tokens), (str, None))
+    return opened[0]
+
+
+def _with_per_rank_rngs(collective: Collective, source: Source, state: Any) -> Source:
+    """A save by one process could not show which RNGs are per-rank, but the way that they are seeded now does."""
+    differ = collective.gather_broadcast(lambda: _rng_digests(state), _differing, (dict[str, str], list[str]))
+    saved = Branch("dict", {names.INTERNAL: source.internal or 0} | getattr(source.tree, "items", {}))
+    return source.replace(
+        per_rank=(*source.per_rank, *(name for name in differ if tree.descend(saved, name) is not None))
     )
-    if reader.processes == 1 < meeting.size:
-        # One process could not show which generators are per-process, but the way they are seeded now does.
-        apart = meeting.ask(lambda: restore.generator_digests(state), _differing, (dict[str, str], list[str]))
-        saved = Branch("dict", {names.OWN: reader.own or 0} | getattr(reader.tree, "items", {}))
-        reader.per_process += [name for name in apart if world_size.find(saved, name.split("/")) is not None]
-    seeds = _fresh_seeds(meeting, reader) if generators and reader.processes != meeting.size else {}
-    place = restore.Place(meeting.rank, meeting.size)
-    with restore.collector_paused():
-        restored: T = restore.restore(
-            reader, state, matching, place, meeting, Resumption(tracker, reader, step, meeting.size)
-        )
-    # Last, since the objects' own loading code may draw numbers.
-    devices = tree.find(reader.own, "devices")
-    then = [str(each) for each in devices.value] if type(devices) is Value and type(devices.value) is list else None
-    adapters.set_generators(adapters.move_generators(generators, then))
-    adapters.seed_generators(seeds)
-    tracker.on_resumed(restored)
-    world_size.announce(reader, meeting.size, ["the global random generators are derived afresh"] * bool(seeds))
-    return restored
+
+
+def _rng_digests(state: Any) -> dict[str, str]:
+    """For each RNG in the state, and each global one."""
+    walker, everywhere = adapters.walker(), global_rng.get_rng_states().items()
+    found = [*nodes.rngs(walker.walk(state, "restored"))]
+    found += [(f"{names.INTERNAL}/random/{name}", walker.walk(value, "saved")) for name, value in everywhere]
+    digests = {}
+    for name, node in found:
+        snapshot = flatten(node, alone=True).snapshot
+        leaves = [snapshot.checksums(leaf) if type(leaf) is int else leaf for _, leaf in tree.leaves(snapshot.tree)]
+        digests[name] = checksums.digest(repr(leaves).encode())
+    return digests
 
 
 def _check_same(run: Run, tokens: list[str]) -> None:
@@ -91,17 +120,19 @@ def _check_same(run: Run, tokens: list[str]) -> None:
         )
 
 
-def _fresh_seeds(meeting: Meeting, reader: Reader) -> dict[str, int]:
-    """For each global generator that differs between processes; those that were kept equal stay so."""
-    assert reader.own is not None
-    saved, prefix = world_size.find(reader.own, ["random"]), f"{names.OWN}/random"
+def _fresh_seeds(collective: Collective, source: Source) -> dict[str, int]:
+    """For each global RNG that differs between ranks; those that were kept equal stay so."""
+    assert source.internal is not None
+    saved, prefix = tree.descend(source.internal, "random"), f"{names.INTERNAL}/random"
     assert type(saved) is Branch
-    apart = {
-        generator
-        for generator in saved.items
-        if any(f"{name}/".startswith(f"{prefix}/{generator}/") or name == prefix for name in reader.per_process)
+    per_rank = {
+        rng
+        for rng in saved.items
+        if any(f"{name}/".startswith(f"{prefix}/{rng}/") or name == prefix for name in source.per_rank)
     }
-    return {name: world_size.seed(reader, saved.items[name], name, meeting.rank, meeting.size) for name in apart}
+    return {
+        name: world_size.seed(source, saved.items[name], name, collective.rank, collective.size) for name in per_rank
+    }
 
 
 def _differing(digests: list[dict[str, str]]) -> list[str]:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from msgspec import msgpack
 
-from midrun._distributed.channel import Channel, Gathering, StoreLost
+from midrun._distributed.channel import Channel, Gather, StoreLost
 from midrun._distributed.collective import check_nobody_left
 from midrun._errors import CheckpointError
-from midrun._signals import Listener
+from midrun._signals import PreemptionListener
 
 _CANCELLED = b"-"
 
@@ -25,7 +25,7 @@ class Due(NamedTuple):
 class Trigger:
     """For one process."""
 
-    def __init__(self, seconds: float, listener: Listener | None) -> None:
+    def __init__(self, seconds: float, listener: PreemptionListener | None) -> None:
         self._seconds, self._listener = seconds, listener
         self.restart()
 
@@ -55,7 +55,7 @@ class _Closed(Exception):
     pass
 
 
-class Agreement(Trigger):
+class DistributedTrigger(Trigger):
     """For many. A thread in each agrees with the others on a step that none has reached.
 
     Whoever wants a save opens a round. Each thread offers a step that is a moment ahead of its own loop, and
@@ -63,7 +63,9 @@ class Agreement(Trigger):
     same atomic claim that would have settled it, and the next round looks further ahead.
     """
 
-    def __init__(self, seconds: float, listener: Listener | None, channel: Channel, step: int, name: str) -> None:
+    def __init__(
+        self, seconds: float, listener: PreemptionListener | None, channel: Channel, step: int, name: str
+    ) -> None:
         super().__init__(seconds, listener)
         self._channel, self._step, self._name = channel, step, name
         self._pause = min(max(0.05, channel.size / 2000), 0.2)  # seconds between looks at the store
@@ -141,7 +143,7 @@ class Agreement(Trigger):
         if channel.rank:
             self._until(lambda: channel.get(f"{key}/verdict"))
         else:
-            offers = Gathering(channel, f"{key}/from", offer)
+            offers = Gather(channel, f"{key}/from", offer)
             self._until(offers.complete)
             steps, signals = zip(*map(msgpack.decode, offers.values), strict=True)
             channel.claim(f"{key}/verdict", msgpack.encode((max(steps), max(signals))))

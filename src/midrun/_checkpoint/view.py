@@ -1,5 +1,6 @@
 """The lazy, read-only view that `open` returns."""
 
+import copy
 import difflib
 import math
 import operator
@@ -10,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from midrun._array import dtypes
-from midrun._array.slices import Box, Shape
+from midrun._array.slices import Shape, Slice
 from midrun._errors import explained
 from midrun._io import names, read, tree
-from midrun._io.formats.native.source import Reader
+from midrun._io.source import Source
 from midrun._state import restore
 
 
@@ -22,34 +23,34 @@ class Checkpoint(Mapping[str, Any]):
 
     __module__ = "midrun"
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
-        self._leaves = dict(tree.leaves(reader.tree))
-        if reader.own is not None:
-            self._leaves.update(tree.leaves(reader.own, names.OWN))
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._leaves = dict(tree.leaves(source.tree))
+        if source.internal is not None:
+            self._leaves.update(tree.leaves(source.internal, names.INTERNAL))
 
     @property
     def step(self) -> int | None:
         """None for a checkpoint that `save` wrote."""
-        return self._reader.manifest.step
+        return self._source.step
 
     @property
     def metadata(self) -> dict[str, Any]:
-        return self._reader.decode(self._reader.manifest.metadata) or {}
+        return copy.deepcopy(dict(self._source.metadata))
 
     @property
     def metrics(self) -> dict[str, float]:
-        return self._reader.decode(self._reader.manifest.metrics) or {}
+        return copy.deepcopy(dict(self._source.metrics))
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._leaves:
             below = [leaf for leaf in self._leaves if leaf.startswith(f"{name}/")]
             closest = below[:1] or difflib.get_close_matches(str(name), self._leaves, 1)
-            raise KeyError(f"{self._reader.folder} has no leaf {name}" + "".join(f"; closest: {n}" for n in closest))
+            raise KeyError(f"{self._source.folder} has no leaf {name}" + "".join(f"; closest: {n}" for n in closest))
         node = self._leaves[name]
-        if type(node) is int and self._reader.info(node).origin != "bytes":
-            return ArrayLeaf(self._reader, name, node)
-        return restore.read_tree(self._reader, node, name)
+        if type(node) is int and self._source.info(node).origin != "bytes":
+            return ArrayLeaf(self._source, name, node)
+        return restore.read_tree(self._source, node, name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._leaves
@@ -67,14 +68,14 @@ class Checkpoint(Mapping[str, Any]):
         """No file is held open; this is for those who expect `with open(...)`."""
 
     def __repr__(self) -> str:
-        return f"<midrun.Checkpoint {self._reader.folder}: {len(self)} leaves>"
+        return f"<midrun.Checkpoint {self._source.folder}: {len(self)} leaves>"
 
 
 class ArrayLeaf:
     """A saved array. Indexing it with integers, slices and `...` reads and verifies just those blocks."""
 
-    def __init__(self, reader: Reader, name: str, number: int) -> None:
-        self._reader, self._name, self._number, self._info = reader, name, number, reader.info(number)
+    def __init__(self, source: Source, name: str, number: int) -> None:
+        self._source, self._name, self._number, self._info = source, name, number, source.info(number)
 
     @property
     def shape(self) -> Shape:
@@ -89,9 +90,9 @@ class ArrayLeaf:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def __getitem__(self, index: Any) -> Any:
-        box, rest = _split(index if isinstance(index, tuple) else (index,), self.shape)
-        with explained(f"read {self._reader.folder}"):
-            return read.read_array(self._reader, self._name, self._number, box)[rest]
+        slice_, rest = _split(index if isinstance(index, tuple) else (index,), self.shape)
+        with explained(f"read {self._source.folder}"):
+            return read.read_array(self._source, self._name, self._number, slice_)[rest]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self[...], dtype)
@@ -100,7 +101,7 @@ class ArrayLeaf:
         return f"<saved array {dtypes.describe(self._info.dtype, self.shape)}>"
 
 
-def _split(index: tuple[Any, ...], shape: Shape) -> tuple[Box, tuple[Any, ...]]:
+def _split(index: tuple[Any, ...], shape: Shape) -> tuple[Slice, tuple[Any, ...]]:
     """The elements to read, and the index that turns them into what was asked for."""
     # NumPy's own errors, for an index that is out of bounds or too long.
     if not all(part is None or part is ... or isinstance(part, slice | int | np.integer) for part in index) or any(
@@ -111,18 +112,18 @@ def _split(index: tuple[Any, ...], shape: Shape) -> tuple[Box, tuple[Any, ...]]:
         )
     np.broadcast_to(np.empty((), bool), shape)[index]
     named = sum(part is not None and part is not ... for part in index)
-    box: list[range] = []
+    slice_: list[range] = []
     rest: list[Any] = []
     for part in index:
         if part is ...:
-            box += map(range, shape[len(box) : len(box) + len(shape) - named])
+            slice_ += map(range, shape[len(slice_) : len(slice_) + len(shape) - named])
         elif isinstance(part, slice):
-            wanted = range(shape[len(box)])[part]
-            box.append(wanted if wanted.step > 0 else wanted[::-1])
+            wanted = range(shape[len(slice_)])[part]
+            slice_.append(wanted if wanted.step > 0 else wanted[::-1])
             part = slice(None, None, 1 if wanted.step > 0 else -1)
         elif part is not None:
-            position = range(shape[len(box)])[operator.index(part)]
-            box.append(range(position, position + 1))
+            position = range(shape[len(slice_)])[operator.index(part)]
+            slice_.append(range(position, position + 1))
             part = 0
         rest.append(part)
-    return (*box, *map(range, shape[len(box) :])), tuple(rest)
+    return (*slice_, *map(range, shape[len(slice_) :])), tuple(rest)

@@ -1,4 +1,4 @@
-"""`check`: whether a script resumes exactly. `_run/probe.py` is its other half."""
+"""`check`: whether a script resumes exactly. `resume_test.py` is its other half."""
 
 import os
 import signal
@@ -12,12 +12,11 @@ from shutil import rmtree
 from midrun._cli import resume_test
 from midrun._errors import CheckpointError
 from midrun._io import names
-from midrun._io.storage.redirect import VARIABLE
 
 EXACT, INCONCLUSIVE = "exact", "inconclusive"
 UNSTEADY, MISSING = "not deterministic", "state is missing"
 
-_GLOBAL = f"{names.OWN}/random/"
+_GLOBAL = f"{names.INTERNAL}/random/"
 _ANY_STEP = "The kills may be at steps that `every` passes over, as a preemption's would be."
 _RERUN = "Code between resume and the next batch, as at the top of an epoch, runs again after a restart."
 _Steps = dict[int, dict[str, str]]  # by step and leaf, the digests of all processes
@@ -33,7 +32,7 @@ class Verdict:
     hints: list[str] = field(default_factory=list)
 
 
-class Check:
+class ResumeCheck:
     def __init__(
         self, command: list[str], scratch: Path, ignored: Callable[[str], bool], tell: Callable[[str], None]
     ) -> None:
@@ -114,7 +113,7 @@ class Check:
             self._tell(f"{'Resuming' if start else 'Running'} the script, up to {limit} steps")
             (root / resume_test.KILLED).unlink(missing_ok=True)
             last = max((note.step for note in resume_test.notes(root)), default="")
-            settings = {VARIABLE: str(root), resume_test.LIMIT: str(limit), resume_test.KILLED_AT: str(last)}
+            settings = {resume_test.FOLDER: str(root), resume_test.LIMIT: str(limit), resume_test.KILLED_AT: str(last)}
             status = _launch(self._command, settings, root / "output")
             if (root / resume_test.STARTED_OVER).exists():
                 break
@@ -148,7 +147,7 @@ class Check:
 
     def _differing(self, a: dict[str, str], b: dict[str, str]) -> list[str]:
         """A global generator may be unseeded and unused; one that is used shows in the rest."""
-        unequal = (name for name in a | b if a.get(name) != b.get(name) and not name.startswith(names.OWN))
+        unequal = (name for name in a | b if a.get(name) != b.get(name) and not name.startswith(names.INTERNAL))
         # Plain values first: they tend to be the cause, and arrays the effect.
         return sorted(
             (name for name in unequal if not self._ignored(name)), key=lambda name: a.get(name, "")[:1] == "["
@@ -163,8 +162,8 @@ def _unseeded(a: _Steps, b: _Steps) -> list[str]:
             if name.startswith(_GLOBAL) and other.get(name) != each
         }
 
-    used, apart = unlike(a[max(a)]), unlike(b.get(min(a), {}))
-    hints = [f"The global generator of {name} is not seeded." for name in sorted(used & apart)]
+    used, unseeded = unlike(a[max(a)]), unlike(b.get(min(a), {}))
+    hints = [f"The global generator of {name} is not seeded." for name in sorted(used & unseeded)]
     return hints or ["Look for an unseeded generator, a clock, threads, or a kernel that is not deterministic."]
 
 
@@ -189,5 +188,5 @@ def _launch(command: list[str], environment: dict[str, str], log: Path) -> int:
         process.terminate()  # after Ctrl-C; a launcher then ends its workers
         with suppress(subprocess.TimeoutExpired):
             process.wait(10)
-        with suppress(AttributeError, OSError):
+        with suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL)  # the workers of its loaders

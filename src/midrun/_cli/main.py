@@ -11,16 +11,16 @@ from typing import Annotated, Any
 
 import typer
 
+from midrun import _patterns
 from midrun._array import dtypes
 from midrun._checkpoint import convert as converting
-from midrun._checkpoint.api import open_reader
+from midrun._checkpoint.api import open_source
 from midrun._checkpoint.run.retention import Retention
-from midrun._cli import look, output, runs
-from midrun._cli.check import EXACT, Check
+from midrun._cli import inspection, output, runs
+from midrun._cli.check import EXACT, ResumeCheck
 from midrun._cli.output import progress, say, short, size
 from midrun._errors import CheckpointError, CorruptCheckpoint, DanglingLink, OutsideLink, Vanished
-from midrun._io import names
-from midrun._io.formats.native.source import Reader
+from midrun._io.source import Source
 from midrun._io.storage import folder_at
 from midrun._state.surgery import Surgery
 
@@ -32,7 +32,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Source = Annotated[str, typer.Argument(help="A checkpoint of any format, or a run.")]
+SourcePath = Annotated[str, typer.Argument(help="A checkpoint of any format, or a run.")]
 RunPath = Annotated[str, typer.Argument(help="The folder or URL of a run.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Step = Annotated[int | None, typer.Option(help="Which step of a run; by default the newest.")]
@@ -69,7 +69,7 @@ def ls(run: RunPath, json: Json = False) -> None:
 
 @app.command()
 def show(
-    path: Source,
+    path: SourcePath,
     step: Step = None,
     select: Select = None,
     stats: Annotated[
@@ -78,19 +78,21 @@ def show(
     json: Json = False,
 ) -> None:
     """Show a checkpoint's leaves, with their shapes, dtypes and sizes."""
-    reader = _open(path, step, select, None)
-    listed = look.leaves(reader, own=False)
-    leaves, total = {name: look.describe(reader, leaf) for name, leaf in listed.items()}, look.total(reader, listed)
+    source = _open(path, step, select, None)
+    listed = inspection.leaves(source, internal=False)
+    leaves, total = (
+        {name: inspection.describe(source, leaf) for name, leaf in listed.items()},
+        inspection.total(source, listed),
+    )
     with progress("Reading", total * stats) as advance:
         for name, leaf in listed.items() if stats else ():
-            leaves[name] |= look.statistics(reader, name, leaf, advance) if type(leaf) is int else {}
-    manifest = reader.manifest
-    head = {"path": str(reader.folder), "format": reader.format, "step": manifest.step, "bytes": total}
-    labels = {"metadata": reader.decode(manifest.metadata) or {}, "metrics": reader.decode(manifest.metrics) or {}}
+            leaves[name] |= inspection.statistics(source, name, leaf, advance) if type(leaf) is int else {}
+    head = {"path": str(source.folder), "format": source.format, "step": source.step, "bytes": total}
+    labels = {"metadata": dict(source.metadata), "metrics": dict(source.metrics)}
     if json:
         output.as_json(head | labels | {"leaves": leaves})
         return
-    say(f"{reader.folder}: {reader.format}, {len(leaves)} leaves, {size(total)}")
+    say(f"{source.folder}: {source.format}, {len(leaves)} leaves, {size(total)}")
     for label, entries in labels.items():
         output.rows([], [[f"{label}:", key, short(value)] for key, value in entries.items()])
     output.rows(
@@ -104,7 +106,9 @@ def show(
 
 @app.command()
 def verify(
-    path: Source, step: Annotated[int | None, typer.Option(help="Only this step of a run.")] = None, json: Json = False
+    path: SourcePath,
+    step: Annotated[int | None, typer.Option(help="Only this step of a run.")] = None,
+    json: Json = False,
 ) -> None:
     """Read every byte of a checkpoint, or of each step of a run, and check it."""
     folder = folder_at(path)
@@ -112,9 +116,11 @@ def verify(
     results: list[dict[str, Any]] = []
     for place in [entry["path"] for entry in entries if entry["status"] != "abandoned"] or [path]:
         try:
-            reader = open_reader(place, step)
-            with progress("Verifying", look.total(reader, look.leaves(reader, own=True))) as advance:
-                results.append({"path": str(reader.folder), "ok": True, "checksums": look.verify(reader, advance)})
+            source = open_source(place, step)
+            with progress("Verifying", inspection.total(source, inspection.leaves(source, internal=True))) as advance:
+                results.append(
+                    {"path": str(source.folder), "ok": True, "checksums": inspection.verify(source, advance)}
+                )
         except (CorruptCheckpoint, DanglingLink, OutsideLink) as error:
             if not entries and not isinstance(error, CorruptCheckpoint):
                 raise
@@ -134,8 +140,8 @@ def verify(
 
 @app.command()
 def diff(
-    first: Source,
-    second: Source,
+    first: SourcePath,
+    second: SourcePath,
     select: Select = None,
     rename: Annotated[
         list[str] | None, typer.Option(metavar="OLD=NEW", help="Rename leaves of the first. May be repeated.")
@@ -144,12 +150,12 @@ def diff(
 ) -> None:
     """Name the leaves in which two checkpoints differ, and by how much. --select goes by the names after --rename."""
     a, b = _open(first, None, None, rename), _open(second, None, None, None)
-    for reader in (a, b):
-        Surgery(select or None).apply(reader)
-        converting.warn_of_processes(reader)
-    with progress("Comparing", look.total(a, look.leaves(a, own=False))) as advance:
-        found = list(look.differences(a, b, advance))
-    count = len(look.leaves(a, own=False) | look.leaves(b, own=False))
+    a, b = (Surgery(select or None).apply(each).source for each in (a, b))
+    for source in (a, b):
+        converting.warn_of_ranks(source)
+    with progress("Comparing", inspection.total(a, inspection.leaves(a, internal=False))) as advance:
+        found = list(inspection.differences(a, b, advance))
+    count = len(inspection.leaves(a, internal=False) | inspection.leaves(b, internal=False))
     if json:
         output.as_json({"leaves": count, "differences": found})
     else:
@@ -160,11 +166,13 @@ def diff(
 
 @app.command()
 def convert(
-    source: Source,
+    source: SourcePath,
     destination: Annotated[
         str, typer.Argument(help="A folder, or a file that ends in .safetensors, .pt, .pth or .bin.")
     ],
-    to: Annotated[converting.Format | None, typer.Option(help="By default by the suffix, or else midrun.")] = None,
+    to: Annotated[
+        str | None, typer.Option(metavar="|".join(converting.FORMATS), help="By default by the suffix, or else midrun.")
+    ] = None,
     step: Step = None,
     select: Select = None,
     rename: Rename = None,
@@ -174,8 +182,8 @@ def convert(
 ) -> None:
     """Write a checkpoint in another format."""
     conversion = converting.Conversion(source, step, Surgery(select or None, _renames(rename)), dtype)
-    listed = look.leaves(conversion.reader, own=False)
-    with progress("Converting", total := look.total(conversion.reader, listed)) as conversion.advance:
+    listed = inspection.leaves(conversion.source, internal=False)
+    with progress("Converting", total := inspection.total(conversion.source, listed)) as conversion.advance:
         conversion.write(destination, to, overwrite)
     if json:
         output.as_json({"path": destination, "leaves": len(listed), "bytes": total})
@@ -201,7 +209,7 @@ def prune(
     folder, retention = folder_at(run), Retention(keep, keep_every, keep_best)
     if not retention.active and not abandoned:
         raise ValueError("Say what to keep, with --keep, --keep-every or --keep-best; or pass --abandoned.")
-    entries, newest = runs.doomed(folder, retention, abandoned)
+    entries, newest = runs.to_delete(folder, retention, abandoned)
     if entries and not dry_run:
         with progress("Verifying the newest step", entries[-1]["bytes"] or 0) as advance:
             runs.prune(folder, entries, newest, advance)
@@ -227,8 +235,8 @@ def check(
 ) -> None:
     """Run a script straight through, then killed and resumed twice, and compare what it saves."""
     with tempfile.TemporaryDirectory(prefix="midrun-check-", dir=scratch, ignore_cleanup_errors=True) as folder:
-        checker = Check(
-            command, Path(folder).resolve(), names.matcher(ignore or ()), lambda line: say(line, error=True)
+        checker = ResumeCheck(
+            command, Path(folder).resolve(), _patterns.matcher(ignore or ()), lambda line: say(line, error=True)
         )
         verdict = checker.run(steps)
     if json:
@@ -243,10 +251,8 @@ def check(
     raise typer.Exit(verdict.verdict != EXACT)
 
 
-def _open(path: str, step: int | None, select: list[str] | None, rename: list[str] | None) -> Reader:
-    reader = open_reader(path, step)
-    Surgery(select or None, _renames(rename)).apply(reader)
-    return reader
+def _open(path: str, step: int | None, select: list[str] | None, rename: list[str] | None) -> Source:
+    return Surgery(select or None, _renames(rename)).apply(open_source(path, step)).source
 
 
 def _renames(given: list[str] | None) -> dict[str, str | None]:

@@ -17,10 +17,16 @@ def say(message: str, *, error: bool = False) -> None:
 
 
 def rows(header: Sequence[str], body: Sequence[Sequence[object]]) -> None:
-    lines = [[text(cell) for cell in line] for line in (header, *body) if line]
-    widths = [min(70, max(map(len, column))) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    """One line for each row, however long, so that the output can be searched."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(*header, box=None, show_header=bool(header), pad_edge=False)
+    for row in body:
+        table.add_row(*(Text(text(cell)) for cell in row))
+    for line in Console(width=1 << 20).render_lines(table, pad=False) if body else ():
+        print("".join(segment.text for segment in line).rstrip())
 
 
 def as_json(value: Any) -> None:

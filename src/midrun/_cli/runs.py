@@ -6,12 +6,13 @@ from contextlib import suppress
 from typing import Any
 
 from midrun._checkpoint.paths import find
-from midrun._checkpoint.run.retention import Retention
+from midrun._checkpoint.run.retention import Pruner, Retention
 from midrun._checkpoint.run.steps import INTERRUPTED, Run, has_steps
 from midrun._errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint, OutsideLink, explained
-from midrun._io import commit, read, values
+from midrun._io import values
 from midrun._io.formats import orbax
-from midrun._io.formats.native.source import Reader
+from midrun._io.formats.native import commit
+from midrun._io.formats.native.source import open_native
 from midrun._io.storage import Folder
 
 _ABANDONED = re.compile(r"abandoned-step-(\d+)-[0-9a-f]{8}")
@@ -63,7 +64,7 @@ def _entry(step: int | None, folder: Folder, status: str) -> dict[str, Any]:
     return entry | {"status": "damaged"}
 
 
-def doomed(folder: Folder, retention: Retention, abandoned: bool) -> tuple[list[dict[str, Any]], Folder | None]:
+def to_delete(folder: Folder, retention: Retention, abandoned: bool) -> tuple[list[dict[str, Any]], Folder | None]:
     """What would go, and the newest step."""
     if not has_steps(folder.list()):
         raise CheckpointNotFound(
@@ -78,7 +79,7 @@ def doomed(folder: Folder, retention: Retention, abandoned: bool) -> tuple[list[
     live = {entry["step"]: entry for entry in entries if entry["status"] == "ok"}
     if retention.metric and not any(retention.metric in entry["metrics"] for entry in live.values()):
         raise ValueError(f"No step has the metric {retention.metric!r}; nothing was deleted. `midrun ls` shows them.")
-    old = retention.doomed(list(live), lambda step: live[step]["metrics"]) if retention.active else []
+    old = Pruner(Run(folder), retention).select(list(live))
     gone = [live[step] for step in old] + [
         entry for entry in entries if abandoned and entry["status"] in ("abandoned", "interrupted")
     ]
@@ -94,10 +95,10 @@ def prune(folder: Folder, entries: list[dict[str, Any]], newest: Folder | None, 
         try:
             if newest is None:
                 raise CorruptCheckpoint(f"{folder} has no good step.")
-            read.verify(Reader(newest), advance)
+            open_native(newest).verify(advance)
             newest.sync()  # its writer may have died just before that
         except CheckpointError as error:
             error.add_note("Nothing was deleted, since an older step may be all that is left.")
             raise
         for entry in entries:
-            commit.remove(folder.child(re.split(r"[/\\]", entry["path"])[-1]))
+            commit.remove(folder.child(os.path.basename(entry["path"])))

@@ -115,12 +115,12 @@ def is_holder(obj: Any) -> bool:
     )
 
 
-def held_generators(root: Any) -> list[rng.Controls]:
+def held_generators(root: Any) -> list[rng.RNGHandle]:
     """But for the global ones, which are seeded anyway. Each gets its seed by its place in this list."""
     found = reachable(root).values()
     values = [*(value for obj in found if is_holder(obj) for value in _attributes(obj).values()), *found]
     generators = {id(value): value for value in values if kind_of(value) is Kind.RNG and not rng.is_global(value)}
-    return list(map(rng.controls_of, generators.values()))
+    return list(map(rng.handle_of, generators.values()))
 
 
 class _Kept:
@@ -233,7 +233,7 @@ class Attributes:
 
     def changes(self) -> Changes:
         """Every generator, since it may not have been seeded, and the other data that has changed."""
-        changes: Changes = {name: {"generator": rng.controls_of(each).get()} for name, each in self._generators()}
+        changes: Changes = {name: {"generator": rng.handle_of(each).get()} for name, each in self._generators()}
         for path, holder, kept in self._holders:
             for name, value in self._watched(holder):
                 if change := _change(kept.get(name), value):

@@ -18,8 +18,8 @@ from midrun._errors import POSITION_ADVICE, CheckpointError, StateMismatch, Unsu
 from midrun._introspect.listing import FILE_ORDER_ADVICE, file_order
 from midrun._io.tree import Branch, Value
 from midrun._state.match import Matcher
-from midrun._state.nodes import Anything, Build, Group, Mode, Node, Regrouping, StepListener
-from midrun._state.walk import Unsupported, Walker, fixed
+from midrun._state.nodes import AnyValue, Build, Group, Mode, Node, PerRankLeaf, StepListener
+from midrun._state.walk import Unsupported, Walker, invariant
 
 T = TypeVar("T")
 
@@ -195,9 +195,9 @@ class ResumableLoader(Generic[T]):
     @staticmethod
     def _midrun_node(walker: Walker, loader: "ResumableLoader[Any]", name: str) -> Node:
         parts = walker.children(loader, loader._state().items(), name)
-        children: dict[str, Node] = {key: Anything(part) for key, part in parts.items()}
+        children: dict[str, Node] = {key: AnyValue(part) for key, part in parts.items()}
         children |= {
-            key: fixed(value, FILE_ORDER_ADVICE if key == "file_order" else POSITION_ADVICE)
+            key: invariant(value, FILE_ORDER_ADVICE if key == "file_order" else POSITION_ADVICE)
             for key, value in loader._facts().items()
         }
         return _LoaderNode(loader, "record", children, lambda state, _: _loaded(loader, state), mode=Mode.LIVE)
@@ -242,11 +242,11 @@ class _LoaderNode(Group):
     def step_listener(self) -> StepListener:
         return self.obj._lookahead.on_step  # type: ignore[no-any-return]
 
-    def regroup(self, leaf: Regrouping) -> str | None:
+    def on_world_size_change(self, leaf: PerRankLeaf) -> str | None:
         # Ranks are often seeded apart. Process 0's seed serves all, where the sampler keeps their samples apart.
         deals_anew = self.obj._source.is_sharded or job.current().size == 1
         if leaf.below == ["shuffle_seed"] and deals_anew:
-            self.children["shuffle_seed"] = fixed(None, "")
+            self.children["shuffle_seed"] = invariant(None, "")
         return (
             "" if leaf.below in (["seed"], ["shuffle_seed"], ["left"], ["counts"], ["ahead"]) and deals_anew else None
         )

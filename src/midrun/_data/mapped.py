@@ -18,7 +18,7 @@ from midrun._data.orders import Step, order_of
 from midrun._data.seeding import Loan, derive, seed_globals
 from midrun._data.workers import Fetcher, Workers
 from midrun._errors import warn
-from midrun._introspect.rng import Controls
+from midrun._introspect.rng import RNGHandle
 
 
 class Mapped:
@@ -93,7 +93,7 @@ class _Batches(Fetcher):
         self.dataset, self._batched = loader.dataset, loader.batch_sampler is not None
         self._collate: Callable[[Any], Any] = loader.collate_fn
         self._loan = None if loader.num_workers else Loan()
-        self._held: list[Controls] | None = None
+        self._held: list[RNGHandle] | None = None
 
     def __getitem__(self, task: tuple[int, Any, bool]) -> Any:
         seed, indices, twice = task
@@ -113,18 +113,18 @@ class _Batches(Fetcher):
         if self._loan is None:
             return self._load(seed, indices, self._held)
         # The training loop may share a generator with the dataset.
-        states = [(controls, controls.get()) for controls in self._held]
+        states = [(handle, handle.get()) for handle in self._held]
         try:
             with self._loan:
                 return self._load(seed, indices, self._held)
         finally:
-            for controls, state in states:
-                controls.set(state)
+            for handle, state in states:
+                handle.set(state)
 
-    def _load(self, seed: int, indices: Any, held: list[Controls]) -> Any:
+    def _load(self, seed: int, indices: Any, held: list[RNGHandle]) -> Any:
         seed_globals(seed, seed, seed)
-        for number, controls in enumerate(held):
-            controls.seed(derive(seed, number))
+        for number, handle in enumerate(held):
+            handle.seed(derive(seed, number))
         dataset = self.dataset
         if not self._batched:
             return self._collate(dataset[indices])

@@ -21,7 +21,7 @@ class StoreLost(CheckpointError):
 class Channel:
     def __init__(self, job: Job, timeout: float) -> None:
         self.job, self.rank, self.size, self.timeout = job, job.rank, job.size, timeout
-        self.meetings = itertools.count()
+        self.collectives = itertools.count()
         self.withdrawn: bytes | None = None  # the last message of a process that has left, once it has been heard
         if job.size > 1:
             self._number = next(job.channels)
@@ -77,7 +77,7 @@ class Channel:
         return f"{self.job.prefix}/{self._number}/{key}"
 
 
-class Gathering:
+class Gather:
     """The values that the processes put under `key/<rank>`."""
 
     def __init__(self, channel: Channel, key: str, own: bytes) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Self, TypeVar
 from msgspec import Struct, msgpack
 
 from midrun import _errors
-from midrun._distributed.channel import Channel, Gathering, StoreLost, poll
+from midrun._distributed.channel import Channel, Gather, StoreLost, poll
 from midrun._errors import CheckpointError, Damaged, Preempted, explained
 
 R = TypeVar("R")
@@ -23,7 +23,7 @@ _WITHDRAWN, _LEFT = "withdrawn", "left"  # a kind of failure, and the key of the
 _FAREWELL = 2.0  # seconds that a failing process 0 stays, so that the others can read why
 
 
-class Meeting:
+class Collective:
     """Of one process. Use it in a `with` block. Types are given so that msgspec can carry the messages."""
 
     rank, size = 0, 1
@@ -38,7 +38,7 @@ class Meeting:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         pass
 
-    def deal(
+    def gather_scatter(
         self,
         work: Callable[[], R],
         decide: Callable[[list[R]], tuple[V, Sequence[S]]],
@@ -49,26 +49,26 @@ class Meeting:
             verdict, shares = decide([work()])
         return verdict, shares[0] if shares else None
 
-    def ask(self, work: Callable[[], R], decide: Callable[[list[R]], V], types: tuple[Any, Any]) -> V:
-        return self.deal(work, lambda reports: (decide(reports), ()), (*types, None))[0]
+    def gather_broadcast(self, work: Callable[[], R], decide: Callable[[list[R]], V], types: tuple[Any, Any]) -> V:
+        return self.gather_scatter(work, lambda reports: (decide(reports), ()), (*types, None))[0]
 
-    def lead(self, decide: Callable[[], V], kind: Any = None) -> V:
+    def on_rank_0(self, decide: Callable[[], V], kind: Any = None) -> V:
         """Run `decide` on process 0 alone."""
-        return self.ask(lambda: None, lambda _: decide(), (None, kind))
+        return self.gather_broadcast(lambda: None, lambda _: decide(), (None, kind))
 
-    def together(self, work: Callable[[], R]) -> R:
+    def on_all_ranks(self, work: Callable[[], R]) -> R:
         """Run `work` on every process, and return its own result only if none has failed."""
         results: list[R] = []
-        self.ask(lambda: results.append(work()), lambda _: None, (None, None))
+        self.gather_broadcast(lambda: results.append(work()), lambda _: None, (None, None))
         return results[0]
 
     def explaining(self) -> AbstractContextManager[None]:
         return explained(self.action, self.outcome)
 
 
-def convene(channel: Channel, action: str, outcome: str = "") -> Meeting:
+def start_collective(channel: Channel, action: str, outcome: str = "") -> Collective:
     """Processes pair their meetings by the order of these calls."""
-    return Meeting(action, outcome) if channel.size == 1 else _Joint(channel, action, outcome)
+    return Collective(action, outcome) if channel.size == 1 else _MultiRank(channel, action, outcome)
 
 
 def withdraw(channel: Channel, error: BaseException) -> None:
@@ -78,7 +78,7 @@ def withdraw(channel: Channel, error: BaseException) -> None:
         text = f"{type(error).__name__}: {error}\nThat process has left the run, so nothing more can be saved."
         with suppress(StoreLost):
             channel.claim(_LEFT, _encoded(channel.rank, _WITHDRAWN, text))
-            channel.claim(f"meeting/{next(channel.meetings)}/0/state", _encoded(channel.rank, _WITHDRAWN, text))
+            channel.claim(f"meeting/{next(channel.collectives)}/0/state", _encoded(channel.rank, _WITHDRAWN, text))
 
 
 def check_nobody_left(channel: Channel) -> None:
@@ -98,11 +98,11 @@ class _Failure(Struct):
     text: str
 
 
-class _Joint(Meeting):
+class _MultiRank(Collective):
     def __init__(self, channel: Channel, action: str, outcome: str) -> None:
         super().__init__(action, outcome)
         self._channel, self.rank, self.size = channel, channel.rank, channel.size
-        self._name, self._rounds = f"meeting/{next(channel.meetings)}", 0
+        self._name, self._rounds = f"meeting/{next(channel.collectives)}", 0
         self._spent: list[tuple[str, int]] = []  # keys to delete once everyone has moved on
 
     def __enter__(self) -> Self:
@@ -126,12 +126,12 @@ class _Joint(Meeting):
                 silent = channel.absent(f"{self._name}/{self._rounds - 1}/from")
                 poll(lambda: set(channel.absent(f"{self._name}/bye")) <= {0, *silent}, _FAREWELL)
             else:
-                byes = Gathering(channel, f"{self._name}/bye", _FINE)
+                byes = Gather(channel, f"{self._name}/bye", _FINE)
                 if poll(byes.complete, min(channel.timeout, _FAREWELL * (1 if error else 5))):
                     byes.clear()
                     self._tidy()
 
-    def deal(
+    def gather_scatter(
         self,
         work: Callable[[], R],
         decide: Callable[[list[R]], tuple[V, Sequence[S]]],
@@ -171,7 +171,7 @@ class _Joint(Meeting):
     def _chair(self, key: str, report: bytes, judge: Callable[[list[bytes]], bytes]) -> bytes:
         channel = self._channel
         channel.put(f"{key}/from/0", _FINE)
-        reports = Gathering(channel, f"{key}/from", report)
+        reports = Gather(channel, f"{key}/from", report)
         ended = poll(lambda: reports.complete() or channel.get(f"{key}/state"), channel.timeout)
         if (state := channel.claim(f"{key}/state", _FINE if ended else self._absent(key))) != _FINE:
             return state

@@ -97,7 +97,7 @@ def current() -> Job:
     return ALONE
 
 
-def collective() -> Job:
+def for_collective() -> Job:
     """The `current` one, for work that all hosts must do together."""
     job = current()
     is_running = sys.modules.get("jax") and private("jax", "jax._src.xla_bridge", "backends_are_initialized")()

@@ -37,7 +37,7 @@ class Contents:
         self.then: Any = None
         self._digest = self._digest_now()
         if self.kind is Kind.RNG:
-            self.then = rng.controls_of(obj).get()
+            self.then = rng.handle_of(obj).get()
         elif self.kind is Kind.ARRAY:
             if copies and self._digest is not None:
                 self.then = obj.copy() if isinstance(obj, np.ndarray) else obj.detach().clone()
@@ -58,7 +58,7 @@ class Contents:
         if self.then is None or self.is_same():
             return
         if self.kind is Kind.RNG:
-            rng.controls_of(self.obj).set(self.then)
+            rng.handle_of(self.obj).set(self.then)
         elif self.kind in (Kind.ARRAY, Kind.CONTAINER):
             overwrite(self.obj, self.then)
         else:
@@ -71,7 +71,7 @@ class Contents:
 
     def _digest_now(self) -> Hashable:
         if self.kind is Kind.RNG:
-            state = rng.controls_of(self.obj).get()
+            state = rng.handle_of(self.obj).get()
             return pickle.dumps(state) if isinstance(state, dict) else digest(state)
         if self.kind is Kind.ARRAY:
             return digest(_some_rows(self.obj) if self._sampled else self.obj)
@@ -97,7 +97,7 @@ def is_same_value(a: Any, b: Any) -> bool:
 
 def overwrite(obj: Any, contents: Any) -> None:
     """Give an array, container or generator other contents, in place."""
-    if generator := rng.controls(obj):
+    if generator := rng.handle(obj):
         generator.set(contents)
     elif isinstance(obj, np.ndarray):
         obj[...] = contents

@@ -56,7 +56,7 @@ def kind_of(obj: Any) -> Kind:
 def _classify(obj: Any) -> Kind:
     if isinstance(obj, np.ndarray) or is_a(obj, "torch", "Tensor"):
         return Kind.ARRAY
-    if rng.controls(obj):
+    if rng.handle(obj):
         return Kind.RNG
     if isinstance(obj, dict | list | tuple | set | collections.deque):
         return Kind.CONTAINER
@@ -121,3 +121,9 @@ def is_shared(values: Iterable[Any]) -> bool:
     Other threads may be using it, so it is neither put back nor taken for training state.
     """
     return any(isinstance(value, _THREADING) for value in values)
+
+
+def is_imported(library: str) -> bool:
+    """Whether the program has imported it. Keras 2 does not count: it is TensorFlow's alone."""
+    module = sys.modules.get(library)
+    return module is not None and (library != "keras" or not getattr(module, "__version__", "2.").startswith("2."))

@@ -10,7 +10,7 @@ import numpy as np
 _BITS = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
 
 
-class Controls(NamedTuple):
+class RNGHandle(NamedTuple):
     """Of one generator. Its state is made of plain values and arrays, and shares nothing with it."""
 
     get: Callable[[], Any]
@@ -18,12 +18,12 @@ class Controls(NamedTuple):
     seed: Callable[[int], Any]
 
 
-def controls(obj: Any) -> Controls | None:
+def handle(obj: Any) -> RNGHandle | None:
     """None for anything but a generator."""
     if isinstance(obj, random.Random) and not isinstance(obj, random.SystemRandom):
-        return Controls(lambda: _pack(obj.getstate()), lambda state: obj.setstate(_unpack(state)), obj.seed)
+        return RNGHandle(lambda: _pack(obj.getstate()), lambda state: obj.setstate(_unpack(state)), obj.seed)
     if isinstance(obj, np.random.RandomState):
-        return Controls(
+        return RNGHandle(
             lambda: obj.get_state(legacy=False),
             obj.set_state,
             lambda seed: obj.set_state(dict(type(obj._bit_generator)(seed).state)),
@@ -31,11 +31,11 @@ def controls(obj: Any) -> Controls | None:
     if isinstance(obj, np.random.Generator | np.random.BitGenerator):
         return _modern(getattr(obj, "bit_generator", obj))
     is_torchs = isinstance(obj, getattr(sys.modules.get("torch"), "Generator", ()))
-    return Controls(obj.get_state, obj.set_state, obj.manual_seed) if is_torchs else None
+    return RNGHandle(obj.get_state, obj.set_state, obj.manual_seed) if is_torchs else None
 
 
-def controls_of(generator: Any) -> Controls:
-    found = controls(generator)
+def handle_of(generator: Any) -> RNGHandle:
+    found = handle(generator)
     assert found is not None
     return found
 
@@ -55,7 +55,7 @@ def from_state(state: Any) -> Any:
     else:
         kind = np.random.RandomState if "has_gauss" in state else np.random.Generator
         generator = kind(_BITS[state["bit_generator"]]())
-    controls_of(generator).set(state)
+    handle_of(generator).set(state)
     return generator
 
 
@@ -68,7 +68,7 @@ def _unpack(state: dict[str, Any]) -> tuple[Any, ...]:
     return state["version"], tuple(state["words"].tolist()), state["gauss"]
 
 
-def _modern(bits: Any) -> Controls:
+def _modern(bits: Any) -> RNGHandle:
     def get() -> Any:
         # `spawn` draws on the seed sequence, not on the state.
         sequence = getattr(bits.seed_seq, "state", None)
@@ -80,4 +80,4 @@ def _modern(bits: Any) -> Controls:
         sequence = state["seed_sequence"]
         bits.__setstate__((state, sequence and np.random.SeedSequence(**sequence)))
 
-    return Controls(get, put, lambda seed: bits.__setstate__(type(bits)(seed).__getstate__()))
+    return RNGHandle(get, put, lambda seed: bits.__setstate__(type(bits)(seed).__getstate__()))

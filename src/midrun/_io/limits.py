@@ -38,3 +38,9 @@ def check_json(data: bytes, what: str) -> None:
 def _beyond(what: str, finding: str, limit: int, advice: str) -> CheckpointError:
     # No damage, so it must cause no fallback.
     return CheckpointError(f"{what} {finding}, and midrun's limit is {limit:,}. {advice}")
+
+
+def too_large(where: object, stored: int, total: int) -> CheckpointError:
+    return CheckpointError(
+        f"{where} has {stored:,} bytes, and would load as {total:,}. If you trust it, give load a target."
+    )

@@ -1,11 +1,10 @@
 """Leaf names: one segment for each step of the path, joined by "/", so that no two paths share a name."""
 
 import re
-from collections.abc import Callable, Iterable
 from typing import Any
 from urllib.parse import quote, unquote
 
-OWN = "@midrun"
+INTERNAL = "@midrun"
 ATTRIBUTES = "attributes"  # below that
 
 _SPECIAL = re.compile("^[#@]|[%/\ud800-\udfff]")
@@ -33,26 +32,6 @@ def string_key(segment: str) -> str:
 
 def join(name: str, segment: str) -> str:
     return f"{name}/{segment}" if name else segment
-
-
-def patterns(given: str | Iterable[str], argument: str) -> tuple[str, ...]:
-    listed = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
-    if not all(isinstance(pattern, str) for pattern in listed):
-        raise TypeError(f"{argument} takes patterns, such as ['model/head.*'] or '**'; got {given!r}.")
-    return listed
-
-
-def matcher(listed: Iterable[str]) -> Callable[[str], bool]:
-    """A test for names that match a pattern, or lie below one that does. `*` stops at "/"; `**` does not."""
-    if not listed:
-        return lambda name: False
-    wildcards = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*"}
-    options = (
-        "".join(wildcards.get(part, re.escape(part)) for part in re.split(r"(\*\*/|\*\*|\*)", pattern))
-        for pattern in listed
-    )
-    regex = re.compile(f"(?:{'|'.join(options)})(?:/.*)?", re.DOTALL)
-    return lambda name: regex.fullmatch(name) is not None
 
 
 def _escape(text: str) -> str:

@@ -1,14 +1,19 @@
-"""Dividing a save among processes, so that what they have in common is written once and nothing else is merged.
+"""The save planner: which rank writes which piece, so that what ranks have in common is written once.
 
-Process 0 shows its `Outline`. Each process answers with a `Report` of how it differs and what it holds. From
-those, process 0 makes the `Plan`, in time linear in the number of pieces, and hands each process its `Part`.
+1. Rank 0 broadcasts a `StateSummary` of its snapshot.
+2. Each rank answers with a `RankReport`: where its tree differs from that, and which pieces it holds, with checksums.
+3. Rank 0 makes the `GlobalPlan`, in time linear in the number of pieces, and sends each rank its `Assignment`.
+4. Each rank turns that into its `LocalPlan`: the packs that it writes.
+
+A node that differs between ranks is *per-rank*. Nothing is averaged or dropped: each rank's value is stored.
 """
 
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from msgspec import Struct, structs
 
@@ -19,7 +24,7 @@ from midrun._errors import UnsupportedState
 from midrun._io import names, tree
 from midrun._io.formats.native import checksums
 from midrun._io.formats.native.manifest import Layout
-from midrun._io.snapshot import Snapshot, hash_packs
+from midrun._io.snapshot import PackPlan, Snapshot, hash_packs
 from midrun._io.tree import Branch, Saved, Value
 
 # Small pieces go to the first few of their holders, since every reader opens the files of each writer.
@@ -29,55 +34,64 @@ _FEW = 8
 Bounds = tuple[int, ...]  # start and stop of each axis in turn
 
 
-class Entry(Struct, array_like=True, frozen=True, gc=False):
-    """Arrays of different processes are the same one if they agree in all of this."""
+class ArrayKey(Struct, array_like=True, frozen=True, gc=False):
+    """Arrays of different ranks are the same one if they agree in all of this."""
 
     name: str
     dtype: str
     shape: Shape
     origin: str
-    cuts: Cuts | None  # None for one that is spread over processes
+    cuts: Cuts | None  # None for one that is sharded over ranks
 
 
-class Outline(Struct):
+class StateSummary(Struct):
     roots: dict[str, Saved]
-    entries: list[Entry]
-    vacant: list[int]  # the arrays that this process has no part of
+    entries: list[ArrayKey]
+    no_local_shard: list[int]  # the arrays that this rank has no part of
 
 
-class Report(Struct):
-    differs: list[str]  # the nodes that are not as in the outline
-    entries: list[int | Entry]  # for each array; by its place in the outline if it has one
-    vacant: list[int]
+class RankReport(Struct):
+    differs: list[str]  # the nodes that are not as in the summary
+    entries: list[int | ArrayKey]  # for each array; by its place in the summary if it has one
+    no_local_shard: list[int]
     # For each piece:
     arrays: list[int]
     bounds: list[Bounds]
-    digests: list[str]  # empty for a piece that no other process should have
+    digests: list[str]  # empty for a piece that no other rank should have
 
 
-class Part(Struct):
-    numbers: list[int | None]  # each array's number in the manifest; None if it goes in the process's own index
+class Assignment(Struct):
+    numbers: list[int | None]  # each array's number in the manifest; None if it goes in the rank's own index
     # For each piece to write, its place in the report and what it is stored as:
     rows: list[int]
     arrays: list[int]
     cells: list[int]
 
 
-def outline(snapshot: Snapshot) -> Outline:
+class ArrayTable(NamedTuple):
+    """For the manifest: the arrays that are not one rank's alone, and who has written each piece of them."""
+
+    arrays: list[ArrayInfo]
+    layouts: list[Layout]
+
+
+def summarize(snapshot: Snapshot) -> StateSummary:
     entries = [
-        Entry(name, info.dtype, info.shape, info.origin, None if number in snapshot.spread else snapshot.cuts(number))
+        ArrayKey(
+            name, info.dtype, info.shape, info.origin, None if number in snapshot.sharded else snapshot.cuts(number)
+        )
         for number, (name, info) in enumerate(zip(snapshot.names, snapshot.arrays, strict=True))
     ]
-    return Outline(snapshot.roots(), entries, snapshot.vacant)
+    return StateSummary(snapshot.roots(), entries, snapshot.no_local_shard)
 
 
-def report(snapshot: Snapshot, first: Outline) -> Report:
-    mine, known = outline(snapshot), {entry: number for number, entry in enumerate(first.entries)}
-    result = Report([], [known.get(entry, entry) for entry in mine.entries], mine.vacant, [], [], [])
-    if mine.vacant or first.vacant:
-        # An array that lies wholly on one process looks there like that process's own.
+def report(snapshot: Snapshot, first: StateSummary) -> RankReport:
+    mine, known = summarize(snapshot), {entry: number for number, entry in enumerate(first.entries)}
+    result = RankReport([], [known.get(entry, entry) for entry in mine.entries], mine.no_local_shard, [], [], [])
+    if mine.no_local_shard or first.no_local_shard:
+        # An array that lies wholly on one rank looks there like that rank's own.
         loosely = {structs.replace(entry, cuts=None): number for number, entry in enumerate(first.entries)}
-        ours, theirs = set(mine.vacant), set(first.vacant)
+        ours, theirs = set(mine.no_local_shard), set(first.no_local_shard)
         for number, entry in enumerate(mine.entries):
             if (other := loosely.get(structs.replace(entry, cuts=None))) is not None and (
                 number in ours or other in theirs
@@ -99,12 +113,12 @@ def report(snapshot: Snapshot, first: Outline) -> Report:
 
     for name, node in mine.roots.items():
         compare(node, first.roots[name], name)
-    hash_packs([pack for pack in snapshot.packs if not pack.sole])
+    hash_packs([pack for pack in snapshot.packs if not pack.is_unique])
     for pack in snapshot.packs:
         for piece, joined in zip(pack.pieces, pack.checksums or itertools.repeat(None), strict=False):
-            box = piece.box or slices.whole(piece.shape)
+            slice_ = piece.slice or slices.whole(piece.shape)
             result.arrays.append(piece.array)
-            result.bounds.append(tuple([end for axis in box for end in (axis.start, axis.stop)]))
+            result.bounds.append(tuple([end for axis in slice_ for end in (axis.start, axis.stop)]))
             result.digests.append("" if joined is None else checksums.digest(joined.encode()))
     return result
 
@@ -118,86 +132,93 @@ def _alike(a: Branch, b: Branch) -> bool:
     return not any(segment.startswith("#") for segment in a.items.keys() ^ b.items.keys())
 
 
-class _Held:
+class _AllCopies:
     """Every copy of every piece of one array."""
 
-    __slots__ = ("bounds", "digests", "entry", "processes", "rows")
+    __slots__ = ("bounds", "digests", "entry", "ranks", "rows")
 
-    def __init__(self, entry: Entry, pieces: list[tuple[int, int, Bounds, str]]) -> None:
+    def __init__(self, entry: ArrayKey, pieces: list[tuple[int, int, Bounds, str]]) -> None:
         self.entry = entry
         columns: list[Any] = list(zip(*pieces, strict=True)) or [()] * 4
-        self.processes, self.rows, self.bounds, self.digests = columns
+        self.ranks, self.rows, self.bounds, self.digests = columns
 
 
-Copies = list[list[int]]  # for each cell, the places in a `_Held` of its equal copies
+Copies = list[list[int]]  # for each cell, the places in a `_AllCopies` of its equal copies
 
 
-class Plan:
-    def __init__(self, first: Outline, reports: Sequence[Report]) -> None:
+class GlobalPlan:
+    def __init__(self, first: StateSummary, reports: Sequence[RankReport]) -> None:
         self.arrays: list[ArrayInfo] = []
         self.layouts: dict[Layout, int] = {Layout((), (0,)): 0}
-        self.parts = [Part([], [], [], []) for _ in reports]
+        self.assignments = [Assignment([], [], [], []) for _ in reports]
         self._loads = [0] * len(reports)
         self._grids: dict[tuple[Shape, tuple[Bounds, ...]], tuple[Cuts, Copies]] = {}
 
         keys = {entry: key for key, entry in enumerate(first.entries)}
         pieces: dict[int, list[tuple[int, int, Bounds, str]]] = defaultdict(list)
         keyed = [[e if type(e) is int else keys.setdefault(e, len(keys)) for e in r.entries] for r in reports]  # type: ignore[arg-type]
-        for process, (each, own) in enumerate(zip(reports, keyed, strict=True)):
+        for rank, (each, local) in enumerate(zip(reports, keyed, strict=True)):
             for row, (array, bounds, digest) in enumerate(zip(each.arrays, each.bounds, each.digests, strict=True)):
-                pieces[own[array]].append((process, row, bounds, digest))
+                pieces[local[array]].append((rank, row, bounds, digest))
 
-        spread = {own[array] for each, own in zip(reports, keyed, strict=True) for array in each.vacant}
+        sharded = {local[array] for each, local in zip(reports, keyed, strict=True) for array in each.no_local_shard}
         common: list[int | None] = [None] * len(keys)
         special: dict[int, dict[int, int | None]] = {}
         # The largest first, so that the small ones even out the load.
         for entry, key in sorted(keys.items(), key=lambda item: -_size(item[0].dtype, item[0].shape)):
-            held = _Held(structs.replace(entry, cuts=None) if key in spread else entry, pieces.pop(key, []))
-            common[key], by_process = self._place(held)
-            if by_process:
-                special[key] = by_process
-        for process, (part, own) in enumerate(zip(self.parts, keyed, strict=True)):
-            part.numbers = [special[key].get(process, common[key]) if key in special else common[key] for key in own]
+            found = _AllCopies(structs.replace(entry, cuts=None) if key in sharded else entry, pieces.pop(key, []))
+            common[key], by_rank = self._place(found)
+            if by_rank:
+                special[key] = by_rank
+        for rank, (assignment, local) in enumerate(zip(self.assignments, keyed, strict=True)):
+            assignment.numbers = [
+                special[key].get(rank, common[key]) if key in special else common[key] for key in local
+            ]
 
-        self.apart = {name for each in reports for name in each.differs}  # the per-process nodes
+        self.per_rank = {name for each in reports for name in each.differs}  # the per-rank nodes
         for root, node in first.roots.items():
             leaves = tree.leaves(node, root)
-            self.apart |= {name for name, key in leaves if type(key) is int and (key in special or common[key] is None)}
+            self.per_rank |= {
+                name for name, key in leaves if type(key) is int and (key in special or common[key] is None)
+            }
 
-    def _place(self, held: _Held) -> tuple[int | None, dict[int, int | None]]:
-        """The array's number, and that of each process that has its own version of it."""
-        entry, digests = held.entry, held.digests
+    def table(self) -> ArrayTable:
+        return ArrayTable(self.arrays, list(self.layouts))
+
+    def _place(self, found: _AllCopies) -> tuple[int | None, dict[int, int | None]]:
+        """The array's number, and that of each rank that has its own version of it."""
+        entry, digests = found.entry, found.digests
         if entry.cuts == () and len(set(digests)) == len(digests):
             return None, {}
-        cuts, copies = self._grid(held)
+        cuts, copies = self._grid(found)
         if len(copies) == len(digests) or (all(digests) and all(len({digests[i] for i in c}) == 1 for c in copies)):
-            return self._store(held, cuts, copies), {}
+            return self._store(found, cuts, copies), {}
         numbers: dict[int, int | None] = {}
-        for version, processes in _versions(held, copies):
-            number = None if entry.cuts == () and len(processes) == 1 else self._store(held, cuts, version)
-            numbers |= dict.fromkeys(processes, number)
+        for version, ranks in _versions(found, copies):
+            number = None if entry.cuts == () and len(ranks) == 1 else self._store(found, cuts, version)
+            numbers |= dict.fromkeys(ranks, number)
         return next(iter(numbers.values())), numbers
 
-    def _grid(self, held: _Held) -> tuple[Cuts, Copies]:
-        key = held.entry.shape, held.bounds
+    def _grid(self, found: _AllCopies) -> tuple[Cuts, Copies]:
+        key = found.entry.shape, found.bounds
         if key not in self._grids:
-            self._grids[key] = _tiling(held)
+            self._grids[key] = _tiling(found)
         return self._grids[key]
 
-    def _store(self, held: _Held, cuts: Cuts, copies: Copies) -> int:
-        entry, number, loads, writers = held.entry, len(self.arrays), self._loads, []
+    def _store(self, found: _AllCopies, cuts: Cuts, copies: Copies) -> int:
+        entry, number, loads, writers = found.entry, len(self.arrays), self._loads, []
         size = _size(entry.dtype, entry.shape) // len(copies)
         for cell, places in enumerate(copies):
             place = places[0]
             if len(places) > 1:
-                place = min(places[:_FEW] if size < _SMALL else places, key=lambda i: loads[held.processes[i]])
-            process = held.processes[place]
-            loads[process] += size
-            writers.append(process)
-            part = self.parts[process]
-            part.rows.append(held.rows[place])
-            part.arrays.append(number)
-            part.cells.append(cell)
+                place = min(places[:_FEW] if size < _SMALL else places, key=lambda i: loads[found.ranks[i]])
+            rank = found.ranks[place]
+            loads[rank] += size
+            writers.append(rank)
+            assignment = self.assignments[rank]
+            assignment.rows.append(found.rows[place])
+            assignment.arrays.append(number)
+            assignment.cells.append(cell)
         layout = self.layouts.setdefault(Layout(cuts, tuple(writers)), len(self.layouts))
         self.arrays.append(ArrayInfo(entry.dtype, entry.shape, entry.origin, layout))
         return number
@@ -207,10 +228,10 @@ def _size(dtype: str, shape: Shape) -> int:
     return math.prod(shape) * dtypes.itemsize(dtype)
 
 
-def _tiling(held: _Held) -> tuple[Cuts, Copies]:
-    shape = held.entry.shape
+def _tiling(found: _AllCopies) -> tuple[Cuts, Copies]:
+    shape = found.entry.shape
     places: dict[Bounds, list[int]] = defaultdict(list)
-    for place, bounds in enumerate(held.bounds):
+    for place, bounds in enumerate(found.bounds):
         places[bounds].append(place)
     edges = [[*sorted({0, *(bounds[2 * axis] for bounds in places)}), size] for axis, size in enumerate(shape)]
     if math.prod(len(points) - 1 for points in edges) == len(places):
@@ -219,75 +240,99 @@ def _tiling(held: _Held) -> tuple[Cuts, Copies]:
             cuts = tuple(tuple(points[1:-1]) for points in edges)
             return cuts if len(cells) > 1 else (), [places[cell] for cell in cells]
     raise UnsupportedState(
-        f"The processes' shards of {held.entry.name or 'the array'} do not make up the whole "
-        f"{dtypes.describe(held.entry.dtype, shape)}; nothing was saved. Give it the same name and sharding on each."
+        f"The processes' shards of {found.entry.name or 'the array'} do not make up the whole "
+        f"{dtypes.describe(found.entry.dtype, shape)}; nothing was saved. Give it the same name and sharding on each."
     )
 
 
-def _versions(held: _Held, copies: Copies) -> list[tuple[Copies, list[int]]]:
-    """Whole versions of an array whose copies differ, each with the processes whose own pieces it has."""
+def _versions(found: _AllCopies, copies: Copies) -> list[tuple[Copies, list[int]]]:
+    """Whole versions of an array whose copies differ, each with the ranks whose own pieces it has."""
     cell_of = {place: cell for cell, places in enumerate(copies) for place in places}
-    by_process: dict[int, list[int]] = defaultdict(list)
+    by_rank: dict[int, list[int]] = defaultdict(list)
     for place in sorted(cell_of, key=cell_of.__getitem__):
-        by_process[held.processes[place]].append(place)
-    stations: dict[tuple[int, ...], list[int]] = defaultdict(list)  # the processes that hold the same cells
-    for process in sorted(by_process):
-        stations[tuple(cell_of[place] for place in by_process[process])].append(process)
-    if sum(map(len, stations)) != len(copies):
+        by_rank[found.ranks[place]].append(place)
+    groups: dict[tuple[int, ...], list[int]] = defaultdict(list)  # the ranks that hold the same cells
+    for rank in sorted(by_rank):
+        groups[tuple(cell_of[place] for place in by_rank[rank])].append(rank)
+    if sum(map(len, groups)) != len(copies):
         raise UnsupportedState(
-            f"The processes' replicas of {held.entry.name or 'the array'} differ; nothing was saved. Synchronize them."
+            f"The processes' replicas of {found.entry.name or 'the array'} differ; nothing was saved. Synchronize them."
         )
     versions: dict[object, tuple[Copies, list[int]]] = {}
-    # In a mesh, the nth process of each station belongs to the nth replica.
-    for n in range(max(map(len, stations.values()))):
-        replica = [processes[n if n < len(processes) else 0] for processes in stations.values()]
-        places = sorted((place for process in replica for place in by_process[process]), key=cell_of.__getitem__)
-        digests = tuple(held.digests[place] for place in places)
+    # In a mesh, the nth rank of each group belongs to the nth replica.
+    for n in range(max(map(len, groups.values()))):
+        replica = [ranks[n if n < len(ranks) else 0] for ranks in groups.values()]
+        places = sorted((place for rank in replica for place in by_rank[rank]), key=cell_of.__getitem__)
+        digests = tuple(found.digests[place] for place in places)
         version, owners = versions.setdefault(digests if all(digests) else n, ([[] for _ in copies], []))
-        owners += [processes[n] for processes in stations.values() if n < len(processes)]
+        owners += [ranks[n] for ranks in groups.values() if n < len(ranks)]
         for cell, place in enumerate(places):
             version[cell].append(place)
     return list(versions.values())
 
 
-class Share:
-    """What one process writes: its packs, its own nodes and arrays, and its view of the common tree."""
+@dataclass
+class LocalPlan:
+    """What one rank writes."""
 
-    def __init__(self, snapshot: Snapshot, apart: set[str], part: Part) -> None:
-        self.arrays = [info for info, number in zip(snapshot.arrays, part.numbers, strict=True) if number is None]
-        own = itertools.count(-1, -1)
-        self._numbers = [next(own) if number is None else number for number in part.numbers]
-        self._apart = apart
-        self._apart_below: dict[str, list[str]] = defaultdict(list)
-        for name in sorted(apart - {"", names.OWN}):
+    packs: list[PackPlan]
+    roots: dict[str, Saved]  # for the manifest, with `PerRank` in the place of each per-rank node
+    per_rank_nodes: dict[str, Saved] = field(default_factory=dict)  # this rank's values of those, for its index
+    per_rank_arrays: list[ArrayInfo] = field(default_factory=list)  # the arrays that only those nodes have
+
+
+def plan_alone(snapshot: Snapshot) -> tuple[LocalPlan, ArrayTable]:
+    """A rank that is alone writes everything, and need not hash it first."""
+    arrays, layouts = list(snapshot.arrays), {Layout((), (0,)): 0}
+    for number, cuts in snapshot.grids.items():
+        layout = layouts.setdefault(Layout(cuts, (0,) * slices.cell_count(cuts)), len(layouts))
+        arrays[number] = structs.replace(arrays[number], layout=layout)
+    return LocalPlan(snapshot.packs, snapshot.roots()), ArrayTable(arrays, list(layouts))
+
+
+def local_plan(snapshot: Snapshot, per_rank: set[str], assignment: Assignment) -> LocalPlan:
+    """`per_rank` are the names of the per-rank nodes."""
+    own_numbers = itertools.count(-1, -1)
+    numbers = [next(own_numbers) if number is None else number for number in assignment.numbers]
+    splitter = _TreeSplitter(per_rank, numbers)
+    roots = {name: splitter.split(node, name) for name, node in snapshot.roots().items()}
+
+    stored: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for row, array, cell in zip(assignment.rows, assignment.arrays, assignment.cells, strict=True):
+        stored[row].append((array, cell))
+    forms = []
+    for row, piece in enumerate(piece for pack in snapshot.packs for piece in pack.pieces):
+        number = numbers[piece.array]
+        forms.append(
+            [
+                # A piece that fills a gap in another rank's version needs a second name in its pack.
+                structs.replace(piece, array=array, cell=cell, name=piece.name + f"/@{array}" * (array != number))
+                for array, cell in ([(number, 0)] if number < 0 else stored.get(row, ()))
+            ]
+        )
+    own_arrays = [info for info, number in zip(snapshot.arrays, numbers, strict=True) if number < 0]
+    return LocalPlan(snapshot.repacked(forms), roots, splitter.local, own_arrays)
+
+
+class _TreeSplitter:
+    """Takes the per-rank nodes out of a tree, into `local`, and gives its arrays their stored numbers."""
+
+    def __init__(self, per_rank: set[str], numbers: list[int]) -> None:
+        self._per_rank, self._numbers = per_rank, numbers
+        self._per_rank_below: dict[str, list[str]] = defaultdict(list)
+        for name in sorted(per_rank - {"", names.INTERNAL}):
             parent, _, segment = name.rpartition("/")
-            self._apart_below[parent].append(segment)
+            self._per_rank_below[parent].append(segment)
         self.local: dict[str, Saved] = {}
-        self.roots = {name: self._split(node, name) for name, node in snapshot.roots().items()}
 
-        stored: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        for row, array, cell in zip(part.rows, part.arrays, part.cells, strict=True):
-            stored[row].append((array, cell))
-        forms = []
-        for row, piece in enumerate(piece for pack in snapshot.packs for piece in pack.pieces):
-            number = self._numbers[piece.array]
-            forms.append(
-                [
-                    # A piece that fills a gap in another process's version needs a second name in its pack.
-                    structs.replace(piece, array=array, cell=cell, name=piece.name + f"/@{array}" * (array != number))
-                    for array, cell in ([(number, 0)] if number < 0 else stored.get(row, ()))
-                ]
-            )
-        self.packs = snapshot.repacked(forms)
-
-    def _split(self, node: Saved, name: str | None) -> Saved:
-        """`name` is None within a per-process node."""
-        if name in self._apart:
-            self.local[name] = self._split(node, None)
-            return tree.PerProcess()
+    def split(self, node: Saved, name: str | None) -> Saved:
+        """`name` is None within a per-rank node."""
+        if name in self._per_rank:
+            self.local[name] = self.split(node, None)
+            return tree.PerRank()
         if type(node) is Branch:
-            items = {s: self._split(n, None if name is None else names.join(name, s)) for s, n in node.items.items()}
+            items = {s: self.split(n, None if name is None else names.join(name, s)) for s, n in node.items.items()}
             if name is not None:
-                items |= {segment: tree.PerProcess() for segment in self._apart_below.get(name, ())}
+                items |= {segment: tree.PerRank() for segment in self._per_rank_below.get(name, ())}
             return structs.replace(node, items=items)
         return self._numbers[node] if type(node) is int else node

@@ -8,12 +8,12 @@ from contextlib import closing, suppress
 import msgspec
 
 from midrun._array import memory
-from midrun._array.views import RawWindow, Window
+from midrun._array.views import BytesView, ShardView
 from midrun._errors import CheckpointError
-from midrun._io import read
 from midrun._io.formats.native import checksums, pack
+from midrun._io.formats.native.index import PackIndex
 from midrun._io.formats.native.manifest import Pack
-from midrun._io.formats.native.source import Reader
+from midrun._io.formats.native.read import verify_pack
 from midrun._io.snapshot import Packer, PackPlan, Piece, hash_packs
 from midrun._io.storage import Folder
 
@@ -27,7 +27,7 @@ Link = Callable[[Folder, str], bool]
 
 
 class Sharing:
-    """Of one process, from one save to the next. Each process shares the packs that it wrote."""
+    """Of one rank, from one save to the next. Each rank shares the packs that it wrote."""
 
     def __init__(self, enabled: bool) -> None:
         self._enabled, self._saves = enabled, 0
@@ -35,20 +35,18 @@ class Sharing:
         self._last: set[str] | None = set()  # the checksums of the last save's pieces, until the advice is given
         self.notices: list[str] = []
 
-    def arrange(
-        self, plans: list[PackPlan], previous: Folder | None, process: int
-    ) -> list[tuple[PackPlan, Link | None]]:
+    def arrange(self, plans: list[PackPlan], previous: Folder | None, rank: int) -> list[tuple[PackPlan, Link | None]]:
         self._saves += 1
         if not self._enabled or previous is None:
             return [(plan, None) for plan in plans]
         hash_packs(plans)
         ours = {
-            pack.piece_name(piece.name, piece.box): (piece, plan.window(number), joined)
+            pack.piece_name(piece.name, piece.slice): (piece, plan.view(number), joined)
             for plan in plans
             for number, (piece, joined) in enumerate(zip(plan.pieces, plan.checksums or (), strict=True))
         }
         arranged, unchanged = list[tuple[PackPlan, Link | None]](), set[str]()
-        for reader, record, listed in self._earlier_packs(previous, process):
+        for earlier, record, listed in self._earlier_packs(previous, rank):
             same = [
                 name
                 for name, joined in zip(listed, record.checksums, strict=True)
@@ -58,23 +56,23 @@ class Sharing:
             if same == listed:
                 plan = PackPlan([ours[name][:2] for name in same], False)
                 plan.checksums = record.checksums
-                if checksums.digest(plan.header()) == record.header_checksum and self._is_sound(reader, record):
-                    arranged.append((plan, _link(reader.folder, record.file)))
+                if checksums.digest(plan.header()) == record.header_checksum and self._is_sound(earlier, record):
+                    arranged.append((plan, _link(earlier.folder, record.file)))
                     for name in same:
                         del ours[name]
-        return arranged + [(plan, None) for plan in _regrouped(ours, unchanged)]
+        return arranged + [(plan, None) for plan in _repacked(ours, unchanged)]
 
-    def _earlier_packs(self, previous: Folder, process: int) -> Iterator[tuple[Reader, Pack, list[str]]]:
+    def _earlier_packs(self, previous: Folder, rank: int) -> Iterator[tuple[PackIndex, Pack, list[str]]]:
         """With the names of their pieces. A step that cannot be read is one with nothing to share."""
         with suppress(CheckpointError, OSError, ValueError):
-            reader = Reader(previous, process=process)
-            for record in reader.index(process).packs:
+            earlier = PackIndex(previous, rank)
+            for record in earlier.of_rank(rank).packs:
                 header = b""
-                with suppress(EOFError, FileNotFoundError), closing(reader.folder.reader(record.file)) as source:
-                    header = bytes(source.read(0, record.header_size, memory.Scratch()))
+                with suppress(EOFError, FileNotFoundError), closing(earlier.folder.reader(record.file)) as reader:
+                    header = bytes(reader.read(0, record.header_size, memory.Scratch()))
                 if checksums.digest(header) == record.header_checksum:
                     listed = msgspec.json.decode(header[8:], type=dict[str, msgspec.Raw])
-                    yield reader, record, [name for name in listed if name != "__metadata__"]
+                    yield earlier, record, [name for name in listed if name != "__metadata__"]
                 else:
                     self._notice(f"{record.file} in {previous} is missing, or its header is damaged.")
 
@@ -103,16 +101,16 @@ class Sharing:
                     "the Checkpointer writes that only once."
                 )
 
-    def _is_sound(self, reader: Reader, record: Pack) -> bool:
+    def _is_sound(self, earlier: PackIndex, record: Pack) -> bool:
         key = _contents(record)
         save, moment = self._due.get(key, (0, 0))
         try:
-            if self._saves < save and time.monotonic() < moment and reader.folder.size(record.file) == record.size:
+            if self._saves < save and time.monotonic() < moment and earlier.folder.size(record.file) == record.size:
                 return True
             self._due.pop(key, None)
-            read.verify_pack(reader, record, reader.index(reader.process), {})
+            verify_pack(earlier, record, earlier.rank, {})
         except (CheckpointError, OSError) as error:
-            self._notice(f"{record.file} in {reader.folder}: {type(error).__name__}.")
+            self._notice(f"{record.file} in {earlier.folder}: {type(error).__name__}.")
             return False
         return True
 
@@ -125,13 +123,13 @@ def _link(source: Folder, file: str) -> Link:
     return lambda target, name: source.share(file, target, name)
 
 
-def _regrouped(members: dict[str, tuple[Piece, Window, str]], unchanged: set[str]) -> list[PackPlan]:
+def _repacked(members: dict[str, tuple[Piece, ShardView, str]], unchanged: set[str]) -> list[PackPlan]:
     plans: list[PackPlan] = []
     packers = defaultdict[tuple[bool, ...], Packer](lambda: Packer(plans))
-    for name, (piece, window, _) in members.items():
+    for name, (piece, view, _) in members.items():
         # Live pieces apart too, since training waits for their packs.
         is_large = name in unchanged and piece.size >= _SMALL
-        packers[name in unchanged, is_large, type(window) is RawWindow].add(piece, window)
+        packers[name in unchanged, is_large, type(view) is BytesView].add(piece, view)
     for packer in packers.values():
         packer.seal()
     return plans

@@ -3,16 +3,16 @@
 import itertools
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import Literal
 
 from msgspec import Struct
 
 from midrun import _threads
 from midrun._array import dtypes, memory, slices
 from midrun._array.info import ArrayInfo
-from midrun._array.slices import Box, Cuts, Shape
-from midrun._array.views import RawWindow, Window
+from midrun._array.slices import Cuts, Shape, Slice
+from midrun._array.views import BytesView, ShardView
 from midrun._io import names
 from midrun._io.formats.native import checksums
 from midrun._io.formats.native.pack import header, piece_name
@@ -22,8 +22,9 @@ PACK_BYTES = 256 << 20
 PACK_PIECES = 20_000  # keeps a header within what safetensors readers accept
 CHUNK = 2 << 20  # of a write: still in cache from being hashed
 
-# Of an array that is spread over processes, this one has parts that others have too, or that none should have.
-Holding = Literal["own", "replica", "sole"]
+# Who else has an array. "local": this rank has all of it. Otherwise it is sharded over ranks, and this rank's shards
+# are either "replicated" on others, or it is "sharded" with no copies.
+Replication = Literal["local", "replicated", "sharded"]
 
 
 class Piece(Struct, gc=False):
@@ -32,22 +33,22 @@ class Piece(Struct, gc=False):
     cell: int
     dtype: str
     shape: Shape
-    box: Box | None
+    slice: Slice | None
     size: int
 
 
 class PackPlan:
     """The pieces of one pack, end to end. Their bytes are in the live windows, or in `image` once staged."""
 
-    def __init__(self, members: list[tuple[Piece, Window]], sole: bool) -> None:
-        self.sole = sole
+    def __init__(self, members: list[tuple[Piece, ShardView]], is_unique: bool) -> None:
+        self.is_unique = is_unique
         self.checksums: list[str] | None = None  # of each piece, if they were needed ahead of the write
         # Widest elements first, so that every piece is aligned with no gaps.
         alignment = {dtype: (n := dtypes.itemsize(dtype)) & -n for dtype in {piece.dtype for piece, _ in members}}
         if len(set(alignment.values())) > 1:
             members.sort(key=lambda member: -alignment[member[0].dtype])
         self.pieces = [piece for piece, _ in members]
-        self.windows = [window for _, window in members]
+        self.views = [view for _, view in members]
         *self.offsets, self.size = itertools.accumulate((piece.size for piece in self.pieces), initial=0)
         self.image: memoryview | None = None
 
@@ -55,16 +56,16 @@ class PackPlan:
         return checksums.PieceHasher((piece.size, dtypes.itemsize(piece.dtype)) for piece in self.pieces)
 
     def header(self) -> bytes:
-        return header((piece_name(each.name, each.box), each.dtype, each.shape, each.size) for each in self.pieces)
+        return header((piece_name(each.name, each.slice), each.dtype, each.shape, each.size) for each in self.pieces)
 
     @property
     def is_live(self) -> bool:
-        return self.image is None and not all(type(window) is RawWindow for window in self.windows)
+        return self.image is None and not all(type(view) is BytesView for view in self.views)
 
-    def window(self, number: int) -> Window:
+    def view(self, number: int) -> ShardView:
         """Of a piece, for another pack."""
         start = self.offsets[number]
-        return self.windows[number] if self.image is None else RawWindow(self.image[start:][: self.pieces[number].size])
+        return self.views[number] if self.image is None else BytesView(self.image[start:][: self.pieces[number].size])
 
     def chunks(self, scratch: memory.Scratch, lead: int = 0) -> Iterator[tuple[int, int, memoryview]]:
         """The offset and size of each chunk, and page-aligned memory that starts with its bytes.
@@ -86,30 +87,30 @@ class PackPlan:
         number, position, end = bisect_right(self.offsets, start) - 1, 0, len(out)
         skip = start - self.offsets[number]
         while position < end:
-            piece, window = self.pieces[number], self.windows[number]
+            piece, view = self.pieces[number], self.views[number]
             stop = position + piece.size - skip
-            if piece.size < memory.SMALL and not skip and stop <= end and window.raw is not None:
-                out[position:stop] = window.raw
+            if piece.size < memory.SMALL and not skip and stop <= end and view.raw is not None:
+                out[position:stop] = view.raw
             elif piece.size:
-                window.export(piece.dtype, piece.shape, skip, out[position:stop])
+                view.export(piece.dtype, piece.shape, skip, out[position:stop])
             number, position, skip = number + 1, stop, 0
 
 
 class Packer:
-    def __init__(self, packs: list[PackPlan], *, sole: bool = False) -> None:
-        self._packs, self._sole = packs, sole
-        self._members: list[tuple[Piece, Window]] = []
+    def __init__(self, packs: list[PackPlan], *, is_unique: bool = False) -> None:
+        self._packs, self._is_unique = packs, is_unique
+        self._members: list[tuple[Piece, ShardView]] = []
         self._size = 0
 
-    def add(self, piece: Piece, window: Window) -> None:
+    def add(self, piece: Piece, view: ShardView) -> None:
         if self._size + piece.size > PACK_BYTES or len(self._members) == PACK_PIECES:
             self.seal()
-        self._members.append((piece, window))
+        self._members.append((piece, view))
         self._size += piece.size
 
     def seal(self) -> None:
         if self._members:
-            self._packs.append(PackPlan(self._members, self._sole))
+            self._packs.append(PackPlan(self._members, self._is_unique))
         self._members, self._size = [], 0
 
 
@@ -118,52 +119,48 @@ class Snapshot:
 
     def __init__(self) -> None:
         self.tree: Saved = Value(None)
-        self.own: Saved | None = None
+        self.internal: Saved | None = None
         self.names: list[str] = []
         self.arrays: list[ArrayInfo] = []
         self.grids: dict[int, Cuts] = {}  # of the arrays that are all here, but not in one piece
-        self.spread: set[int] = set()  # the arrays that other processes have parts of
-        self.vacant: list[int] = []  # of those, the ones that this process has no part of
+        self.sharded: set[int] = set()  # the arrays that other processes have parts of
+        self.no_local_shard: list[int] = []  # of those, the ones that this process has no part of
         self.packs: list[PackPlan] = []
-        self.tasks: list[Callable[[], object]] = []  # of objects that save themselves elsewhere
-        self.optimizers: list[Any] = []  # torch's
-        self.watched: list[tuple[str, Any]] = []  # the nodes that are, by name
-        self.statics: dict[str, Any] = {}  # of pytrees, by name
-        self.shardings: dict[Any, list[str]] = {}  # the names of the arrays that have each
-        self.give_back: Callable[[], None] = lambda: None  # called once no live array is needed any more
-        # Apart, so that packs which are sure to be written whole need no comparing and no second copy.
-        self._packer, self._sole_packer = Packer(self.packs), Packer(self.packs, sole=True)
-        self._checksums: dict[int, dict[Box | None, str]] | None = None
+        # Two packers, so that packs which are sure to be written whole need no comparing and no second copy.
+        self._packer, self._unique_packer = Packer(self.packs), Packer(self.packs, is_unique=True)
+        self._checksums: dict[int, dict[Slice | None, str]] | None = None
 
-    def add(self, name: str, info: ArrayInfo, windows: Sequence[Window], holding: Holding = "own") -> int:
-        """Add an array, given windows that do not overlap, and return its number. One's "own" they tile."""
+    def add(self, name: str, info: ArrayInfo, views: Sequence[ShardView], replication: Replication = "local") -> int:
+        """Add an array, given views that do not overlap, and return its number. Those of a local one tile it."""
         number, itemsize = len(self.arrays), dtypes.itemsize(info.dtype)
         self.names.append(name)
         self.arrays.append(info)
-        packer = self._sole_packer if holding == "sole" else self._packer
-        if holding != "own":
-            self.spread.add(number)
-            self.vacant += [] if windows else [number]
-        if len(windows) == 1 and (windows[0].box is None or windows[0].box == slices.whole(info.shape)):
+        packer = self._unique_packer if replication == "sharded" else self._packer
+        if replication != "local":
+            self.sharded.add(number)
+            self.no_local_shard += [] if views else [number]
+        if len(views) == 1 and (views[0].slice is None or views[0].slice == slices.whole(info.shape)):
             size = math.prod(info.shape) * itemsize
-            packer.add(Piece(name, number, 0, info.dtype, info.shape, None, size), windows[0])
+            packer.add(Piece(name, number, 0, info.dtype, info.shape, None, size), views[0])
             return number
-        by_box = {window.box: window for window in windows if window.box is not None}
-        cells: Iterator[tuple[int, Box]] = enumerate(by_box)
-        if holding == "own":
-            cuts = self.grids[number] = slices.grid(list(by_box))
+        by_slice = {view.slice: view for view in views if view.slice is not None}
+        cells: Iterator[tuple[int, Slice]] = enumerate(by_slice)
+        if replication == "local":
+            cuts = self.grids[number] = slices.grid(list(by_slice))
             cells = slices.cells(info.shape, cuts, slices.whole(info.shape))
-        for cell, box in cells:
-            shape = slices.extent(box)
-            packer.add(Piece(name, number, cell, info.dtype, shape, box, math.prod(shape) * itemsize), by_box[box])
+        for cell, slice_ in cells:
+            shape = slices.extent(slice_)
+            packer.add(
+                Piece(name, number, cell, info.dtype, shape, slice_, math.prod(shape) * itemsize), by_slice[slice_]
+            )
         return number
 
     def seal(self) -> None:
         self._packer.seal()
-        self._sole_packer.seal()
+        self._unique_packer.seal()
 
     def roots(self) -> dict[str, Saved]:
-        return {"": self.tree} if self.own is None else {"": self.tree, names.OWN: self.own}
+        return {"": self.tree} if self.internal is None else {"": self.tree, names.INTERNAL: self.internal}
 
     def info(self, array: int) -> ArrayInfo:
         return self.arrays[array]
@@ -171,14 +168,14 @@ class Snapshot:
     def cuts(self, array: int) -> Cuts:
         return self.grids.get(array, ())
 
-    def checksums(self, array: int) -> dict[Box | None, str]:
+    def checksums(self, array: int) -> dict[Slice | None, str]:
         """The checksums that this process's pieces of the array would be stored with."""
         if self._checksums is None:
             hash_packs(self.packs)
             self._checksums = {}
             for pack in self.packs:
                 for piece, joined in zip(pack.pieces, pack.checksums or (), strict=True):
-                    self._checksums.setdefault(piece.array, {})[piece.box] = joined
+                    self._checksums.setdefault(piece.array, {})[piece.slice] = joined
         return self._checksums.get(array, {})
 
     def repacked(self, forms: list[list[Piece]]) -> list[PackPlan]:
@@ -193,7 +190,7 @@ class Snapshot:
                 continue
             for number, pieces in enumerate(wanted):
                 for piece in pieces:
-                    packer.add(piece, pack.window(number))
+                    packer.add(piece, pack.view(number))
         packer.seal()
         return packs
 
@@ -203,8 +200,8 @@ def hash_packs(packs: list[PackPlan]) -> None:
 
     def one(plan: PackPlan) -> None:
         hasher = plan.hasher()
-        for _, size, view in plan.chunks(scratch):
-            hasher.feed(view[:size])
+        for _, size, chunk in plan.chunks(scratch):
+            hasher.feed(chunk[:size])
         plan.checksums = hasher.result()
 
     _threads.each(one, [plan for plan in packs if plan.checksums is None], min(_threads.cores(), 8))

@@ -10,7 +10,7 @@ from functools import partial
 
 from midrun import _threads
 from midrun._array import memory
-from midrun._array.views import Pinner, Window
+from midrun._array.views import Pinner, ShardView
 from midrun._errors import CheckpointError, warn
 from midrun._io.snapshot import PackPlan, Snapshot
 from midrun._io.storage import headroom
@@ -22,7 +22,7 @@ class Recalled(CheckpointError):
     """For the other processes. This one has had its `KeyboardInterrupt`."""
 
 
-class Loan:
+class Lease:
     """The live arrays, for as long as a background save still reads them."""
 
     def __init__(self, watch: Callable[[], None] = lambda: None) -> None:
@@ -61,7 +61,7 @@ class Staging:
         self._memory: memoryview | None = None
         self._unpin: weakref.finalize[..., Staging] | None = None
 
-    def hold(self, snapshot: Snapshot, can_wait: Callable[[Window], bool] | None = None) -> Callable[[], None]:
+    def hold(self, snapshot: Snapshot, can_wait: Callable[[ShardView], bool] | None = None) -> Callable[[], None]:
         """Copy as many packs as fit, and return what copies the windows that can wait. Other packs stay live."""
         packs = self._fitting(snapshot.packs)
         total = sum(memory.round_up(pack.size) for pack in packs)
@@ -76,8 +76,8 @@ class Staging:
                     f"Could not get {total >> 20} MiB of memory for a copy of the state ({error.strerror}); nothing "
                     "was saved. Pass a smaller staging_limit=, or 0 to copy nothing; or raise ulimit -v."
                 ) from error
-        elsewhere = [window for pack in packs for window in pack.windows if window.raw is None]
-        pinner = next(filter(None, (window.pinner() for window in elsewhere)), None)
+        elsewhere = [view for pack in packs for view in pack.views if view.raw is None]
+        pinner = next(filter(None, (view.pinner() for view in elsewhere)), None)
         if pinner is not None and self._unpin is None:
             pinner.pin(memory.address(self._memory), len(self._memory))
             self._unpin = weakref.finalize(self, _unpin, pinner, self._memory)
@@ -99,7 +99,7 @@ class Staging:
             # On one thread, since training has the others.
             _threads.run(jobs.pop(True), 1)
             for pack in packs:
-                pack.windows = []
+                pack.views = []
 
         return finish
 
@@ -127,17 +127,17 @@ class Staging:
         return fitting
 
 
-def _runs(pack: PackPlan, can_wait: Callable[[Window], bool] | None) -> Iterator[tuple[bool, int, int]]:
+def _runs(pack: PackPlan, can_wait: Callable[[ShardView], bool] | None) -> Iterator[tuple[bool, int, int]]:
     """Stretches of the pack's bytes, and whether each can wait."""
     if can_wait is None:
         yield False, 0, pack.size
         return
     start = 0
-    for later, run in itertools.groupby(zip(pack.pieces, pack.windows, strict=True), lambda pair: can_wait(pair[1])):
+    for later, run in itertools.groupby(zip(pack.pieces, pack.views, strict=True), lambda pair: can_wait(pair[1])):
         size = sum(piece.size for piece, _ in run)
         yield later, start, start + size
         start += size
 
 
-def _unpin(pinner: Pinner, view: memoryview) -> None:
-    pinner.unpin(memory.address(view))
+def _unpin(pinner: Pinner, pinned: memoryview) -> None:
+    pinner.unpin(memory.address(pinned))

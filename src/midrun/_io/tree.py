@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from midrun._io import names, values
 
@@ -19,17 +19,17 @@ MAPPINGS: dict[str, Callable[[Any], Any]] = {
 SEQUENCES: dict[str, Callable[[Any], Any]] = {"list": list, "tuple": tuple, "deque": deque}
 
 
-class Value(Struct, tag="value", gc=False, omit_defaults=True):
+class Value(Struct, tag="value", frozen=True, gc=False, omit_defaults=True):
     value: Any  # as `values.encode` gives it
     converted: bool = False  # it stands for an object, such as an enum, that only a target can bring back
-    of: str | None = None  # or this label: see `_tree.recreate`
+    of: str | None = None  # or this label: see `_state/recreate.py`
 
 
-class PerProcess(Struct, tag="per-process", gc=False):
+class PerRank(Struct, tag="per-process", gc=False):
     """Stands for a node that each process keeps in its own index."""
 
 
-class Branch(Struct, tag="branch", omit_defaults=True):
+class Branch(Struct, tag="branch", frozen=True, omit_defaults=True):
     kind: Kind
     items: "dict[str, Saved]"  # by segment
     keys: dict[str, Any] = {}  # the encoded keys of those segments that start with "#"
@@ -49,7 +49,7 @@ class Branch(Struct, tag="branch", omit_defaults=True):
             raise values.Malformed(f"a key: {error}") from None
 
 
-Saved: TypeAlias = int | Value | Branch | PerProcess
+Saved: TypeAlias = int | Value | Branch | PerRank
 
 
 def leaves(node: Saved, name: str = "") -> Iterator[tuple[str, Saved]]:
@@ -82,3 +82,27 @@ def as_branch(node: Saved) -> Branch | None:
         kind: Any = type(value).__name__
         return Branch(kind, {str(i): Value(values.encode(item)) for i, item in enumerate(value)})
     return None
+
+
+def descend(node: Saved | None, name: str) -> Saved | None:
+    """Like `find`, but through branches only: a plain container is one leaf."""
+    for segment in name.split("/") if name else ():
+        node = node.items.get(segment) if type(node) is Branch else None
+    return node
+
+
+def put(root: Saved, name: str, node: Saved | None) -> Saved:
+    """A tree with this node under that name, or for None without one. With no branch above it, the same tree."""
+    if not name:
+        return root if node is None else node
+    segment, _, rest = name.partition("/")
+    if type(root) is not Branch or (rest and segment not in root.items):
+        return root
+    items = dict(root.items)
+    if rest:
+        items[segment] = put(items[segment], rest, node)
+    elif node is None:
+        items.pop(segment, None)
+    else:
+        items[segment] = node
+    return structs.replace(root, items=items)

@@ -21,7 +21,7 @@ from midrun._introspect.walk import members
 from midrun._io import names, values
 from midrun._io.tree import Kind
 from midrun._state import recreate
-from midrun._state.nodes import Code, Group, Mode, Node, Owner, Plain, Stateful
+from midrun._state.nodes import Code, Group, Mode, Node, Plain, Stateful, WatchedStateful
 from midrun._state.numpy_arrays import HostArray
 from midrun._state.walk import Handler, Unsupported, Walker, type_name
 
@@ -35,7 +35,7 @@ def exact(obj: Any) -> Handler | None:
 
 def stateful(obj: Any) -> Handler | None:
     if callable(getattr(obj, "state_dict", None)) and callable(getattr(obj, "load_state_dict", None)):
-        return state_dict_owner
+        return state_dict_node
     return None
 
 
@@ -80,7 +80,7 @@ def _attributes(obj: Any) -> list[str]:
     return list(dict.fromkeys([*(field.name for field in dataclasses.fields(obj)), *others]))
 
 
-def state_dict_owner(walker: Walker, obj: Any, name: str, *, closed: bool = False) -> Node:
+def state_dict_node(walker: Walker, obj: Any, name: str, *, closed: bool = False) -> Node:
     if isinstance(obj, type):
         raise Unsupported(f"is the class {obj.__qualname__}; pass an instance of it")
     if walker.helpers_of is not None:
@@ -97,7 +97,7 @@ def state_dict_owner(walker: Walker, obj: Any, name: str, *, closed: bool = Fals
     if closed:  # SWALR of torch 2.8 shows a function of its own, and keeps that if it is not given one
         state = {key: value for key, value in state.items() if not inspect.isroutine(value)}
     of = recreate.label("class", type(obj)) if closed else None
-    return Stateful(obj, walker.inner(obj, state, name), obj.load_state_dict, Mode.OWNED, closed=closed, of=of)
+    return WatchedStateful(obj, walker.inner(obj, state, name), obj.load_state_dict, Mode.OWNED, closed=closed, of=of)
 
 
 def mapping(walker: Walker, obj: MutableMapping[Any, Any], name: str) -> Node:
@@ -219,7 +219,7 @@ def _record(walker: Walker, obj: Any, fields: list[str], name: str, family: str 
 
 def converted(walker: Walker, obj: Any, state: Any, make: recreate.Make, of: str | None, name: str) -> Node:
     """An immutable value that is saved as another."""
-    return Owner(obj, walker.inner(obj, state, name), make, Mode.OPAQUE, in_place=False, of=of)
+    return Stateful(obj, walker.inner(obj, state, name), make, Mode.OPAQUE, in_place=False, of=of)
 
 
 def _everyday(of: str, walker: Walker, obj: Any, name: str) -> Node:

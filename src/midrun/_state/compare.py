@@ -8,19 +8,19 @@ from numpy.typing import NDArray
 
 from midrun._array import dtypes
 from midrun._array.info import ArrayInfo
-from midrun._array.slices import Box
+from midrun._array.slices import Slice
 from midrun._io import read, tree, values
 from midrun._io.formats.native import checksums
-from midrun._io.formats.native.source import Reader
+from midrun._io.source import Source
 from midrun._io.tree import Saved, Value
 
 
-class Source(Protocol):
+class Checksummed(Protocol):
     def info(self, array: int) -> ArrayInfo: ...
-    def checksums(self, array: int) -> Mapping[Box | None, str | None]: ...
+    def checksums(self, array: int) -> Mapping[Slice | None, str | None]: ...
 
 
-def same(a: Saved, a_source: Source, b: Saved, b_source: Reader) -> bool:
+def same(a: Saved, a_source: Checksummed, b: Saved, b_source: Source) -> bool:
     """As far as `a_source` holds them. Container types do not count, nor whether a number is held in an array."""
     left, right = dict(tree.leaves(a)), dict(tree.leaves(b))
     return left.keys() == right.keys() and all(
@@ -28,7 +28,7 @@ def same(a: Saved, a_source: Source, b: Saved, b_source: Reader) -> bool:
     )
 
 
-def _same_leaf(name: str, a: Saved, a_source: Source, b: Saved, b_source: Reader) -> bool:
+def _same_leaf(name: str, a: Saved, a_source: Checksummed, b: Saved, b_source: Source) -> bool:
     if type(a) is not int:
         if type(b) is int:
             return _holds(b_source, b, a)
@@ -41,16 +41,21 @@ def _same_leaf(name: str, a: Saved, a_source: Source, b: Saved, b_source: Reader
     info, other = a_source.info(a), b_source.info(b)
     if (info.dtype, info.shape) != (other.dtype, other.shape):
         return False
-    if a_source is b_source and (b_source.indirect.keys() & {a, b} or b_source.cuts(a) != b_source.cuts(b)):
+    ours = a_source.checksums(a)
+    if a_source is b_source and (None in ours.values() or not _same_pieces(ours, b_source.checksums(b))):
         return read.read_array(b_source, name, a).tobytes() == read.read_array(b_source, name, b).tobytes()
-    return all(b_source.checksum(b, box) == checksum for box, checksum in a_source.checksums(a).items())
+    return all(b_source.checksum(b, slice_) == checksum for slice_, checksum in ours.items())
 
 
-def _holds(source: Source, array: int, plain: Saved) -> bool:
+def _same_pieces(ours: Mapping[Slice | None, str | None], theirs: Mapping[Slice | None, str | None]) -> bool:
+    return ours.keys() == theirs.keys() and None not in theirs.values()
+
+
+def _holds(source: Checksummed, array: int, plain: Saved) -> bool:
     info = source.info(array)
     number = as_array(values.decode(plain.value), info.dtype) if type(plain) is Value and not info.shape else None
-    if number is not None and isinstance(source, Reader) and array in source.indirect:
-        return source.indirect[array].get(()).tobytes() == number.tobytes()
+    if number is not None and isinstance(source, Source) and array in source.lazy:
+        return source.lazy[array].get(()).tobytes() == number.tobytes()
     return number is not None and source.checksums(array) == {None: checksums.digest(number.tobytes())}
 
 

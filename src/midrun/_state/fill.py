@@ -11,25 +11,26 @@ from numpy.typing import NDArray
 from midrun._array import dtypes
 from midrun._array.info import ArrayInfo
 from midrun._io import read
-from midrun._io.formats.native.source import Reader
+from midrun._io.plan_read import convert
+from midrun._io.source import Source
 from midrun._io.tree import Saved
 from midrun._state import compare, nodes
-from midrun._state.nodes import Array, Build, Mode, Node, Owner
-from midrun._state.report import Report
+from midrun._state.nodes import Array, Build, Mode, Node, Stateful
+from midrun._state.report import Mismatches
 
 # A saved array by its number, or a saved Python number that is bound for a 0-d array.
-Source = int | NDArray[Any]
+SavedArray = int | NDArray[Any]
 
 _SWAP_BYTES = 64 << 20
 
 
 class _Fill:
-    __slots__ = ("first", "info", "name", "source", "target", "value")
+    __slots__ = ("array", "first", "info", "name", "target", "value")
 
     value: Any
 
-    def __init__(self, name: str, target: Array, source: Source, info: ArrayInfo) -> None:
-        self.name, self.target, self.source, self.info = name, target, source, info
+    def __init__(self, name: str, target: Array, array: SavedArray, info: ArrayInfo) -> None:
+        self.name, self.target, self.array, self.info = name, target, array, info
         self.first: _Fill | None = None  # the earlier fill of the same memory
 
     def __call__(self) -> Any:
@@ -37,23 +38,24 @@ class _Fill:
 
 
 class Fills:
-    def __init__(self, reader: Reader, report: Report, cast: bool) -> None:
-        self._reader, self._report, self.cast = reader, report, cast
+    def __init__(self, source: Source, report: Mismatches, cast: bool, shardings: dict[int, Any] | None = None) -> None:
+        """`shardings` are those that the targets are to take, by saved array."""
+        self._source, self._report, self.cast = source, report, cast
         self._fills: list[_Fill] = []
         self._by_alias: dict[Hashable, _Fill] = {}
         self._checks: list[tuple[Callable[[], bool], str, str, str]] = []
         self._numbers: list[Callable[[], None]] = []
-        self._plan = read.ReadPlan(reader)
+        self._plan = source.plan_read()
         self._swaps: list[_Fill] = []
         self._device: Any = None
         self._in_place: dict[int, _Fill] | None = None
-        self.shardings: dict[int, Any] = {}  # by saved array, JAX's that its target is to take
+        self._shardings = shardings
 
-    def add(self, name: str, target: Array, source: Source, info: ArrayInfo) -> Build:
-        fill = _Fill(name, target, source, info)
+    def add(self, name: str, target: Array, array: SavedArray, info: ArrayInfo) -> Build:
+        fill = _Fill(name, target, array, info)
         self._fills.append(fill)
-        if self.shardings and isinstance(source, int) and source in self.shardings:
-            target.take_sharding(self.shardings[source])
+        if self._shardings and isinstance(array, int) and array in self._shardings:
+            target.take_sharding(self._shardings[array])
         if info.shape != target.shape:
             self._differs(fill, "")
         elif objection := target.objection(info):
@@ -64,8 +66,8 @@ class Fills:
             first = self._by_alias.setdefault(target.alias, fill)
             if first is not fill:
                 fill.first = first
-                self.require_equal(first.name, first.source, name, source)
-            elif target.repeats and isinstance(source, int) and info.shape == target.shape:
+                self.require_equal(first.name, first.array, name, array)
+            elif target.repeats and isinstance(array, int) and info.shape == target.shape:
                 problem = "the target is an expanded view, and the saved values differ along it"
                 self._checks.append((partial(self._repeats, fill), name, problem, "Give the target its own memory."))
         return fill
@@ -76,14 +78,14 @@ class Fills:
             filled = (
                 each for each in reversed(self._fills) if each.target.in_place and each.info.dtype == each.target.dtype
             )
-            self._in_place = {each.source: each for each in filled if isinstance(each.source, int)}
+            self._in_place = {each.array: each for each in filled if isinstance(each.array, int)}
         return self._in_place.get(array, build)()
 
-    def require_equal(self, first_name: str, first: Saved | Source, name: str, saved: Saved | Source) -> None:
+    def require_equal(self, first_name: str, first: Saved | SavedArray, name: str, saved: Saved | SavedArray) -> None:
         def equal() -> bool:
             if isinstance(first, np.ndarray) or isinstance(saved, np.ndarray):
                 return self._values(name, first) == self._values(name, saved)
-            return compare.same(first, self._reader, saved, self._reader)
+            return compare.same(first, self._source, saved, self._source)
 
         problem = f"is the same object or memory as {first_name} in the target, but their saved values differ"
         self._checks.append((equal, name, problem, "Untie them in the target."))
@@ -96,24 +98,24 @@ class Fills:
 
     def prepare(self, device: Any, *, verify_first: bool) -> None:
         """Allocate, plan the read, and find what damage can be found before the target changes."""
-        rehearsal, later, self._device = read.ReadPlan(self._reader), read.ReadPlan(self._reader), device
+        rehearsal, later, self._device = self._source.plan_read(), self._source.plan_read(), device
         blank = (fill for fill in self._fills if fill.target.obj is None)
-        self._reader.check_claims([(fill.source, None) for fill in blank if isinstance(fill.source, int)])
+        self._source.check_allocation([(fill.array, None) for fill in blank if isinstance(fill.array, int)])
         for fill in self._fills:
-            if fill.first is None and fill.target.swaps and isinstance(fill.source, int):
+            if fill.first is None and fill.target.swaps and isinstance(fill.array, int):
                 self._swaps.append(fill)
-                inspectors = [read.Inspector(box=box) for box in fill.target.wanted(device)]
-                (rehearsal if verify_first else later).add(fill.name, fill.source, inspectors, fill.info.dtype)
+                inspectors = [read.Inspector(slice_=slice_) for slice_ in fill.target.wanted(device)]
+                (rehearsal if verify_first else later).add(fill.name, fill.array, inspectors, fill.info.dtype)
             elif fill.first is None:
-                windows = fill.target.open(fill.info, device)
-                if isinstance(fill.source, int):
-                    self._plan.add(fill.name, fill.source, windows, fill.target.dtype)
+                views = fill.target.open(fill.info, device)
+                if isinstance(fill.array, int):
+                    self._plan.add(fill.name, fill.array, views, fill.target.dtype)
                     if verify_first:
                         rehearsal.add(
-                            fill.name, fill.source, [read.Inspector(box=w.box) for w in windows], fill.info.dtype
+                            fill.name, fill.array, [read.Inspector(slice_=w.slice) for w in views], fill.info.dtype
                         )
                 else:
-                    self._numbers += [partial(window.put, (), fill.source) for window in windows]
+                    self._numbers += [partial(view.put, (), fill.array) for view in views]
         self._plan.check_files()
         later.check_files()
         rehearsal.run()
@@ -127,10 +129,10 @@ class Fills:
         for put in self._numbers:
             put()
         for group in _groups(self._swaps):
-            plan = read.ReadPlan(self._reader)
+            plan = self._source.plan_read()
             for fill in group:
-                assert isinstance(fill.source, int)
-                plan.add(fill.name, fill.source, fill.target.open(fill.info, self._device), fill.target.dtype)
+                assert isinstance(fill.array, int)
+                plan.add(fill.name, fill.array, fill.target.open(fill.info, self._device), fill.target.dtype)
             plan.run()
             self._close(group)
 
@@ -139,7 +141,7 @@ class Fills:
         filled = {id(fill.target) for fill in self._fills}
         kept = {id(leaf.obj) for _, leaf in nodes.leaves(target) if id(leaf) not in filled}
         # An object's own loading code may read its arrays.
-        owners = (node for _, node in nodes.every(target) if isinstance(node, Owner) and node.mode is not Mode.PURE)
+        owners = (node for _, node in nodes.every(target) if isinstance(node, Stateful) and node.mode is not Mode.PURE)
         kept |= {id(leaf.obj) for owner in owners for _, leaf in nodes.leaves(owner)}
         old = (fill.target.obj for fill in self._fills if not fill.target.in_place and fill.target.obj is not None)
         return list({id(each): each for each in old if id(each) not in kept}.values())
@@ -173,22 +175,22 @@ class Fills:
             self._differs(fill, "Pass cast=True to convert dtypes.")
 
     def _require(self, fill: _Fill, test: Callable[[Any, Any], bool], problem: str, advice: str) -> None:
-        assert isinstance(fill.source, int)
+        assert isinstance(fill.array, int)
         each = partial(test, dtypes.to_numpy(fill.target.dtype))
-        check = partial(read.holds_everywhere, self._reader, fill.name, fill.source, each)
+        check = partial(read.holds_everywhere, self._source, fill.name, fill.array, each)
         self._checks.append((check, fill.name, problem, advice or "Give the target a wider dtype."))
 
     def _differs(self, fill: _Fill, advice: str) -> None:
         saved, target = (dtypes.describe(side.dtype, side.shape) for side in (fill.info, fill.target))
         self._report.add(fill.name, f"saved {saved}, target {target}", advice)
 
-    def _values(self, name: str, source: Any) -> bytes:
-        array = source if isinstance(source, np.ndarray) else read.read_array(self._reader, name, source)
-        return array.tobytes()
+    def _values(self, name: str, array: Any) -> bytes:
+        values: NDArray[Any] = array if isinstance(array, np.ndarray) else read.read_array(self._source, name, array)
+        return values.tobytes()
 
     def _repeats(self, fill: _Fill) -> bool:
-        assert isinstance(fill.source, int)
-        values = read.read_array(self._reader, fill.name, fill.source)
+        assert isinstance(fill.array, int)
+        values = read.read_array(self._source, fill.name, fill.array)
         first = values[tuple(slice(1 if axis in fill.target.repeats else None) for axis in range(values.ndim))]
         return np.broadcast_to(first, values.shape).tobytes() == values.tobytes()
 
@@ -206,7 +208,7 @@ def _groups(fills: list[_Fill]) -> Iterator[list[_Fill]]:
 
 
 def _survives(dtype: dtypes.DType, values: NDArray[Any]) -> bool:
-    back = read.convert(read.convert(values, dtype), values.dtype)
+    back = convert(convert(values, dtype), values.dtype)
     return bool(np.array_equal(back, values, equal_nan=True))
 
 

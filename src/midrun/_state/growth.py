@@ -16,19 +16,19 @@ from midrun._array import dtypes
 from midrun._io import names
 from midrun._io.tree import Branch, Saved
 from midrun._state import nodes, recreate
-from midrun._state.nodes import Array, Group, Mode, Node, Owner
+from midrun._state.nodes import Array, Group, Mode, Node, Stateful
 from midrun._state.walk import type_name
 
 REPLACED, RESIZED = "replaced", "resized"  # by something of another kind; or given other keys, shape or dtype
 REVERSED = "reversed"  # replaced, if what was saved is of another kind
 
 
-class Outline(NamedTuple):
+class Structure(NamedTuple):
     """A node's structure. It keeps none of its objects."""
 
     kind: str
     size: Hashable
-    children: "dict[str, Outline]"
+    children: "dict[str, Structure]"
     is_live: bool  # it could not be made again
 
     def signature(self) -> str:
@@ -41,21 +41,21 @@ class Change(NamedTuple):
     how: str
 
 
-def outline(node: Node) -> Outline:
+def structure_of(node: Node) -> Structure:
     if isinstance(node, Array):
-        return Outline("array", _size(node), {}, False)
-    children = {segment: outline(child) for segment, child in _below(node).items()}
-    is_live = isinstance(node, Owner | Group) and next(recreate.obstacles(node, ""), (0, None))[1] is node
-    return Outline(_kind(node), _size(node), children, is_live)
+        return Structure("array", _size(node), {}, False)
+    children = {segment: structure_of(child) for segment, child in _below(node).items()}
+    is_live = isinstance(node, Stateful | Group) and next(recreate.obstacles(node, ""), (0, None))[1] is node
+    return Structure(_kind(node), _size(node), children, is_live)
 
 
 def signature(node: Node) -> str:
-    return Outline(_kind(node), _size(node), {}, False).signature()
+    return Structure(_kind(node), _size(node), {}, False).signature()
 
 
 def reversal(root: Node, changed: set[str]) -> list[Change]:
     """The changes that let a state which has been trained take any saved structure under these names."""
-    found = ((name, node) for name, node in nodes.every(root) if name in changed and not isinstance(node, Owner))
+    found = ((name, node) for name, node in nodes.every(root) if name in changed and not isinstance(node, Stateful))
     return [Change(name, signature(node), how) for name, node in found for how in (RESIZED, REVERSED)]
 
 
@@ -64,7 +64,7 @@ def _kind(node: Node) -> str:
         return "array"
     if isinstance(node, Group):
         return node.kind if node.of is None or node.of.startswith(recreate.ONLY_NAMED) else _class_name(node.of)
-    if isinstance(node, Owner):
+    if isinstance(node, Stateful):
         return "any" if node.is_placeholder else "object" if node.in_place else _class_name(node.of or "value")
     # A list of plain values is one leaf, and one with an array in it a group.
     return "number" if isinstance(node.obj, int | float) else f"plain {type(node.obj).__name__}"
@@ -81,12 +81,12 @@ def _size(node: Node) -> Hashable:
         return node.dtype, node.shape, node.order
     if isinstance(node, Group):
         return node.structure()
-    return _class_name(node.of) if isinstance(node, Owner) and node.closed and node.of else None
+    return _class_name(node.of) if isinstance(node, Stateful) and node.closed and node.of else None
 
 
 def _below(node: Node) -> dict[str, Node]:
     """An owner's own tree has no segment."""
-    if isinstance(node, Owner):
+    if isinstance(node, Stateful):
         return {} if node.mode is Mode.OPAQUE else {"": node.inner}
     return node.children if isinstance(node, Group) and not node.adapts else {}
 
@@ -95,7 +95,7 @@ class Growth:
     """Compares each save with the start."""
 
     def __init__(self, start: Node) -> None:
-        self._start = outline(start)
+        self._start = structure_of(start)
         self._special = {name for name, leaf in nodes.every(start) if isinstance(leaf, Array) and not leaf.is_ordinary}
         self._arrays: list[Any] = []
         self._steady: dict[str, Saved] = {}  # the branches of the last save in which nothing had changed
@@ -116,7 +116,7 @@ class Growth:
         self._root = None
         return self._found, self._problems
 
-    def _compare(self, start: Outline, node: Node, saved: Saved | None, name: str) -> None:
+    def _compare(self, start: Structure, node: Node, saved: Saved | None, name: str) -> None:
         if isinstance(node, Array) and start.size == (node.dtype, node.shape, node.order):
             return
         is_branch = type(saved) is Branch and isinstance(node, Group)
@@ -136,21 +136,21 @@ class Growth:
         if is_branch and saved is not None and count == len(self._found) + len(self._problems):
             self._steady[name] = saved
 
-    def _replaced(self, start: Outline, node: Node, name: str) -> None:
+    def _replaced(self, start: Structure, node: Node, name: str) -> None:
         self._found.append(Change(name, start.signature(), REPLACED))
         if start.is_live:
             self._problems.append((name, f"was an object at resume, and is now a {type_name(node.obj)}"))
         else:
             self._require_recreatable(node, name)
 
-    def _resized(self, start: Outline, node: Node, name: str) -> None:
+    def _resized(self, start: Structure, node: Node, name: str) -> None:
         self._found.append(Change(name, start.signature(), RESIZED))
         if isinstance(node, Array):
             if node.reshaped(node.dtype, node.shape) is None:
                 then: Any = start.size
                 old, new = dtypes.describe(*then[:2]), dtypes.describe(node.dtype, node.shape)
                 self._problems.append((name, f"was {old} at resume, and is now {new}"))
-        elif isinstance(node, Owner):
+        elif isinstance(node, Stateful):
             self._problems.append((name, f"was another kind of object at resume, and is now a {type_name(node.obj)}"))
         elif isinstance(node, Group) and (problems := node.resize_problems(start.size)) is not None:
             self._problems += [(names.join(name, segment) if segment else name, text) for segment, text in problems]

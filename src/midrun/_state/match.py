@@ -10,15 +10,15 @@ from msgspec import structs
 from midrun._array import dtypes
 from midrun._array.info import ArrayInfo
 from midrun._io import names, tree
-from midrun._io.formats.native.source import Reader
+from midrun._io.source import Source
 from midrun._io.tree import Branch, Saved, Value
 from midrun._state import compare, growth, nodes, recreate
 from midrun._state.builtin import refill
 from midrun._state.fill import Fills
-from midrun._state.nodes import Array, Build, Code, Fixed, Group, Mode, Node, Owner, Plain
-from midrun._state.report import Report
+from midrun._state.nodes import Array, Build, Code, Group, Invariant, Mode, Node, Plain, Stateful
+from midrun._state.report import Mismatches
 
-Place = Callable[[str, ArrayInfo], Array]
+MakeTarget = Callable[[str, ArrayInfo], Array]
 
 _OPEN = (Mode.OWNED, Mode.OPAQUE)
 _FAMILIES = [
@@ -36,15 +36,15 @@ class Matcher:
 
     def __init__(
         self,
-        reader: Reader,
-        report: Report,
+        source: Source,
+        report: Mismatches,
         fills: Fills,
         blank: Callable[[ArrayInfo], Array],
         families: dict[str, recreate.Family],
         changes: Iterable[growth.Change] | None = None,
     ) -> None:
         """`changes` are those that training made to the structure of the state, if they are known."""
-        self.reader, self.report, self.fills, self.blank, self.families = reader, report, fills, blank, families
+        self.source, self.report, self.fills, self.blank, self.families = source, report, fills, blank, families
         self.knows_changes = changes is not None
         self._changes: dict[str, set[tuple[str, str]]] = {}
         for name, signature, how in changes or ():
@@ -86,8 +86,8 @@ class Matcher:
             return self.as_saved(saved, name)
         if isinstance(target, Array):
             return self._array(target, saved, name, mode)
-        if isinstance(target, Fixed):
-            value = self.reader.decode(saved.value) if type(saved) is Value else self.describe(saved)
+        if isinstance(target, Invariant):
+            value = self.source.decode(saved.value) if type(saved) is Value else self.describe(saved)
             if None not in (value, target.obj) and value != target.obj:
                 self.report.add(name, f"saved {value!r}, now {target.obj!r}", target.advice)
             return partial(_constant, target.obj)
@@ -99,7 +99,7 @@ class Matcher:
             return self.as_saved(saved, name)
         if isinstance(target, Plain):
             return self._plain(target, saved, name, mode)
-        if isinstance(target, Owner):
+        if isinstance(target, Stateful):
             return self._owner(target, saved, name)
         assert isinstance(target, Group)
         return self._group(target, saved, name, mode)
@@ -121,7 +121,9 @@ class Matcher:
         return lambda: self._fill(target.obj, _run(builds), target.rebuild, mode)
 
     def missing(self, target: Node, name: str) -> Build:
-        for leaf_name, leaf in () if isinstance(target, Fixed) and target.is_optional else nodes.leaves(target, name):
+        for leaf_name, leaf in (
+            () if isinstance(target, Invariant) and target.is_optional else nodes.leaves(target, name)
+        ):
             self.report.missing(leaf_name, abstract=isinstance(leaf, Array) and leaf.abstract)
         return partial(_constant, target.obj)
 
@@ -129,21 +131,21 @@ class Matcher:
         for leaf_name, _ in tree.leaves(saved, name):
             self.report.unused(leaf_name)
 
-    def as_saved(self, saved: Saved, name: str, place: Place | None = None, *, records: bool = False) -> Build:
+    def as_saved(self, saved: Saved, name: str, place: MakeTarget | None = None, *, records: bool = False) -> Build:
         """Build a subtree that has no target. Arrays go where `place` says, or to their own framework."""
         if type(saved) is int:
             if saved in self._made:
                 return self._made[saved]
-            info = self.reader.info(saved)
+            info = self.source.info(saved)
             build = self.fills.add(name, place(name, info) if place else self.blank(info), saved, info)
             if not self._is_owned:
                 build = partial(self.fills.in_place_or, saved, build)
             # What was one mutable array stays one; JAX's each get their own.
-            if info.origin == "numpy" or info.origin.startswith("torch"):
+            if info.was_mutable:
                 self._made[saved] = build
             return build
         if not isinstance(saved, Value | Branch):
-            raise self.reader.damaged(f"{name} is a per-process leaf within another")
+            raise self.source.damaged(f"{name} is a per-process leaf within another")
         from_object = saved.converted or (type(saved) is Branch and saved.kind == "record")
         make = self._maker(saved)
         if from_object and make is None and not records:
@@ -153,7 +155,7 @@ class Matcher:
                 name, problem, "Put an object of that type in the target, or define its class before the load."
             )
         if isinstance(saved, Value):
-            build = partial(_constant, self.reader.decode(saved.value))
+            build = partial(_constant, self.source.decode(saved.value))
         else:
             builds = {
                 segment: self.as_saved(
@@ -185,11 +187,11 @@ class Matcher:
 
     def describe(self, saved: Saved) -> str:
         if type(saved) is int:
-            info = self.reader.info(saved)
+            info = self.source.info(saved)
             return dtypes.describe(info.dtype, info.shape)
         if type(saved) is Branch:
             return f"a {'dict' if saved.kind == 'ordered' else saved.kind} of {len(saved.items)}"
-        return _short(self.reader.decode(saved.value)) if type(saved) is Value else "a value for each process"
+        return _short(self.source.decode(saved.value)) if type(saved) is Value else "a value for each process"
 
     def _differs(self, name: str, saved: Saved, target: str, advice: str = "") -> Build:
         self.report.add(name, f"saved {self.describe(saved)}, target {target}", advice)
@@ -199,19 +201,19 @@ class Matcher:
         if mode in _OPEN:
             if type(saved) is not int:
                 return self.as_saved(saved, name)
-            info = self.reader.info(saved)
+            info = self.source.info(saved)
             # An empty array is how objects commonly say "nothing yet".
             if mode is Mode.OPAQUE or 0 in target.shape or 0 in info.shape or self.was(growth.RESIZED, target, name):
                 return self.as_saved(saved, name, lambda _, info: target.like(info.dtype, info.shape))
             target = target.like(target.dtype, target.shape)
         if type(saved) is int:
-            info = self.reader.info(saved)
+            info = self.source.info(saved)
             is_empty = info.shape != target.shape and 0 in target.shape and target.is_ordinary
             if is_empty or (self._changes and self.was(growth.RESIZED, target, name)):
                 target = target.reshaped(info.dtype, info.shape) or target
             return self.fills.add(name, target, saved, info)
         if type(saved) is Value and not target.shape:
-            number = compare.as_array(self.reader.decode(saved.value), target.dtype, rounded=self.fills.cast)
+            number = compare.as_array(self.source.decode(saved.value), target.dtype, rounded=self.fills.cast)
             if number is not None:
                 return self.fills.add(name, target, number, ArrayInfo(target.dtype, (), "number"))
         return self._differs(name, saved, dtypes.describe(target.dtype, target.shape))
@@ -231,7 +233,7 @@ class Matcher:
                 return self._replace_contents(obj, saved, name, mode)
             return self._differs(name, saved, _short(obj))
         if type(saved) is int:
-            info = self.reader.info(saved)
+            info = self.source.info(saved)
             category = dtypes.category(info.dtype)
             sample: Any = b"" if info.origin == "bytes" else 0 if category else ""
             # Other arrays stay arrays, since arithmetic on them rounds differently.
@@ -242,7 +244,7 @@ class Matcher:
         elif type(saved) is Branch:
             sample = [] if saved.kind in tree.SEQUENCES else {}
         else:
-            sample = self.reader.decode(saved.value) if type(saved) is Value else None
+            sample = self.source.decode(saved.value) if type(saved) is Value else None
         if obj is None or sample is None:
             return self.as_saved(saved, name)
         stands_for_object = type(saved) is Value and saved.converted and saved.of != "plain"
@@ -275,7 +277,7 @@ class Matcher:
     def _is_data(self, saved: Saved) -> bool:
         """Whether it holds only plain values and single numbers, like a log, and so needs no target."""
         if type(saved) is int:
-            info = self.reader.info(saved)
+            info = self.source.info(saved)
             return not info.shape or info.origin == "bytes"
         return type(saved) is not Branch or (saved.kind != "record" and all(map(self._is_data, saved.items.values())))
 
@@ -334,7 +336,7 @@ class Matcher:
         builds |= {segment: partial(_constant, target.children[segment].obj) for segment in kept}
         return lambda: refill(target.obj, _by_key(_run(builds), keys, saved), False)
 
-    def _owner(self, target: Owner, saved: Saved, name: str) -> Build:
+    def _owner(self, target: Stateful, saved: Saved, name: str) -> Build:
         if target.in_place and id(target.obj) in self._owners:
             first_name, first, build = self._owners[id(target.obj)]
             self.fills.require_equal(first_name, first, name, saved)
@@ -358,7 +360,7 @@ class Matcher:
             self._owners[id(target.obj)] = (name, saved, restore)
         return restore
 
-    def _owned(self, owner: Owner, saved: Saved, name: str, of: str | None) -> Build:
+    def _owned(self, owner: Stateful, saved: Saved, name: str, of: str | None) -> Build:
         target, branch = owner.inner, tree.as_branch(saved)
         if owner.mode is not Mode.OWNED or not isinstance(target, Group) or not isinstance(target.obj, Mapping):
             return self.match(target, saved, name, owner.mode)

@@ -6,11 +6,11 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from midrun._array.info import ArrayInfo
-from midrun._array.slices import Box, Shape
-from midrun._array.views import Window
-from midrun._introspect.rng import Controls
+from midrun._array.slices import Shape, Slice
+from midrun._array.views import ShardView
+from midrun._introspect.rng import RNGHandle
 from midrun._io import names
-from midrun._io.snapshot import Holding
+from midrun._io.snapshot import Replication
 from midrun._io.tree import SEQUENCES, Branch, Kind
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class Mode(Enum):
     OPAQUE = "the same, with nothing checked"
 
 
-class Regrouping(NamedTuple):
+class PerRankLeaf(NamedTuple):
     below: list[str]  # the segments from this node down to the per-process leaf
     seed: Callable[[], int]  # follows from this node's saved value, and is another in each process
 
@@ -48,11 +48,11 @@ class Node:
     holds_dataset: ClassVar[bool] = False
 
     @property
-    def is_generator(self) -> bool:
+    def is_rng(self) -> bool:
         """Whether it is a random generator that this process has whole."""
         return False
 
-    def regroup(self, leaf: Regrouping) -> str | None:
+    def on_world_size_change(self, leaf: PerRankLeaf) -> str | None:
         """The number of processes has changed, and a leaf here or below was per-process; it shows process 0's.
 
         A node with a rule for that gets ready to apply it, and returns what to tell the user, if anything.
@@ -97,7 +97,7 @@ class Plain(Node):
         self.obj, self.encoded = obj, encoded
 
 
-class Fixed(Plain):
+class Invariant(Plain):
     """A fact that the rest of the state depends on. It is compared, never restored; None means unknown."""
 
     __slots__ = ("advice", "is_optional")
@@ -148,8 +148,8 @@ class Array(Node):
         return ()
 
     @property
-    def holding(self) -> Holding:
-        return "own"
+    def replication(self) -> Replication:
+        return "local"
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -172,7 +172,7 @@ class Array(Node):
     def take_sharding(self, saved: Any) -> None:
         """As a target, on a resume."""
 
-    def sources(self) -> Sequence[Window]:
+    def sources(self) -> Sequence[ShardView]:
         """Windows that tile what this process has of the array, for saving. Raises `Unsupported`."""
         raise NotImplementedError
 
@@ -192,11 +192,11 @@ class Array(Node):
         """A new target in the same framework and place."""
         raise NotImplementedError
 
-    def open(self, saved: ArrayInfo, device: Any) -> Sequence[Window]:
+    def open(self, saved: ArrayInfo, device: Any) -> Sequence[ShardView]:
         """The windows to read into. Changes nothing."""
         raise NotImplementedError
 
-    def wanted(self, device: Any) -> Sequence[Box | None]:
+    def wanted(self, device: Any) -> Sequence[Slice | None]:
         """The boxes that `open` would give, of an array that `swaps`."""
         raise NotImplementedError
 
@@ -252,7 +252,7 @@ class Group(Node):
         return matcher.by_name(self, saved, name, mode)
 
 
-class Owner(Node):
+class Stateful(Node):
     """An object that shows its state as another tree, and takes it back through `accept`. Adds no name."""
 
     __slots__ = ("accept", "closed", "in_place", "inner", "mode", "of")
@@ -276,7 +276,7 @@ class Owner(Node):
         self.closed = closed  # it makes no entries lazily, so one that only the checkpoint has is a mismatch
 
 
-class Stateful(Owner):
+class WatchedStateful(Stateful):
     """An object that may keep more than it shows."""
 
     __slots__ = ()
@@ -284,7 +284,7 @@ class Stateful(Owner):
     is_watched = True
 
 
-class Anything(Owner):
+class AnyValue(Stateful):
     """Takes whatever was saved in its place. The node within only lends its types and devices."""
 
     __slots__ = ()
@@ -295,27 +295,27 @@ class Anything(Owner):
         super().__init__(inner.obj, inner, lambda value: value, Mode.OPAQUE, in_place=False)
 
 
-class Generator(Owner):
+class RNG(Stateful):
     """A random generator."""
 
     __slots__ = ("_reseed",)
 
-    def __init__(self, obj: Any, inner: Node, controls: Controls, mode: Mode) -> None:
-        super().__init__(obj, inner, controls.set, mode, closed=True, of="rng")
-        self._reseed = controls.seed
+    def __init__(self, obj: Any, inner: Node, handle: RNGHandle, mode: Mode) -> None:
+        super().__init__(obj, inner, handle.set, mode, closed=True, of="rng")
+        self._reseed = handle.seed
 
     @property
-    def is_generator(self) -> bool:
+    def is_rng(self) -> bool:
         return True
 
-    def regroup(self, leaf: Regrouping) -> str | None:
+    def on_world_size_change(self, leaf: PerRankLeaf) -> str | None:
         seed = leaf.seed()
         self.accept = lambda _: self._reseed(seed)
         return AFRESH
 
 
 def groups(node: Node, name: str = "") -> Iterator[tuple[str, Group]]:
-    while isinstance(node, Owner):
+    while isinstance(node, Stateful):
         node = node.inner
     if isinstance(node, Group):
         yield name, node
@@ -323,14 +323,14 @@ def groups(node: Node, name: str = "") -> Iterator[tuple[str, Group]]:
             yield from groups(child, names.join(name, segment))
 
 
-def generators(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:
-    if node.is_generator:
+def rngs(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:
+    if node.is_rng:
         yield name, node
-    elif isinstance(node, Owner):
-        yield from generators(node.inner, name)
+    elif isinstance(node, Stateful):
+        yield from rngs(node.inner, name)
     elif isinstance(node, Group):
         for segment, child in node.children.items():
-            yield from generators(child, names.join(name, segment))
+            yield from rngs(child, names.join(name, segment))
 
 
 def every(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:
@@ -339,7 +339,7 @@ def every(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:
     while stack:
         yield (found := stack.pop())
         name, node = found
-        if isinstance(node, Owner):
+        if isinstance(node, Stateful):
             stack.append((name, node.inner))
         elif isinstance(node, Group):
             prefix = names.join(name, "")
@@ -347,7 +347,7 @@ def every(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:
 
 
 def leaves(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:
-    while isinstance(node, Owner):
+    while isinstance(node, Stateful):
         node = node.inner
     if isinstance(node, Group) and node.children:
         for segment, child in node.children.items():

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from midrun._array import dtypes
 from midrun._array.info import ArrayInfo
 from midrun._array.slices import Shape
-from midrun._array.views import HostWindow, Window
+from midrun._array.views import NumpyView, ShardView
 from midrun._state.nodes import Array
 
 
@@ -38,8 +38,8 @@ class HostArray(Array):
             return ()
         return tuple(axis for axis, stride in enumerate(self.obj.strides) if stride == 0)
 
-    def sources(self) -> Sequence[Window]:
-        return [HostWindow(np.asarray(self.obj))]
+    def sources(self) -> Sequence[ShardView]:
+        return [NumpyView(np.asarray(self.obj))]
 
     def like(self, dtype: str, shape: Shape) -> Array:
         return HostArray(None, dtype, shape, self._origin)
@@ -47,11 +47,11 @@ class HostArray(Array):
     def reshaped(self, dtype: str, shape: Shape) -> Array:
         return HostArray(None, dtype, shape, "numpy" if shape else self._origin)
 
-    def open(self, saved: ArrayInfo, device: Any) -> Sequence[Window]:
+    def open(self, saved: ArrayInfo, device: Any) -> Sequence[ShardView]:
         self._values: NDArray[Any] = (
             np.asarray(self.obj) if self.in_place else np.empty(self.shape, dtypes.to_numpy(self.dtype))
         )
-        return [HostWindow(self._values)]
+        return [NumpyView(self._values)]
 
     def close(self, filled: Array) -> Any:
         if self.in_place:

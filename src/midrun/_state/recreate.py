@@ -27,7 +27,7 @@ from midrun._introspect import rng
 from midrun._introspect.kinds import package_of
 from midrun._introspect.walk import assign, walk
 from midrun._io import names, values
-from midrun._state.nodes import Array, Code, Group, Node, Owner
+from midrun._state.nodes import Array, Code, Group, Node, Stateful
 from midrun._state.walk import type_name
 
 Make = Callable[[Any], Any]  # from an object's saved state
@@ -190,16 +190,16 @@ def obstacles(node: Node, name: str) -> Iterator[tuple[str, Node]]:
             yield name, node
     elif isinstance(node, Code):
         yield name, node
-    elif isinstance(node, Owner) and node.is_placeholder:
+    elif isinstance(node, Stateful) and node.is_placeholder:
         yield from obstacles(node.inner, name)
-    elif isinstance(node, Owner | Group):
+    elif isinstance(node, Stateful | Group):
         is_labelled = node.of is not None and not node.of.startswith(ONLY_NAMED)
         is_builtin = type(node.obj) in (dict, OrderedDict, Counter, list, tuple, deque)
         if not (is_labelled or is_builtin) or (isinstance(node.obj, dict) and not _has_plain_keys(node.obj)):
             yield name, node
-        elif isinstance(node, Owner):
+        elif isinstance(node, Stateful):
             # An array has no place for a label.
-            yield from [(name, node)] if isinstance(node.inner, Array | Owner) else obstacles(node.inner, name)
+            yield from [(name, node)] if isinstance(node.inner, Array | Stateful) else obstacles(node.inner, name)
         else:
             for segment, child in node.children.items():
                 yield from obstacles(child, names.join(name, segment))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from midrun._state import builtin, recreate
-from midrun._state.nodes import Mode, Node, Owner
+from midrun._state.nodes import Mode, Node, Stateful
 from midrun._state.walk import Handler, Unsupported, Walker
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ def register(type: type[T], *, to_state: Callable[[T], Any], from_state: Callabl
         state = to_state(obj)
         if isinstance(state, type):
             raise Unsupported(f"to_state returned another {type.__name__}; return plain values or arrays")
-        return Owner(obj, walker.inner(obj, state, name), from_state, Mode.OWNED, in_place=False, of=of)
+        return Stateful(obj, walker.inner(obj, state, name), from_state, Mode.OWNED, in_place=False, of=of)
 
     of = recreate.label("registered", type)
     _registered[type], _from_state[type] = handler, from_state

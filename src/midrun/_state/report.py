@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
+from midrun import _patterns
 from midrun._errors import CheckpointError, StateMismatch, table
 from midrun._io import names
 
@@ -11,11 +12,11 @@ _MISSING = "not in the checkpoint"
 _SUGGESTIONS = 20  # finding the closest name is quadratic
 
 
-class Report:
+class Mismatches:
     def __init__(self, where: str, allow_missing: Iterable[str], allow_unused: Iterable[str]) -> None:
         self.where = where
-        self.may_miss = names.matcher(allow_missing)
-        self.may_skip = names.matcher(allow_unused)
+        self.may_miss = _patterns.matcher(allow_missing)
+        self.may_skip = _patterns.matcher(allow_unused)
         self.also_saved: list[str] = []  # further names to suggest
         self.is_of_a_stage: Callable[[str], bool] = lambda name: False  # so that another process may take it
         self.left_to_others: set[str] = set()

@@ -1,30 +1,24 @@
-"""A whole state, to a snapshot and back from a checkpoint."""
+"""Restoring a whole state from a `Source`: match it to the target, read the arrays, then build the result."""
 
-import gc
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from midrun._distributed.collective import Meeting
+from midrun import _patterns
+from midrun._distributed.collective import Collective
 from midrun._errors import Damaged, explained, warn
-from midrun._io import names, tree
-from midrun._io.formats.native import checksums
-from midrun._io.formats.native.source import Reader
-from midrun._io.snapshot import Snapshot
+from midrun._io import tree
+from midrun._io.source import Source
 from midrun._io.tree import Saved
 from midrun._state import adapters, nodes, numpy_arrays, pipeline, recreate, world_size
 from midrun._state.fill import Fills
-from midrun._state.flatten import flatten
 from midrun._state.match import Matcher
 from midrun._state.nodes import Build, Node
-from midrun._state.report import Report
+from midrun._state.report import Mismatches
 from midrun._state.surgery import Surgery
 from midrun._state.tracking.resumption import Resumption
-
-# What midrun adds to a state, from that state's nodes and its snapshot.
-Own = Callable[[Node, Snapshot], Node]
+from midrun._state.world_size import RankInfo
 
 
 @dataclass
@@ -38,47 +32,10 @@ class Matching:
     surgery: Surgery = field(default_factory=Surgery)
 
     def __post_init__(self) -> None:
-        self.allow_missing = names.patterns(self.allow_missing, "allow_missing")
-        self.allow_unused = names.patterns(self.allow_unused, "allow_unused")
+        self.allow_missing = _patterns.as_patterns(self.allow_missing, "allow_missing")
+        self.allow_unused = _patterns.as_patterns(self.allow_unused, "allow_unused")
         if not isinstance(self.cast, bool):
             raise TypeError(f"cast is True or False; got {self.cast!r}.")
-
-
-class Place(NamedTuple):
-    """Where the loading process stands in its job."""
-
-    rank: int
-    size: int
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Our many short-lived objects would set off a full collection, which with torch loaded takes 0.1 s."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-def capture(state: Any, own: Own | None = None, *, alone: bool, step: int | None = None) -> Snapshot:
-    root = adapters.walker().walk(state, "saved")
-    return flatten(root, own and partial(own, root), alone=alone, step=step)
-
-
-def generator_digests(state: Any) -> dict[str, str]:
-    """For each random generator in the state, and each global one."""
-    walker, everywhere = adapters.walker(), adapters.get_generators().items()
-    found = [*nodes.generators(walker.walk(state, "restored"))]
-    found += [(f"{names.OWN}/random/{name}", walker.walk(value, "saved")) for name, value in everywhere]
-    digests = {}
-    for name, node in found:
-        snapshot = flatten(node, None, alone=True)
-        leaves = [snapshot.checksums(leaf) if type(leaf) is int else leaf for _, leaf in tree.leaves(snapshot.tree)]
-        digests[name] = checksums.digest(repr(leaves).encode())
-    return digests
 
 
 def rehearse(state: Any) -> Node:
@@ -97,91 +54,111 @@ def _warn_of_copies(state: Any) -> None:
             )
 
 
-def read_tree(reader: Reader, saved: Saved, name: str = "", place: Place | None = None) -> Any:
-    """A saved tree with no target: arrays as NumPy, records as dicts."""
-    with explained(f"read {reader.folder}"):
-        report = Report(str(reader.folder), (), ())
-        if place is not None and place.size != reader.processes:
-            world_size.regroup(reader, None, report, *place, every_entry=True)
-            report.check(tree.leaves(saved))
-        fills = Fills(reader, report, cast=False)
-        build = Matcher(reader, report, fills, numpy_arrays.blank, recreate.UNTARGETED).as_saved(
-            saved, name, records=True
-        )
+def read_tree(source: Source, saved: Saved, name: str = "") -> Any:
+    """A part of the saved tree, with no target: arrays as NumPy, records as dicts."""
+    with explained(f"read {source.folder}"):
+        report = Mismatches(str(source.folder), (), ())
+        fills = Fills(source, report, cast=False)
+        matcher = Matcher(source, report, fills, numpy_arrays.blank, recreate.UNTARGETED)
+        build = matcher.as_saved(saved, name, records=True)
         fills.prepare(None, verify_first=False)
         fills.read()
         fills.close()
         return build()
 
 
-def restore(
-    reader: Reader,
-    into: Any,
-    matching: Matching,
-    place: Place | None,
-    resuming: Meeting | None = None,
-    tracking: Resumption | None = None,
-) -> Any:
-    """Check everything, then read everything, and only then run the owners' own code.
+def read_all(source: Source, ranks: RankInfo | None) -> Any:
+    """The whole saved tree, with no target."""
+    if ranks is not None and ranks.world_size != source.world_size:
+        report = Mismatches(str(source.folder), (), ())
+        world_size.adapt(source, None, report, ranks, every_entry=True)
+        report.check(tree.leaves(source.tree))
+    return read_tree(source, source.tree)
 
-    When resuming, no process takes the next of these steps unless all have passed the one before. With no
-    `place`, per-process leaves are taken as the reader shows them.
+
+class Restore:
+    """Checks everything, then reads everything, and only then runs the objects' own loading code.
+
+    With no `ranks`, per-rank leaves are taken as the source shows them. A resume gives its `collective`, and then no
+    rank takes the next of these stages unless all have passed the one before.
     """
-    report = Report(str(reader.folder), matching.allow_missing, matching.allow_unused)
-    fills, notes = Fills(reader, report, matching.cast), list[str]()
-    meeting, every_entry = resuming or Meeting(""), resuming is not None
 
-    size, targets = 1 if place is None else place.size, list[Node]()
+    def __init__(
+        self,
+        source: Source,
+        matching: Matching,
+        ranks: RankInfo | None = None,
+        collective: Collective | None = None,
+        tracking: Resumption | None = None,
+    ) -> None:
+        self._source, self._matching, self._ranks, self._tracking = source, matching, ranks, tracking
+        self._collective, self._is_resume = collective or Collective(""), collective is not None
+        self._report = Mismatches(str(source.folder), matching.allow_missing, matching.allow_unused)
+        self._notes: list[str] = []
 
-    def check() -> Build:
-        targets.append(target := adapters.walker().walk(into, "restored"))
-        _warn_of_copies(into)
-        with explained(f"read {reader.folder}", "Nothing was changed."):
-            fills.shardings = tracking.shardings(target) if tracking and matching.device is None else {}
-            pipeline.fit(reader, target, report, size)
-            outcome = matching.surgery.apply(reader)
-            report.allow(outcome.may_miss)
-            if place is not None and place.size != reader.processes:
-                notes.extend(world_size.regroup(reader, target, report, *place, every_entry=every_entry))
-            changes = tracking.changes(target) if tracking else None
-            matcher = Matcher(reader, report, fills, adapters.blank, adapters.families(), changes)
-            build = matcher.root(target, reader.tree, outcome.asked, every_entry=every_entry)
+    def into(self, state: Any) -> Any:
+        collective, tracking = self._collective, self._tracking
+        target, fills, build = collective.on_all_ranks(partial(self._match, state))
+        is_split_anew = self._is_resume and pipeline.check_all_taken(collective, self._source, self._report)
+        if tracking:
+            collective.on_all_ranks(partial(tracking.prepare, is_split_anew=is_split_anew))
+        try:
+            collective.on_all_ranks(partial(self._read, fills))
+        except Damaged as damage:
+            raise Damaged(damage.finding, fills.changes_target()) from None
+        restored = collective.on_all_ranks(partial(self._build, target, fills, build))
+        if self._ranks is not None:
+            world_size.announce(self._source, self._ranks.world_size, self._notes)
+        return restored
+
+    def _match(self, state: Any) -> tuple[Node, Fills, Build]:
+        """Raises for whatever does not fit. Changes nothing."""
+        matching, report, tracking = self._matching, self._report, self._tracking
+        target = adapters.walker().walk(state, "restored")
+        _warn_of_copies(state)
+        with explained(f"read {self._source.folder}", "Nothing was changed."):
+            # Before any renaming, since they are saved by name.
+            shardings = tracking.shardings(self._source, target) if tracking and matching.device is None else {}
+            source, asked = self._edited(target)
+            source, changes = tracking.reconcile(source, target) if tracking else (source, None)
+            self._source, fills = source, Fills(source, report, matching.cast, shardings)
+            matcher = Matcher(source, report, fills, adapters.blank, adapters.families(), changes)
+            build = matcher.root(target, source.tree, asked, every_entry=self._is_resume)
             if tracking:
                 tracking.plan(target, matcher)
             if not report.clean:
-                reader.require_whole()  # the likely cause
+                source.require_whole()  # the likely cause
             report.check(nodes.leaves(target))
             fills.check_values()
             report.check(nodes.leaves(target))
             # A fallback overwrites all that a damaged step wrote, except the leaves that it is allowed to lack.
-            fills.prepare(
-                matching.device,
-                verify_first=every_entry and bool(matching.allow_missing or not matching.surgery.is_empty),
-            )
-        return build
+            may_lack = bool(matching.allow_missing or not matching.surgery.is_empty)
+            fills.prepare(matching.device, verify_first=self._is_resume and may_lack)
+        return target, fills, build
 
-    def read() -> None:
-        with explained(f"read {reader.folder}", "The target is partly restored." if fills.changes_target() else ""):
+    def _edited(self, target: Node) -> tuple[Source, Collection[str]]:
+        """The source as this rank's target needs it, and the top-level entries that the user has asked for."""
+        ranks, report = self._ranks, self._report
+        source = pipeline.fit(self._source, target, report, 1 if ranks is None else ranks.world_size)
+        outcome = self._matching.surgery.apply(source)
+        report.allow(outcome.may_miss)
+        source = outcome.source
+        if ranks is not None and ranks.world_size != source.world_size:
+            source, self._notes = world_size.adapt(source, target, report, ranks, every_entry=self._is_resume)
+        return source, outcome.asked
+
+    def _read(self, fills: Fills) -> None:
+        outcome = "The target is partly restored." if fills.changes_target() else ""
+        with explained(f"read {self._source.folder}", outcome):
             fills.read()
 
-    def finish() -> Any:
-        if resuming:
-            adapters.make_room(fills.replaced(targets.pop()))
+    def _build(self, target: Node, fills: Fills, build: Build) -> Any:
+        if self._is_resume:
+            replaced = fills.replaced(target)
+            for make_room in filter(None, (adapter.make_room for adapter in adapters.in_use())):
+                make_room(replaced)
         fills.close()
         restored = build()
-        if tracking:
-            tracking.finish()
+        if self._tracking:
+            self._tracking.finish()
         return restored
-
-    build = meeting.together(check)
-    is_split_anew = resuming is not None and pipeline.check_all_taken(meeting, reader, report)
-    if tracking:
-        meeting.together(partial(tracking.prepare, is_split_anew=is_split_anew))
-    try:
-        meeting.together(read)
-    except Damaged as damage:
-        raise Damaged(damage.finding, fills.changes_target()) from None
-    restored = meeting.together(finish)
-    if place is not None:
-        world_size.announce(reader, place.size, notes)
-    return restored

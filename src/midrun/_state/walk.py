@@ -5,7 +5,7 @@ from typing import Any
 
 from midrun._errors import UnsupportedState, table
 from midrun._io import names, values
-from midrun._state.nodes import Fixed, Node, Plain
+from midrun._state.nodes import Invariant, Node, Plain
 
 Handler = Callable[["Walker", Any, str], Node]
 # Asked once for each type, with the first object of it.
@@ -82,8 +82,8 @@ class Walker:
         self._ancestors.add(id(obj))
 
 
-def fixed(value: Any, advice: str, *, is_optional: bool = False) -> Fixed:
-    return Fixed(value, values.encode(value), advice, is_optional=is_optional)
+def invariant(value: Any, advice: str, *, is_optional: bool = False) -> Invariant:
+    return Invariant(value, values.encode(value), advice, is_optional=is_optional)
 
 
 def refuse(problems: list[tuple[str, str]], action: str) -> None:

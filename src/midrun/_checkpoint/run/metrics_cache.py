@@ -4,34 +4,34 @@ A file in the run remembers them. It is only a hint: a step is deleted, or count
 """
 
 from contextlib import suppress
+from functools import cached_property
 
 import msgspec
 
-from midrun._checkpoint.run.retention import Retention
 from midrun._checkpoint.run.steps import Run
 from midrun._errors import CheckpointError
-from midrun._io import commit, values
+from midrun._io import values
+from midrun._io.formats.native import commit
 
 _FILE = ".metrics.json"
 
 Metrics = dict[str, float]
 
 
-class Scores:
+class MetricsCache:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._read: dict[int, Metrics] = {}
-        self._hints: dict[int, Metrics] | None = None
+        self._read: dict[int, Metrics] = {}  # from manifests, or from this process's own saves
 
     def note(self, step: int, metrics: Metrics) -> None:
         self._read[step] = dict(metrics)
 
     def forget(self, step: int) -> None:
         self._read.pop(step, None)
-        (self._hints or {}).pop(step, None)
+        vars(self).get("_hints", {}).pop(step, None)
 
     def of(self, step: int) -> Metrics | None:
-        """None for a step that cannot be read."""
+        """By the step's manifest; None if that cannot be read."""
         if step not in self._read:
             try:
                 head = commit.summary(self._run.at(step))
@@ -40,33 +40,24 @@ class Scores:
             self._read[step] = (head and values.decode(head.metrics)) or {}
         return self._read[step]
 
-    def to_delete(self, steps: list[int], retention: Retention) -> list[int]:
-        if retention.metric is None:
-            return retention.doomed(steps, self.of)
-        if self._hints is None:
-            self._hints = self._load()
-        hints = self._hints
-        while old := retention.doomed(steps, self._hinted):
-            deciding = {*old, *retention.best(steps, self._hinted)}
-            if not (unconfirmed := (deciding & hints.keys()) - self._read.keys()):
-                break
-            for step in unconfirmed:
-                del hints[step]
-        known = hints | self._read
+    def hinted(self, step: int) -> Metrics | None:
+        """Like `of`, but by the file where it can."""
+        return self._hints[step] if step in self._hints and step not in self._read else self.of(step)
+
+    def distrust(self, steps: set[int]) -> bool:
+        """Drop the hints for these, so that their manifests are read. Returns whether there were any."""
+        unconfirmed = (steps & self._hints.keys()) - self._read.keys()
+        for step in unconfirmed:
+            del self._hints[step]
+        return bool(unconfirmed)
+
+    def write_hints(self, steps: list[int]) -> None:
+        known = self._hints | self._read
         with suppress(OSError):
-            kept = {step: known[step] for step in steps if step in known and step not in old}
-            self._run.folder.write(_FILE, msgspec.json.encode(kept))
-        return old
+            self._run.folder.write(_FILE, msgspec.json.encode({step: known[step] for step in steps if step in known}))
 
-    def best(self, steps: list[int], retention: Retention) -> list[int]:
-        """After `to_delete` has found some."""
-        return [] if retention.metric is None else retention.best(steps, self._hinted)
-
-    def _hinted(self, step: int) -> Metrics | None:
-        hints = self._hints or {}
-        return hints[step] if step in hints and step not in self._read else self.of(step)
-
-    def _load(self) -> dict[int, Metrics]:
+    @cached_property
+    def _hints(self) -> dict[int, Metrics]:
         with suppress(OSError, CheckpointError, msgspec.DecodeError):
             found = msgspec.json.decode(
                 commit.read_json(self._run.folder, _FILE), type=dict[int, dict[str, float | None]]

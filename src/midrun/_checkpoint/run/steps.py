@@ -5,23 +5,19 @@ and the steps that it abandons. The note counts only once that save's manifest i
 when those steps have been set aside.
 """
 
-import errno
-import os
 import re
 from contextlib import suppress
+from typing import NamedTuple
 
 import msgspec
 
 from midrun import _threads
-from midrun._distributed.collective import Meeting
 from midrun._errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint
-from midrun._io import commit
+from midrun._io.formats.native import commit
 from midrun._io.formats.native.manifest import DATA_FILE, MANIFEST
 from midrun._io.storage import Folder
 
-_STEP = re.compile(r"step-(\d{8}|[1-9]\d{8,})", re.ASCII)
 INTERRUPTED = re.compile(r"interrupted-step-(\d{8,})", re.ASCII)
-SHARED_MARK = ".shared-"
 _NOTE = re.compile(r"rollback-([0-9a-f]{8})\.json")
 
 
@@ -30,12 +26,28 @@ class _Rollback(msgspec.Struct):
     abandons: list[int]
 
 
+class StepNames(NamedTuple):
+    """How the folders of steps are named."""
+
+    template: str
+    pattern: re.Pattern[str]  # matches exactly the names that the template gives; its group is the step
+
+    def of(self, step: int) -> str:
+        return self.template.format(step)
+
+    def steps_among(self, names: list[str]) -> list[int]:
+        return sorted(int(match[1]) for match in map(self.pattern.fullmatch, names) if match)
+
+
+STEP_NAMES = StepNames("step-{:08d}", re.compile(r"step-(\d{8}|[1-9]\d{8,})", re.ASCII))
+
+
 class Run:
-    def __init__(self, folder: Folder) -> None:
-        self.folder = folder
+    def __init__(self, folder: Folder, names: StepNames = STEP_NAMES) -> None:
+        self.folder, self._names = folder, names
 
     def at(self, step: int) -> Folder:
-        return self.folder.child(_name(step))
+        return self.folder.child(self._names.of(step))
 
     def interrupted(self, step: int) -> Folder:
         return self.folder.child(f"interrupted-step-{step:08d}")
@@ -47,11 +59,11 @@ class Run:
         """The numbers of the folders that are not abandoned, ascending. Some may hold no step."""
         names = self.folder.list()
         hidden = {step for _, abandons in self._rollbacks(names) for step in abandons}
-        return [step for step in _numbers(names) if step not in hidden]
+        return [step for step in self._names.steps_among(names) if step not in hidden]
 
     def is_step(self, step: int) -> bool:
         """Whether it was ever committed."""
-        return self.status(step) in ("committed", "headless")
+        return self.status(step) in ("committed", "no manifest")
 
     def up_to_newest(self) -> list[int]:
         """The `listed` ones, of which the last is a step. A run may have thousands, so the others are not looked at."""
@@ -64,7 +76,7 @@ class Run:
         """The steps that were ever committed and are not abandoned, ascending."""
         steps = self.listed()
         found = dict(zip(steps, _threads.each(self.status, steps, self.folder.requests), strict=True))
-        return {step: status for step, status in found.items() if status in ("committed", "headless")}
+        return {step: status for step, status in found.items() if status in ("committed", "no manifest")}
 
     def steps(self) -> list[int]:
         return [step for step, status in self.scan().items() if status == "committed"]
@@ -72,7 +84,7 @@ class Run:
     def empty_steps(self) -> list[Folder]:
         return [
             self.at(step)
-            for step in _numbers(self.folder.list())
+            for step in self._names.steps_among(self.folder.list())
             if self.at(step).exists() and not self.at(step).list()
         ]
 
@@ -83,51 +95,6 @@ class Run:
             advice = f"Its steps are {listing}." if steps else "It has no steps at all."
             raise CheckpointNotFound(f"{self.folder} has no step {step}. {advice}")
         return self.at(step)
-
-    def check_shared(self, meeting: Meeting) -> None:
-        """Each process looks for a file that process 0 has just made."""
-
-        name = f"{SHARED_MARK}{os.urandom(4).hex()}"
-
-        def leave_mark() -> str | None:
-            try:
-                self.folder.create()
-                self.folder.write(name, b"")
-            except OSError as error:
-                if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT):
-                    raise
-                return None  # a run can be read without being written
-            return name
-
-        def judge(seen: list[bool]) -> None:
-            self.folder.delete(name)
-            if not all(seen):
-                raise CheckpointError(
-                    f"Process {seen.index(False)} does not see the folder {self.folder} of process 0, as when each "
-                    "host has its own disk; nothing was changed. Give every process the same path, on storage that "
-                    "they all share."
-                )
-
-        if meeting.size > 1 and (mark := meeting.lead(leave_mark, str | None)):
-            meeting.ask(lambda: self.folder.await_shared(mark), judge, (bool, None))
-
-    def check_is_run(self) -> None:
-        self.folder.check_not_dangling()
-        if self.folder.is_file():
-            raise CheckpointError(f"{self.folder} is a file. Give the Checkpointer a folder.")
-        names = self.folder.list()
-        if not has_steps(names) and any(
-            self.folder.child(n).has("_CHECKPOINT_METADATA") for n in names if n.isdecimal()
-        ):
-            raise CheckpointError(
-                f"{self.folder} is a run of Orbax's. Give the Checkpointer a new folder, and start from this one with "
-                "midrun.load."
-            )
-        if MANIFEST in names and commit.settled_tokens(names):
-            raise CheckpointError(
-                f"{self.folder} is one checkpoint, not a run of steps. Give the Checkpointer the folder above it "
-                "or a new one; to start from this checkpoint, use midrun.load."
-            )
 
     def announce_rollback(self, token: str, step: int, abandons: list[int]) -> None:
         """Call before the save of `step` with this token."""
@@ -148,17 +115,17 @@ class Run:
 
     def inventory(self) -> tuple[set[int], list[Folder]]:
         """The committed steps; and the folders that are empty, or have a save in progress or a kill's leftovers."""
-        steps = _numbers(self.folder.list())
-        files = dict(zip(steps, self.folder.list_each([_name(step) for step in steps]).values(), strict=True))
+        steps = self._names.steps_among(self.folder.list())
+        files = dict(zip(steps, self.folder.list_each([self._names.of(step) for step in steps]).values(), strict=True))
         untidy = [self.at(step) for step, names in files.items() if not names or commit.has_leftovers(names)]
         committed = {step for step, names in files.items() if MANIFEST in names}
         return committed, [folder for folder in untidy if not folder.is_link()]
 
     def status(self, step: int) -> commit.Status:
         # Asking for one file is cheaper than listing those of a thousand processes.
-        self.folder.await_listed(_name(step))
+        self.folder.await_listed(self._names.of(step))
         status = "committed" if self.at(step).has(MANIFEST) else commit.status(self.at(step).list())
-        return "headless" if status == "none" and self.at(step).is_link() else status
+        return "no manifest" if status == "none" and self.at(step).is_link() else status
 
     def _rollbacks(self, names: list[str], *, durably: bool = False) -> list[tuple[str, list[int]]]:
         """Each note, with the steps that it hides: none, if its save did not commit."""
@@ -177,7 +144,7 @@ class Run:
     def _copy_aside(self, step: int) -> None:
         source = self.at(step)
         names = source.list()
-        if commit.status(names) not in ("committed", "headless"):
+        if commit.status(names) not in ("committed", "no manifest"):
             return
         token = min(commit.settled_tokens(names), default="00000000")
         with suppress(CheckpointError):
@@ -195,12 +162,4 @@ class Run:
 
 
 def has_steps(names: list[str]) -> bool:
-    return bool(_numbers(names))
-
-
-def _name(step: int) -> str:
-    return f"step-{step:08d}"
-
-
-def _numbers(names: list[str]) -> list[int]:
-    return sorted(int(match[1]) for match in map(_STEP.fullmatch, names) if match)
+    return bool(STEP_NAMES.steps_among(names))

@@ -1,270 +1,121 @@
-"""The one writer of a run: which step may come next, and what goes when it has come.
+"""Adding steps to a run: a `Save`, between the checks that come before it and the retention that follows."""
 
-Every process has a `Writer`, and they all keep the same count. Process 0 alone locks and deletes.
-"""
-
-import re
-import weakref
 from collections.abc import Callable
-from contextlib import suppress
 
-from midrun._checkpoint.run.metrics_cache import Scores
-from midrun._checkpoint.run.retention import Retention
-from midrun._checkpoint.run.steps import SHARED_MARK, Run
-from midrun._distributed.collective import Meeting
-from midrun._errors import CheckpointError, CheckpointExists, CorruptCheckpoint, warn
-from midrun._io import commit, names, read, tree, values
-from midrun._io.formats.native.source import Reader
+from midrun._checkpoint.run.lock import WriterLock
+from midrun._checkpoint.run.order import StepOrder
+from midrun._checkpoint.run.retention import Pruner, Retention
+from midrun._checkpoint.run.steps import Run
+from midrun._checkpoint.run.unchanged import is_stored
+from midrun._checkpoint.save import Destination, Save, SaveRecord
+from midrun._distributed.collective import Collective
+from midrun._errors import CheckpointExists, warn
+from midrun._io import values
+from midrun._io.formats.native.commit import Draft
 from midrun._io.sharing import Sharing
-from midrun._io.snapshot import Snapshot
-from midrun._io.storage.folder import Folder, Hold
-from midrun._io.tree import Value
-from midrun._io.write import Label, write
-from midrun._state import compare
-
-_LOCK = ".lock"
-_CONFIRMED = 3  # of the newest steps; all of `keep` would be a request for each
 
 
-class Writer:
+class RunWriter:
+    """Every rank has one. Rank 0 alone locks and deletes."""
+
     def __init__(self, run: Run, retention: Retention, sharing: Sharing) -> None:
-        self.sharing = sharing
-        self._run, self.retention = run, retention
-        self._claimed = self._has_taken_over = self.went_aside = False
-        self._hold: Hold | None = None
-        self.release: Callable[[], object] = lambda: None
-        self.first_step: int | None = None  # the first that `save` was given, due or not
-        self._current: int | None = None  # the step last saved or resumed
-        self._seen: list[int] | None = None  # the steps that `resume` found
-        self._abandoned: list[int] = []  # those that the next commit hides
-        self._tries: dict[int, list[str]] = {}  # by step, the tokens of the saves since the last that succeeded
-        self._spared: set[int] = set()  # steps that may be another run's
-        self._committed: set[int] = set()  # those known to be
-        self._untidy: list[Folder] = []
-        self._scores = Scores(run)
+        self._run, self.sharing = run, sharing
+        self.order, self.lock, self._pruner = StepOrder(run), WriterLock(run), Pruner(run, retention)
+        self._is_locked = self._has_taken_over = False
 
-    def resumed(self, step: int | None, steps: list[int]) -> None:
-        self._seen, self._current, self.first_step = steps, step, None
-        self._abandoned = [later for later in steps if step is not None and later > step]
+    def admit(self, save: Save, step: int, force: bool) -> bool:
+        """On the caller's thread: raise if the step may not be saved, and return False if it is there already.
 
-    def admit(self, meeting: Meeting, step: int, snapshot: Snapshot, metrics: dict[str, float], force: bool) -> bool:
-        """Raise if the step may not be saved; False if it is there already. Only a first or repeated save meets."""
-        # A bucket has no lock that could refuse, and may be down, so there a resumed run claims in the background.
-        if self._seen is None or self._run.folder.atomic_markers or step == self._current:
-            self._ensure_claimed(meeting)
-        self._check_order(step, force)
-        if step == self._current:
-            meeting.lead(self._take_over)
-
-            def unchanged(answers: list[bool]) -> bool:
-                earlier = self._scores.of(step) or {}
-                metrics.update(earlier | metrics)
-                return all(answers) and values.encode(earlier | metrics) == values.encode(earlier)
-
-            if meeting.ask(lambda: self._is_stored(meeting, step, snapshot), unchanged, (bool, bool)):
-                return False
-        # Process 0 alone: a network file system would remember that the others found nothing there.
-        if meeting.rank == 0 and self._run.at(step).is_link():
+        The ranks communicate here only on the first save, or when a step is saved again.
+        """
+        collective, order = save.collective, self.order
+        # A bucket has no lock that could refuse, and may be down, so there a resumed run locks in the background.
+        if order.found is None or self._run.folder.atomic_markers or step == order.current:
+            self._ensure_locked(collective)
+        order.check_next(step, force)
+        if step == order.current and self._is_unchanged(save, step):
+            return False
+        # Rank 0 alone: a network file system would remember that the others found nothing there.
+        if collective.rank == 0 and self._run.at(step).is_link():
             raise CheckpointExists(
                 f"{self._run.at(step)} is a link, and saving would change what it points to. Remove the link."
             )
         return True
 
-    def write(
-        self, meeting: Meeting, step: int, snapshot: Snapshot, metrics: dict[str, float], *, interrupted: bool
-    ) -> None:
-        """If any process was `interrupted`, the state may hold half a step, and is no step of the run."""
-        self._ensure_claimed(meeting)
-        self.went_aside = meeting.ask(lambda: interrupted, any, (bool, bool))
-        (self._write_aside if self.went_aside else self._write_step)(meeting, step, snapshot, metrics)
+    def write(self, save: Save, step: int, on_arrays_read: Callable[[], None]) -> SaveRecord:
+        run, order = self._run, self.order
+        self._ensure_locked(save.collective)
+        draft = order.draft(step)
 
-    def _write_step(self, meeting: Meeting, step: int, snapshot: Snapshot, metrics: dict[str, float]) -> None:
-        run = self._run
-        replace = step == self._current or step in self._abandoned or self._is_failed_try(step)
-        draft = commit.Draft(run.at(step), replace=replace)
-        self._tries.setdefault(step, []).append(draft.token)
-
-        def before() -> None:
+        def before_write() -> None:
             self._take_over()
-            self._check_held()
+            self.lock.check_held()
             run.finish_rollbacks()
-            if self._abandoned:
-                run.announce_rollback(draft.token, step, self._abandoned)
+            if order.abandoned:
+                run.announce_rollback(draft.token, step, order.abandoned)
 
-        label = Label(step=step, metrics=values.encode(metrics))
-        previous = None if self._current is None else run.at(self._current)
-        write(
-            meeting,
-            draft,
-            snapshot,
-            label,
-            before=before,
-            before_commit=self._check_held,
-            sharing=self.sharing,
-            previous=previous,
+        previous = None if order.current is None else run.at(order.current)
+        record = save.store(
+            Destination(draft, before_write, self.lock.check_held, self.sharing, previous), on_arrays_read
         )
-        for gone in [step, *self._abandoned]:
-            self._forget(gone)
-        self._scores.note(step, metrics)
-        self._current, self._abandoned = step, []
-        self._tries.clear()
-        meeting.action, meeting.outcome = f"clear away old steps of {run.folder}", f"Step {step} is saved."
-        meeting.lead(self._clear)
+        self._pruner.committed(step, record.metrics, replacing=order.abandoned)
+        order.committed(step)
+        return record
 
-    def _write_aside(self, meeting: Meeting, step: int, snapshot: Snapshot, metrics: dict[str, float]) -> None:
-        """With retention only the last is kept."""
+    def prune(self, collective: Collective) -> None:
+        """After `write`."""
+
+        def on_rank_0() -> None:
+            self.lock.remove_leftovers()
+            self._run.finish_rollbacks()
+            self._pruner.prune()
+
+        collective.action = f"clear away old steps of {self._run.folder}"
+        collective.outcome = f"Step {self.order.current} is saved."
+        collective.on_rank_0(on_rank_0)
+
+    def write_aside(self, save: Save, step: int, on_arrays_read: Callable[[], None]) -> None:
+        """For a state that may hold half a step. It is no step of the run."""
         folder = self._run.interrupted(step)
-        label = Label(step=step, metrics=values.encode(metrics))
-        meeting.lead(self._take_over)
-        write(meeting, commit.Draft(folder, replace=True), snapshot, label, before=self._check_held)
+        self._ensure_locked(save.collective)
+        save.collective.on_rank_0(self._take_over)
+        save.store(Destination(Draft(folder, replace=True), self.lock.check_held), on_arrays_read)
+        save.collective.on_rank_0(lambda: self._pruner.prune_interrupted(but=folder))
 
-        def clear() -> None:
-            for other in self._run.all_interrupted() if self.retention.active else ():
-                if other.path != folder.path:
-                    commit.remove(other)
+    def _is_unchanged(self, save: Save, step: int) -> bool:
+        """Otherwise the save that replaces the step keeps its earlier metrics too."""
 
-        meeting.lead(clear)
+        def decide(stored: list[bool]) -> bool:
+            earlier = self._pruner.metrics.of(step) or {}
+            save.metrics = earlier | (save.metrics or {})
+            return all(stored) and values.encode(save.metrics) == values.encode(earlier)
 
-    def _is_failed_try(self, step: int) -> bool:
-        """Whether the step is there from a save of ours, whose manifest went in just before its error."""
-        head = commit.summary(self._run.at(step)) if step in self._tries else None
-        return head is not None and head.token in self._tries[step]
+        collective = save.collective
+        collective.on_rank_0(self._take_over)
+        return collective.gather_broadcast(lambda: is_stored(save, self._run.at(step)), decide, (bool, bool))
 
-    def _ensure_claimed(self, meeting: Meeting) -> None:
-        if not self._claimed:
-            self._current = meeting.lead(self._claim, int | None)
-            self._claimed = True
+    def _ensure_locked(self, collective: Collective) -> None:
+        if not self._is_locked:
+            self.order.current = collective.on_rank_0(self._lock, int | None)
+            self._is_locked = True
 
-    def _claim(self) -> int | None:
-        """Become the run's one writer, and return the step to count on from."""
-        folder = self._run.folder
-        self._run.check_is_run()
-        # Before the lock too, since in a bucket taking it stops the other writer.
-        self._check_continues()
-        folder.create()
-        try:
-            hold = folder.lock(_LOCK)
-        except BlockingIOError:
-            raise CheckpointError(
-                f"Another Checkpointer, in this process or another, is writing to {folder}; nothing was saved. "
-                "Stop or close that one, or give this run a folder of its own."
-            ) from None
-        try:
-            steps = self._check_continues()
-        except BaseException:
-            hold.release()
-            raise
-        self._hold, self.release = hold, weakref.finalize(self, hold.release)
-        if self._seen is not None or not steps:
-            return self._current
-        if self.first_step != steps[-1] + 1 and self.retention.active:
-            self._spared = set(steps)
+    def _lock(self) -> int | None:
+        """Returns the step to count on from."""
+        order = self.order
+        steps = self.lock.acquire(order.check_continues)
+        if order.found is not None or not steps:
+            return order.current
+        if order.first != steps[-1] + 1 and self._pruner.retention.active:
+            self._pruner.spared = set(steps)
             warn(
-                f"{folder} has steps up to {steps[-1]}, and resume was not called, so retention leaves them "
+                f"{self._run.folder} has steps up to {steps[-1]}, and resume was not called, so retention leaves them "
                 "alone. To continue that run, first call `state, step = ckpt.resume(state)`."
             )
         return steps[-1]
 
     def _take_over(self) -> None:
-        """Once, before the first write: stop the saves of earlier writers. It looks at every step."""
-        if self._has_taken_over:
-            return
-        run = self._run
-        committed, self._untidy = run.inventory()
-        for folder in self._untidy:
-            with suppress(OSError):
-                commit.retire(folder)
-        # In a bucket a retired save may yet commit, so its files stay until ours is done.
-        if run.folder.atomic_markers:
-            self._sweep()
-        with suppress(OSError):
-            run.folder.delete(
-                *(name for name in run.folder.list() if re.fullmatch(f"{SHARED_MARK}[0-9a-f]{{8}}", name))
-            )
-        self._check_continues()
-        self._committed, self._has_taken_over = committed, True
-
-    def _check_continues(self) -> list[int]:
-        folder, steps = self._run.folder, self._run.up_to_newest()
-        if self._seen is not None and (new := list(filter(self._run.is_step, sorted(set(steps) - set(self._seen))))):
-            raise CheckpointError(
-                f"Another writer added step {new[-1]} to {folder} after this run resumed; nothing was saved. "
-                "Resume again, or give this run a folder of its own."
-            )
-        if self._seen is None and steps and (self.first_step or 0) <= steps[-1]:
-            raise CheckpointExists(
-                f"{folder} already has step {steps[-1]}, and this run began at step {self.first_step}; nothing "
-                "was saved. To continue it, first call `state, step = ckpt.resume(state)`; to start over, "
-                "choose another folder."
-            )
-        return steps
-
-    def _check_held(self) -> None:
-        if self._hold is not None and not self._hold.is_held():
-            raise CheckpointError(
-                f"Another Checkpointer has taken over {self._run.folder}; nothing was saved. "
-                "Stop this run, or give it a folder of its own."
-            )
-
-    def _check_order(self, step: int, force: bool) -> None:
-        if self._current is None or step > self._current or (step == self._current and force):
-            return
-        if step == self._current:
-            raise CheckpointExists(
-                f"{self._run.folder} already has step {step}. Count on from the step that resume returns, "
-                "or pass force=True to replace it."
-            )
-        raise CheckpointExists(
-            f"{self._run.folder} is at step {self._current}, so step {step} cannot be saved. "
-            "To go back, call resume(state, step=...) first."
-        )
-
-    def _is_stored(self, meeting: Meeting, step: int, snapshot: Snapshot) -> bool:
-        try:
-            reader = Reader(self._run.at(step), meeting.rank, meeting.size)
-            if reader.processes != meeting.size or reader.own is None or snapshot.own is None:
-                return False
-            read.check_files(reader)
-            reader.folder.sync()  # its writer may have died just before that
-            # The rest of midrun's own is about how the run began.
-            own = (
-                [tree.find(each, key) or Value(None) for each in (snapshot.own, reader.own)]
-                for key in ("random", names.ATTRIBUTES)
-            )
-            pairs = [[snapshot.tree, reader.tree], *own]
-            return all(compare.same(a, snapshot, b, reader) for a, b in pairs)
-        except (CorruptCheckpoint, FileNotFoundError):
-            return False
-
-    def _sweep(self) -> None:
-        """Delete what retired saves and killed deletions left behind."""
-        while self._untidy:
-            with suppress(OSError, CheckpointError):
-                commit.sweep(folder := self._untidy.pop())
-                folder.remove()
-
-    def _clear(self) -> None:
-        self._sweep()
-        run = self._run
-        run.finish_rollbacks()
-        if self.retention.active:
-            steps = [step for step in run.listed() if step in self._committed or run.status(step) == "committed"]
-            self._committed = set(steps)
-            for old in self._to_delete([step for step in steps if step not in self._spared]):
-                self._forget(old)
-                commit.remove(run.at(old))
-
-    def _to_delete(self, steps: list[int]) -> list[int]:
-        """The newest and the best steps stand in for those that go, so they are looked at again first."""
-        while old := self._scores.to_delete(steps, self.retention):
-            relied_on = {*steps[-_CONFIRMED:-1], *self._scores.best(steps, self.retention)} - set(old)
-            if not (gone := {step for step in relied_on if self._run.status(step) != "committed"}):
-                break
-            for step in gone:
-                self._forget(step)
-            steps = [step for step in steps if step not in gone]
-        return old
-
-    def _forget(self, step: int) -> None:
-        self._scores.forget(step)
-        self._committed.discard(step)
+        """Once, before the first write."""
+        if not self._has_taken_over:
+            committed = self.lock.stop_earlier_saves()
+            self.order.check_continues()  # one of them may have committed meanwhile
+            self._pruner.known, self._has_taken_over = committed, True

@@ -20,9 +20,9 @@ from midrun._integrations.keras import compat, parts
 from midrun._integrations.keras.feed import KerasFeed, OwnFeed
 from midrun._integrations.keras.loading import start_at
 from midrun._integrations.keras.sources import source_of
+from midrun._introspect import global_rng
 from midrun._introspect.listing import FILE_ORDER_ADVICE
 from midrun._io.storage import PathLike, folder_at, split
-from midrun._state import adapters
 
 # By directory. Keras tells no callback when `fit` raises, so the next one there closes what was left open.
 _open: dict[str, Checkpointer] = {}
@@ -114,11 +114,11 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
     def on_test_begin(self, logs: Any = None) -> None:
         # A loader with persistent workers draws their seed only in the first epoch of a process.
         lasting = self._data and self._data.validates_on_lasting_workers
-        self._generators = adapters.get_generators() if lasting else None
+        self._generators = global_rng.get_rng_states() if lasting else None
 
     def on_test_end(self, logs: Any = None) -> None:
         if self._generators is not None:
-            adapters.set_generators(self._generators)
+            global_rng.set_rng_states(self._generators)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self._cut_short:

@@ -15,8 +15,8 @@ from midrun._errors import warn
 from midrun._integrations.keras import compat
 from midrun._integrations.keras.parts import Fact, Opaque
 from midrun._integrations.keras.sources import Source, array_facts
+from midrun._introspect import global_rng
 from midrun._introspect.private import private
-from midrun._state import adapters
 
 Step = tuple[int, int, Iterator[Any]]
 
@@ -53,10 +53,10 @@ class KerasFeed:
             self._at_start = saved
 
     def steps(self, done: int) -> Iterator[Step]:
-        generators, size = adapters.get_generators(), self._epochs.steps_per_execution
+        generators, size = global_rng.get_rng_states(), self._epochs.steps_per_execution
         if not compat.IS_RECENT:
             self._at_start = (done and self._at_start) or generators
-            adapters.set_generators(self._at_start)
+            global_rng.set_rng_states(self._at_start)
         each = 1 if compat.IS_RECENT and keras.backend.backend() == "jax" else size
         for first, *_, batches in self._steps():
             if first >= done:
@@ -64,7 +64,7 @@ class KerasFeed:
                 continue
             list(itertools.islice(batches, each))
             if first + size >= done:
-                adapters.set_generators(generators)  # the order, or the seed of torch's loader, has been drawn
+                global_rng.set_rng_states(generators)  # the order, or the seed of torch's loader, has been drawn
 
 
 class OwnFeed:

@@ -12,10 +12,10 @@ from midrun._checkpoint.api import reading
 from midrun._errors import StateMismatch
 from midrun._integrations.keras import compat
 from midrun._io import names, tree
-from midrun._io.formats.native.source import Reader
+from midrun._io.source import Source
 from midrun._io.storage import PathLike
 from midrun._io.tree import Branch, Saved, Value
-from midrun._state import restore, world_size
+from midrun._state import restore
 from midrun._state.adapters.keras import naming
 from midrun._state.adapters.keras.model import CONFIG, WEIGHTS, layer_node
 from midrun._state.nodes import Node
@@ -45,21 +45,21 @@ def load_model(
         name: where the model is in the saved state, if there are several.
     """
 
-    def load(reader: Reader) -> Any:
-        saved = _find(reader, name)
-        epoch = world_size.find(reader.tree, ["progress", "epoch"])
-        target = _rebuild(_config(reader, saved), compile or optimizer, custom_objects) if model is None else model
+    def load(source: Source) -> Any:
+        saved = _find(source, name)
+        epoch = tree.descend(source.tree, "progress/epoch")
+        target = _rebuild(_config(source, saved), compile or optimizer, custom_objects) if model is None else model
         if model is None and len(set(map(id, target.variables))) > len(
             {a for _, a in tree.leaves(saved.items[WEIGHTS]) if type(a) is int}
         ):
             raise StateMismatch(
-                f"The model in {reader.folder} shares weights that Keras rebuilds apart, as it does for a layer in two "
+                f"The model in {source.folder} shares weights that Keras rebuilds apart, as it does for a layer in two "
                 "inner models. Build it in code, and pass it as model=."
             )
         if optimizer and not (optimizers := naming.optimizers(target)):
             raise ValueError("optimizer=True needs a model that has one. Compile it before the save, and before this.")
-        reader.tree = saved if optimizer else Branch("record", {WEIGHTS: saved.items[WEIGHTS]})
-        restore.restore(reader, target if optimizer else _Weights(target), restore.Matching(), None)
+        only_model = source.replace(tree=saved if optimizer else Branch("record", {WEIGHTS: saved.items[WEIGHTS]}))
+        restore.Restore(only_model, restore.Matching()).into(target if optimizer else _Weights(target))
         if optimizer and not iterations:
             for _, each in optimizers:
                 for path, variable in naming.optimizer_variables(each, {}):
@@ -69,7 +69,7 @@ def load_model(
             if type(epoch) is Value:
                 start_at(target, epoch.value)
             elif initial_epoch:
-                start_at(target, reader.manifest.step or 0)
+                start_at(target, source.step or 0)
         return target
 
     return reading(path, step, load)
@@ -77,7 +77,7 @@ def load_model(
 
 def load_config(path: PathLike, *, step: int | None = None, name: str | None = None) -> dict[str, Any]:
     """The model's config, as `keras.saving.serialize_keras_object` gave it at the save."""
-    return reading(path, step, lambda reader: _config(reader, _find(reader, name)))
+    return reading(path, step, lambda source: _config(source, _find(source, name)))
 
 
 def start_at(model: Any, epoch: int) -> None:
@@ -109,23 +109,23 @@ def _models(saved: Saved, name: str) -> Iterator[tuple[str, Branch]]:
                 yield from _models(child, names.join(name, segment))
 
 
-def _find(reader: Reader, name: str | None) -> Branch:
-    models = dict(_models(reader.tree, ""))
+def _find(source: Source, name: str | None) -> Branch:
+    models = dict(_models(source.tree, ""))
     if name is None and len(models) == 1:
         [name] = models
     elif name is None and all(at == "model" or at.startswith("held/") for at in models):
         name = "model"  # the others belong to callbacks
     if name not in models:
         advice = f"Pass name=, one of {list(models)}." if models else "Load it with midrun.load."
-        raise StateMismatch(f"{reader.folder} holds {len(models)} Keras models. {advice}")
+        raise StateMismatch(f"{source.folder} holds {len(models)} Keras models. {advice}")
     return models[name]
 
 
-def _config(reader: Reader, saved: Branch) -> dict[str, Any]:
+def _config(source: Source, saved: Branch) -> dict[str, Any]:
     node = saved.items[CONFIG]
-    if not isinstance(text := reader.decode(node.value) if type(node) is Value else None, str):
+    if not isinstance(text := source.decode(node.value) if type(node) is Value else None, str):
         raise StateMismatch(
-            f"The model in {reader.folder} was saved without a config: its get_config failed, or it holds a lambda or "
+            f"The model in {source.folder} was saved without a config: its get_config failed, or it holds a lambda or "
             "a torch module. Build it in code, and pass it to load_model as model=."
         )
     return json.loads(text)  # type: ignore[no-any-return]

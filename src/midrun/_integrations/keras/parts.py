@@ -12,8 +12,8 @@ from midrun._data.attributes import Attributes
 from midrun._errors import warn
 from midrun._state import builtin
 from midrun._state.adapters.keras import naming
-from midrun._state.nodes import Mode, Node, Owner, Regrouping
-from midrun._state.walk import Walker, fixed
+from midrun._state.nodes import Mode, Node, PerRankLeaf, Stateful
+from midrun._state.walk import Walker, invariant
 
 # `fit` sets the first. Keras flips the sign of the second each time that it sets a monitor up.
 _NOT_STATE = ("params", "min_delta")
@@ -30,7 +30,7 @@ class Fact:
 
     @staticmethod
     def _midrun_node(walker: Walker, fact: "Fact", name: str) -> Node:
-        return fixed(fact.value, fact.advice, is_optional=fact.is_optional)
+        return invariant(fact.value, fact.advice, is_optional=fact.is_optional)
 
 
 @dataclass
@@ -45,10 +45,10 @@ class Opaque:
         return _OpaqueNode(part, walker.inner(part, part.get(), name), part.put, Mode.OPAQUE)
 
 
-class _OpaqueNode(Owner):
+class _OpaqueNode(Stateful):
     __slots__ = ()
 
-    def regroup(self, leaf: Regrouping) -> str:
+    def on_world_size_change(self, leaf: PerRankLeaf) -> str:
         return "taken from process 0"
 
 

@@ -24,7 +24,7 @@ from midrun._data.fingerprint import fingerprint
 from midrun._errors import warn
 from midrun._integrations.keras import compat
 from midrun._integrations.keras.parts import Fact, of_dataset
-from midrun._state import adapters
+from midrun._introspect import global_rng
 
 _PROBES = 16
 
@@ -193,17 +193,17 @@ class _Indexed(Source):
             pool.shutdown(cancel_futures=True)
 
     def _draws(self) -> bool:
-        generators = adapters.get_generators()
+        generators = global_rng.get_rng_states()
         before = fingerprint((generators, self._attributes.changes()))
         try:
             with dry_run(self._dataset):
                 for index in range(min(self._length or _PROBES, _PROBES)):
                     self._dataset[index]
-                return fingerprint((adapters.get_generators(), self._attributes.changes())) != before
+                return fingerprint((global_rng.get_rng_states(), self._attributes.changes())) != before
         except Irreversible:
             return True
         finally:
-            adapters.set_generators(generators)
+            global_rng.set_rng_states(generators)
 
 
 _worker: dict[str, Any] = {}
@@ -225,7 +225,7 @@ def _load(index: int) -> Any:
     def derive(name: object) -> int:
         return xxhash.xxh3_64_intdigest(repr((_worker["seed"], index, name)).encode()) >> 1
 
-    adapters.seed_generators({name: derive(name) for name in ("python", "numpy", "torch")})
-    for number, controls in enumerate(_worker["held"]):
-        controls.seed(derive(number))
+    global_rng.seed_rngs({name: derive(name) for name in ("python", "numpy", "torch")})
+    for number, handle in enumerate(_worker["held"]):
+        handle.seed(derive(number))
     return _worker["dataset"][index]

@@ -60,13 +60,13 @@ class GrainCheckpointable:
             if here.remote is not None:
                 return asyncio.to_thread(host.finished, here.remote.save_state(self._remote_step()))
             positions = here.capture()
-        files, ours = files.files(positions), job.current()
+        texts, ours = files.texts_of(positions), job.current()
         # A process that holds a placeholder knows only how many load.
         count = positions[0].count if positions else len(self._hosts)
 
         async def write() -> None:
             folder = await directory.await_creation()
-            for name, text in files.items():
+            for name, text in texts.items():
                 await asyncio.to_thread((folder / name).write_text, text)
             if ours.rank == 0 and ours.size > 1:
                 await asyncio.to_thread(files.await_others, folder, count)

@@ -19,7 +19,7 @@ _STREAM = re.compile(r"process_(\d+)-of-(\d+)(?:\.0)?\.json")
 _ADDED = re.compile(r"midrun_(\d+)\.json")
 
 
-def files(positions: list[Position]) -> dict[str, str]:
+def texts_of(positions: list[Position]) -> dict[str, str]:
     """What this process writes, in order: an added file comes after the one that it adds to."""
     texts, leads = {}, job.current().rank == 0
     for position in positions:

@@ -14,8 +14,8 @@ from torch.nn.modules.module import _IncompatibleKeys
 from torch.utils._mode_utils import no_dispatch
 
 from midrun._array import dtypes
+from midrun._introspect.torch_modules import members
 from midrun._state.adapters.torch import jittable
-from midrun._state.adapters.torch.module import members
 from midrun._state.adapters.torch.tensor import DTYPES
 
 _INNER = "_model."

@@ -9,14 +9,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from midrun._errors import warn
-from midrun._introspect import rng
-from midrun._introspect.global_rng import xla
-from midrun._state.nodes import Generator, Mode, Node
-from midrun._state.walk import Walker
-
-
-def generator_node(walker: Walker, obj: torch.Generator, name: str) -> Node:
-    return Generator(obj, walker.inner(obj, obj.get_state(), name), rng.controls_of(obj), Mode.PURE)
+from midrun._introspect.global_rng import GlobalRNGs, xla
 
 
 def get_device_states(*args: Any) -> tuple[list[torch.device], list[Any]]:
@@ -48,7 +41,7 @@ def set_device_states(devices: Sequence[torch.device | str | int], states: Seque
         backend.set_rng_state(state, device)
 
 
-def get_generators() -> dict[str, Any]:
+def get_rng_states() -> dict[str, Any]:
     states: dict[str, Any] = {"torch": _as_numpy(torch.get_rng_state())}
     kind, backend = _accelerator()
     # Asking a backend that is not in use for its state would start it.
@@ -60,7 +53,7 @@ def get_generators() -> dict[str, Any]:
     return states
 
 
-def set_generators(states: dict[str, Any]) -> None:
+def set_rng_states(states: dict[str, Any]) -> None:
     if "torch" in states:
         torch.set_rng_state(torch.from_numpy(states["torch"]))
     kind, backend = _accelerator()
@@ -88,7 +81,7 @@ def devices_in_use() -> list[str]:
     return [f"torch.{kind}:{index}" for index in used or [backend.current_device()]]
 
 
-def move_generators(states: dict[str, Any], then: list[str] | None) -> dict[str, Any]:
+def move_rng_states(states: dict[str, Any], then: list[str] | None) -> dict[str, Any]:
     """A restart may see its GPU under another index. Devices that it lacks, and that were idle, do not matter."""
     now = devices_in_use()
     saved = [name for name in states if now and name.startswith(now[0].partition(":")[0] + ":")]
@@ -107,7 +100,7 @@ def move_generators(states: dict[str, Any], then: list[str] | None) -> dict[str,
     return present | {new: states[old] for old, new in zip(then, now, strict=True)}
 
 
-def seed_generators(seeds: dict[str, int]) -> None:
+def seed_rngs(seeds: dict[str, int]) -> None:
     if "torch" in seeds:
         torch.default_generator.manual_seed(seeds["torch"])
     for device in xla.devices_in_use() if "torch.xla" in seeds else ():
@@ -131,3 +124,6 @@ def _accelerator() -> tuple[str, Any]:
     device = torch.accelerator.current_accelerator()
     # torchax poses as one, and has its own adapter.
     return ("", None) if device is None or device.type == "jax" else (device.type, torch.get_device_module(device.type))
+
+
+RNGS = GlobalRNGs(get_rng_states, set_rng_states, seed_rngs, devices_in_use, move_rng_states)

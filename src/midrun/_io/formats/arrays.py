@@ -13,7 +13,7 @@ from midrun._array.slices import strided
 from midrun._errors import CheckpointError
 from midrun._io import limits
 from midrun._io.formats.files import File, Malformed
-from midrun._io.formats.foreign import Contents, check_chunks, indirect
+from midrun._io.formats.foreign import Parsed, check_chunks, lazy_array
 
 _DTYPES = {code: name for name, code in dtypes.SAFETENSORS.items()}
 _HEADER_BYTES = 100_000_000  # the format's own limit
@@ -28,7 +28,7 @@ def extra(module: str, where: object) -> Any:
         raise CheckpointError(f"{where} needs midrun's extra `convert`: pip install {module}") from None
 
 
-def read_safetensors(file: File) -> Contents:
+def read_safetensors(file: File) -> Parsed:
     size = int.from_bytes(file.head(8), "little")
     if size > _HEADER_BYTES:
         raise Malformed(f"its header claims {size} bytes")
@@ -42,12 +42,12 @@ def read_safetensors(file: File) -> Contents:
             raise Malformed(f"the size of {name} does not fit its shape")
         origin = "torch:cpu" if metadata.get("format") == "pt" else "numpy"
         state[name] = file.part(8 + size + start, stop - start).array(dtype, shape, origin)
-    return Contents("safetensors", state, metadata)
+    return Parsed("safetensors", state, metadata)
 
 
-def read_npz(file: File, archive: zipfile.ZipFile) -> Contents:
+def read_npz(file: File, archive: zipfile.ZipFile) -> Parsed:
     state = {entry.filename.removesuffix(".npy"): _npy(file, archive, entry) for entry in archive.infolist()}
-    return Contents("npz", state, archives=[file])
+    return Parsed("npz", state, archives=[file])
 
 
 def _npy(file: File, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Any:
@@ -58,11 +58,11 @@ def _npy(file: File, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Any:
         )
         start = stream.tell()
 
-    def whole(box: Any) -> Any:
+    def whole(slice_: Any) -> Any:
         with archive.open(entry) as stream:
-            return np.lib.format.read_array(stream, allow_pickle=False)[strided(box)]
+            return np.lib.format.read_array(stream, allow_pickle=False)[strided(slice_)]
 
-    array = indirect(dtype, shape, "numpy", whole, coarse=True)
+    array = lazy_array(dtype, shape, "numpy", whole, coarse=True)
     if start + math.prod(shape) * dtype.itemsize != entry.file_size:
         raise Malformed(f"the size of {entry.filename} does not fit its shape")
     if (member := file.member(entry)) is None or not dtype.isnative:
@@ -71,19 +71,19 @@ def _npy(file: File, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Any:
     return member.part(start, member.size - start).array(array.info.dtype, shape, "numpy", strides)
 
 
-def read_keras(file: File, archive: zipfile.ZipFile) -> Contents:
+def read_keras(file: File, archive: zipfile.ZipFile) -> Parsed:
     entry = archive.getinfo("model.weights.h5")
     member = file.member(entry)
-    contents = _read_hdf5(archive.open(entry) if member is None else member.stream(), file.name)
+    parsed = _read_hdf5(archive.open(entry) if member is None else member.stream(), file.name)
     metadata = json.loads(archive.read("metadata.json")) | {"config": json.loads(archive.read("config.json"))}
-    return Contents("Keras", contents.state, metadata, archives=[file])
+    return Parsed("Keras", parsed.state, metadata, archives=[file])
 
 
-def read_hdf5(file: File) -> Contents:
+def read_hdf5(file: File) -> Parsed:
     return _read_hdf5(file.stream(), file.name)
 
 
-def _read_hdf5(stream: Any, where: str) -> Contents:
+def _read_hdf5(stream: Any, where: str) -> Parsed:
     h5py = extra("h5py", where)
 
     seen = set()
@@ -108,8 +108,8 @@ def _read_hdf5(stream: Any, where: str) -> Contents:
         # HDF5 has no bfloat16, so Keras stores its bytes.
         dtype = dtypes.to_numpy("bfloat16") if node.attrs.get("dtype") == "bfloat16" else node.dtype
         coarse = math.prod(node.chunks or ()) * dtype.itemsize > limits.ALLOWANCE
-        return indirect(
-            dtype, node.shape, "numpy", lambda box: np.asarray(node[strided(box)]).view(dtype), coarse=coarse
+        return lazy_array(
+            dtype, node.shape, "numpy", lambda slice_: np.asarray(node[strided(slice_)]).view(dtype), coarse=coarse
         )
 
     try:
@@ -118,4 +118,4 @@ def _read_hdf5(stream: Any, where: str) -> Contents:
         if "truncated" in str(error):
             raise Malformed("it is cut off") from None
         raise
-    return Contents("Keras weights", visit(root))
+    return Parsed("Keras weights", visit(root))

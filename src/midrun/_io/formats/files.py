@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from midrun._array import dtypes, memory, slices
 from midrun._array.info import ArrayInfo
-from midrun._array.slices import Box, Shape
+from midrun._array.slices import Shape, Slice
 from midrun._io import limits
-from midrun._io.formats.native.source import Indirect
+from midrun._io.plan_read import LazyArray
 from midrun._io.storage import Folder, split
 
 _READ = 8 << 20
@@ -94,7 +94,7 @@ class File:
     def stream(self) -> io.BufferedReader:
         return io.BufferedReader(_Stream(self), 1 << 16)
 
-    def array(self, dtype: str, shape: Shape, origin: str, strides: Shape | None = None, offset: int = 0) -> Indirect:
+    def array(self, dtype: str, shape: Shape, origin: str, strides: Shape | None = None, offset: int = 0) -> LazyArray:
         """Strides and offset count elements."""
         if strides is None:
             strides = slices.strides(shape)
@@ -102,24 +102,26 @@ class File:
             raise Malformed(f"an array has the shape {shape} and the strides {strides}")
         element = dtypes.to_numpy(dtype)
 
-        def span(box: Box) -> tuple[int, int]:
-            first, last = (offset + sum(axis[end] * n for axis, n in zip(box, strides, strict=True)) for end in (0, -1))
+        def span(slice_: Slice) -> tuple[int, int]:
+            first, last = (
+                offset + sum(axis[end] * n for axis, n in zip(slice_, strides, strict=True)) for end in (0, -1)
+            )
             return first * element.itemsize, (last + 1 - first) * element.itemsize
 
-        def get(box: Box) -> NDArray[Any]:
-            start, size = span(box)
+        def get(slice_: Slice) -> NDArray[Any]:
+            start, size = span(slice_)
             # Of a few columns, or a transposed tensor, most of the span is not wanted.
-            if size > max(_READ, 2 * math.prod(slices.extent(box)) * element.itemsize):
-                axis = max(range(len(box)), key=lambda axis: (box[axis][-1] - box[axis][0]) * strides[axis])
-                halves = box[axis][: len(box[axis]) // 2], box[axis][len(box[axis]) // 2 :]
-                return np.concatenate([get((*box[:axis], half, *box[axis + 1 :])) for half in halves], axis)
+            if size > max(_READ, 2 * math.prod(slices.extent(slice_)) * element.itemsize):
+                axis = max(range(len(slice_)), key=lambda axis: (slice_[axis][-1] - slice_[axis][0]) * strides[axis])
+                halves = slice_[axis][: len(slice_[axis]) // 2], slice_[axis][len(slice_[axis]) // 2 :]
+                return np.concatenate([get((*slice_[:axis], half, *slice_[axis + 1 :])) for half in halves], axis)
             self.part(start, size).read_into((raw := np.empty(size, np.uint8)).data)
-            steps = [axis.step * n * element.itemsize for axis, n in zip(box, strides, strict=True)]
-            return np.ndarray(slices.extent(box), element, raw, 0, steps)
+            steps = [axis.step * n * element.itemsize for axis, n in zip(slice_, strides, strict=True)]
+            return np.ndarray(slices.extent(slice_), element, raw, 0, steps)
 
         if all(shape):
             self.part(*span(slices.whole(shape)))
-        return Indirect(ArrayInfo(dtype, shape, origin), get)
+        return LazyArray(ArrayInfo(dtype, shape, origin), get)
 
 
 class _Member:

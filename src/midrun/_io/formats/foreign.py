@@ -1,4 +1,4 @@
-"""A `Reader` for a tree of plain values and `Indirect` arrays."""
+"""Another tool's checkpoint as a `Source`. A format's reader need only return it `Parsed`."""
 
 import math
 import zipfile
@@ -12,13 +12,13 @@ import numpy as np
 
 from midrun._array import dtypes
 from midrun._array.info import ArrayInfo
-from midrun._array.slices import Box
+from midrun._array.slices import Slice
 from midrun._errors import CheckpointError, CorruptCheckpoint, OutsideLink
-from midrun._io import limits, names, values
+from midrun._io import limits, names, read, tree, values
 from midrun._io.formats.files import File, Malformed
 from midrun._io.formats.native import manifest
-from midrun._io.formats.native.manifest import Manifest
-from midrun._io.formats.native.source import Indirect, Reader
+from midrun._io.plan_read import LazyArray, ReadPlan
+from midrun._io.source import Source, Wanted, add_lazy
 from midrun._io.storage import Folder, split
 from midrun._io.tree import Branch, Kind, Saved, Value
 
@@ -27,7 +27,9 @@ _DEPTH = 64
 
 
 @dataclass
-class Contents:
+class Parsed:
+    """`state` is a tree of dicts, lists, plain values and `LazyArray`s."""
+
     format: str
     state: Any
     metadata: dict[str, Any] = field(default_factory=dict)
@@ -58,37 +60,96 @@ def parsing(where: object) -> Iterator[None]:
         raise CorruptCheckpoint(f"{where} cannot be read: {finding[:500]}. {advice}.") from error
 
 
-class Foreign(Reader):
-    def __init__(self, folder: Folder, contents: Contents) -> None:
-        self.format, self.archives = contents.format, contents.archives
-        self.unreadable = contents.unreadable
-        self._numbers: dict[int, int] = {}
-        self._nodes = 0
-        self._expansion, self._allowed = contents.expansion, limits.ALLOWANCE
-        head = {"token": "0" * 8, "time": 0.0, "step": contents.step, "metadata": values.encode(contents.metadata)}
-        empty: Any = {"metrics": None, "block": 1, "tree": Value(None), "own": None, "arrays": [], "layouts": []}
-        self._begin(folder, Manifest(**head, **empty, indexes=[""]), 0, 1, None)
-        self.tree = self._saved(contents.state, 0)
+def open_foreign(folder: Folder, parsed: Parsed) -> "ForeignSource":
+    builder = _TreeBuilder(folder)
+    return ForeignSource(
+        folder=folder,
+        format=parsed.format,
+        tree=builder.saved(parsed.state, 0),
+        step=parsed.step,
+        metadata=values.decode(values.encode(parsed.metadata)),  # which refuses what is not plain
+        lazy=builder.lazy,
+        unreadable=tuple(parsed.unreadable),
+        archives=tuple(parsed.archives),
+        allowance=_Allowance(folder, parsed.expansion),
+    )
 
-    def _saved(self, obj: Any, depth: int) -> Saved:
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ForeignSource(Source):
+    """Each of its arrays is a `LazyArray`."""
+
+    archives: tuple[File, ...]
+    allowance: "_Allowance"
+
+    def info(self, array: int) -> ArrayInfo:
+        return self.lazy[array].info
+
+    def plan_read(self) -> ReadPlan:
+        return ReadPlan(self.lazy)
+
+    def check_allocation(self, wanted: Wanted) -> None:
+        sizes = (self.info(array).size_of(None if self.is_coarse(array) else slice_) for array, slice_ in wanted)
+        self.allowance.check(sum(sizes))
+
+    def verify(self, advance: Callable[[int], None]) -> bool:
+        self.require_whole()
+        for file in self.archives:
+            with parsing(self.folder), zipfile.ZipFile(file.stream()) as archive:
+                for entry in archive.infolist():
+                    with archive.open(entry) as member:
+                        while data := member.read(1 << 22):
+                            advance(len(data))
+        arrays = {leaf: name for name, leaf in tree.leaves(self.tree) if type(leaf) is int}
+        for array, name in () if self.archives else arrays.items():
+            for part in read.parts(self, name, array):
+                advance(part.nbytes)
+        return bool(self.archives)
+
+
+class _Allowance:
+    """How many bytes of arrays a checkpoint's files could hold, given the most that their compression can gain."""
+
+    def __init__(self, folder: Folder, expansion: int) -> None:
+        self._folder, self._expansion, self._known = folder, expansion, limits.ALLOWANCE
+
+    def check(self, total: int) -> None:
+        if total <= self._known:
+            return
+        stored = 0
+        for size in _sizes(self._folder):
+            # No further than needed: in a bucket each file costs a request.
+            if total <= self._expansion * (stored := stored + size):
+                self._known = self._expansion * stored
+                return
+        raise limits.too_large(self._folder, stored, total)
+
+
+class _TreeBuilder:
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self._nodes = folder, 0
+        self._numbers: dict[int, int] = {}  # by the id of each array
+        self.lazy: dict[int, LazyArray] = {}
+
+    def saved(self, obj: Any, depth: int) -> Saved:
         self._nodes += 1
         if self._nodes > _NODES or depth > _DEPTH:
             raise Malformed(f"it has more than {_NODES:,} values, or more than {_DEPTH} levels")
         obj = obj.resolved() if hasattr(type(obj), "resolved") else obj
-        if isinstance(obj, Indirect):
+        if isinstance(obj, LazyArray):
             if id(obj) not in self._numbers:
                 manifest.check_shape(obj.info.dtype, obj.info.shape)
-                self._numbers[id(obj)] = self.add(replace(obj, get=self._guarded(obj.get)))
+                self._numbers[id(obj)] = add_lazy(self.lazy, replace(obj, get=self._guarded(obj.get)))
             return self._numbers[id(obj)]
         if isinstance(obj, dict):
             kind: Kind = (
                 "ordered" if isinstance(obj, OrderedDict) else "counter" if isinstance(obj, Counter) else "dict"
             )
             keys = {names.segment(key): key for key in obj}
-            items = {segment: self._saved(obj[key], depth + 1) for segment, key in keys.items()}
+            items = {segment: self.saved(obj[key], depth + 1) for segment, key in keys.items()}
             return Branch(kind, items, {at: values.encode(key) for at, key in keys.items() if type(key) is not str})
         if isinstance(obj, list | tuple | deque):
-            parts = [self._saved(item, depth + 1) for item in obj]
+            parts = [self.saved(item, depth + 1) for item in obj]
             kind = "tuple" if isinstance(obj, tuple) else "list"
             if any(type(part) is not Value for part in parts):
                 return Branch(kind, dict(zip(map(str, range(len(parts))), parts, strict=True)))
@@ -96,22 +157,10 @@ class Foreign(Reader):
             return Value(listed if kind == "list" else {"tuple": listed})
         return Value(values.encode(obj))
 
-    def check_claims(self, wanted: list[tuple[int, Box | None]]) -> None:
-        total = sum(self._size(array, None if self.is_coarse(array) else box) for array, box in wanted)
-        if total <= self._allowed:
-            return
-        stored = 0
-        for size in _sizes(self.folder):
-            # No further than needed: in a bucket each file costs a request.
-            if total <= self._expansion * (stored := stored + size):
-                self._allowed = self._expansion * stored
-                return
-        raise self._too_large(stored, total)
-
-    def _guarded(self, get: Callable[[Box], Any]) -> Callable[[Box], Any]:
-        def guarded(box: Box) -> Any:
-            with parsing(self.folder):
-                return get(box)
+    def _guarded(self, get: Callable[[Slice], Any]) -> Callable[[Slice], Any]:
+        def guarded(slice_: Slice) -> Any:
+            with parsing(self._folder):
+                return get(slice_)
 
         return guarded
 
@@ -137,13 +186,13 @@ def check_chunks(name: str, itemsize: int, shape: tuple[int, ...], chunk: tuple[
         raise Malformed(f"{name} has the shape {shape}, and chunks of {size:,} bytes")
 
 
-def indirect(
-    dtype: np.dtype[Any], shape: tuple[int, ...], origin: str, get: Callable[[Box], Any], *, coarse: bool
-) -> Indirect:
+def lazy_array(
+    dtype: np.dtype[Any], shape: tuple[int, ...], origin: str, get: Callable[[Slice], Any], *, coarse: bool
+) -> LazyArray:
     native = dtype.newbyteorder("=") if dtype.kind in "iufc" and not dtype.isnative else dtype
     if (name := dtypes.from_numpy(native)) is None:
         raise CheckpointError("The file has an array of Python objects, which needs a pickle. Save it without that.")
-    return Indirect(ArrayInfo(name, shape, origin), lambda box: np.asarray(get(box), native), coarse)
+    return LazyArray(ArrayInfo(name, shape, origin), lambda slice_: np.asarray(get(slice_), native), coarse)
 
 
 def nested(leaves: list[tuple[tuple[Any, ...], Any]]) -> Any:

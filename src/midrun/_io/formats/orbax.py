@@ -10,7 +10,7 @@ from midrun._errors import CheckpointError, CheckpointNotFound
 from midrun._io import limits
 from midrun._io.formats.arrays import extra
 from midrun._io.formats.files import Malformed
-from midrun._io.formats.foreign import Contents, check_chunks, indirect, nested
+from midrun._io.formats.foreign import Parsed, check_chunks, lazy_array, nested
 from midrun._io.storage import Folder
 
 _STEP, _ITEM = "_CHECKPOINT_METADATA", "_METADATA"
@@ -33,7 +33,7 @@ def steps(folder: Folder, names: list[str]) -> dict[int, Folder]:
     return {step: child for step, child in children if is_orbax(child.list())}
 
 
-def read(folder: Folder, step: int | None = None) -> Contents:
+def read(folder: Folder, step: int | None = None) -> Parsed:
     folder.check_readable()
     names = folder.list()
     head = json.loads(folder.read(_STEP)) if _STEP in names else {}
@@ -56,7 +56,7 @@ def read(folder: Folder, step: int | None = None) -> Contents:
         if len(state) == 1 and next(iter(state)) in _UNNAMED:
             [state] = state.values()
     custom = head.get("custom_metadata")
-    return Contents(
+    return Parsed(
         "Orbax",
         state,
         custom if isinstance(custom, dict) else {},
@@ -105,8 +105,8 @@ def _item(folder: Folder) -> Any:
 
 def _array(store: Any, origin: str) -> Any:
     # Coarse, since each read decompresses whole chunks.
-    return indirect(
-        store.dtype.numpy_dtype, store.shape, origin, lambda box: store[strided(box)].read().result(), coarse=True
+    return lazy_array(
+        store.dtype.numpy_dtype, store.shape, origin, lambda slice_: store[strided(slice_)].read().result(), coarse=True
     )
 
 

@@ -14,8 +14,8 @@ from midrun._array.slices import strided
 from midrun._errors import CheckpointError
 from midrun._io.formats.bounded import Bounded
 from midrun._io.formats.files import File, Malformed
-from midrun._io.formats.foreign import indirect
-from midrun._io.formats.native.source import Indirect
+from midrun._io.formats.foreign import lazy_array
+from midrun._io.plan_read import LazyArray
 
 _STORAGES = {
     "Float": "float32",
@@ -52,7 +52,7 @@ class Tensor:
     def __init__(self, storage: "Storage", offset: int, shape: Any, strides: Any, dtype: str | None = None) -> None:
         self._storage, self._view = storage, (dtype or storage.dtype, tuple(shape), tuple(strides), offset)
 
-    def resolved(self) -> Indirect:
+    def resolved(self) -> LazyArray:
         storage, (dtype, shape, strides, offset) = self._storage, self._view
         if self._view not in storage.views:
             storage.views[self._view] = storage.find().array(dtype, shape, "torch:cpu", strides, offset)
@@ -61,7 +61,7 @@ class Tensor:
 
 class Storage:
     def __init__(self, dtype: str, find: Callable[[], File]) -> None:
-        self.dtype, self.find, self.views = dtype, find, dict[Any, Indirect]()
+        self.dtype, self.find, self.views = dtype, find, dict[Any, LazyArray]()
 
 
 class _NumpyType(Record):
@@ -73,12 +73,14 @@ class _NumpyType(Record):
 
 
 class _NumpyArray(Record):
-    made: Indirect | None = None
+    made: LazyArray | None = None
 
-    def resolved(self) -> Indirect:
+    def resolved(self) -> LazyArray:
         _, shape, kind, fortran, data = self.state
         if self.made is None:
-            self.made = indirect(kind.dtype(), tuple(shape), "numpy", lambda box: array[strided(box)], coarse=False)
+            self.made = lazy_array(
+                kind.dtype(), tuple(shape), "numpy", lambda slice_: array[strided(slice_)], coarse=False
+            )
             array = np.frombuffer(data, kind.dtype()).reshape(shape, order="F" if fortran else "C")
         return self.made
 

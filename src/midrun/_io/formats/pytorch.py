@@ -11,18 +11,18 @@ from numpy.typing import NDArray
 
 from midrun._array import dtypes, slices
 from midrun._array.info import ArrayInfo
-from midrun._array.slices import Box
+from midrun._array.slices import Slice
 from midrun._errors import CheckpointError
 from midrun._io.formats import pickles
 from midrun._io.formats.files import File, Malformed
-from midrun._io.formats.foreign import Contents, nested
-from midrun._io.formats.native.source import Indirect
+from midrun._io.formats.foreign import Parsed, nested
+from midrun._io.plan_read import LazyArray
 from midrun._io.storage import Folder
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 
 
-def read_archive(file: File, archive: zipfile.ZipFile) -> Contents:
+def read_archive(file: File, archive: zipfile.ZipFile) -> Parsed:
     entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
 
     def read(name: str) -> bytes:
@@ -40,10 +40,10 @@ def read_archive(file: File, archive: zipfile.ZipFile) -> Contents:
     if entries["data.pkl"].file_size > 8 * file.size:
         raise Malformed("it was compressed after torch had written it")
     state, _ = pickles.load(io.BytesIO(read("data.pkl")), file.name, find)
-    return Contents("torch.save", state, archives=[file])
+    return Parsed("torch.save", state, archives=[file])
 
 
-def read_legacy(file: File) -> Contents:
+def read_legacy(file: File) -> Parsed:
     """The format before torch 1.6: five pickles, and then each storage after its length."""
     stream, places = file.stream(), dict[str, File]()
     if pickles.load(stream, file.name)[0] != _MAGIC:
@@ -55,10 +55,10 @@ def read_legacy(file: File) -> Contents:
     for key in keys:
         size = int.from_bytes(file.part(position, 8).read(), "little") * dtypes.itemsize(storages[key].dtype)
         places[key], position = file.part(position + 8, size), position + 8 + size
-    return Contents("torch.save", state)
+    return Parsed("torch.save", state)
 
 
-def read_distributed(folder: Folder) -> Contents:
+def read_distributed(folder: Folder) -> Parsed:
     metadata = pickles.load(File(folder, ".metadata").stream(), f"{folder}/.metadata")[0].state
     files = cache(partial(File, folder))
     stored: dict[tuple[str, Any], File] = {}
@@ -72,14 +72,14 @@ def read_distributed(folder: Folder) -> Contents:
         # Each value, and each chunk of a tensor, is a whole file of `torch.save`.
         leaf = _chunked(name, entry.state, stored) if entry.state else _embedded(stored[name, None])
         leaves.append((tuple((metadata.get("planner_data") or {}).get(name, [name])), leaf))
-    return Contents("DCP", nested(leaves), archives=list(stored.values()))
+    return Parsed("DCP", nested(leaves), archives=list(stored.values()))
 
 
 def _embedded(file: File) -> Any:
     return read_archive(file, file.archive()).state
 
 
-def _chunked(name: str, entry: dict[str, Any], stored: dict[tuple[str, Any], File]) -> Indirect:
+def _chunked(name: str, entry: dict[str, Any], stored: dict[tuple[str, Any], File]) -> LazyArray:
     dtype, shape = entry["properties"].state[0].removeprefix("torch."), tuple(entry["size"])
     chunks = {
         tuple(
@@ -92,13 +92,13 @@ def _chunked(name: str, entry: dict[str, Any], stored: dict[tuple[str, Any], Fil
         raise Malformed(f"its chunks do not add up to {name}")
     opened = cache(lambda held: _embedded(chunks[held]).resolved())
 
-    def get(box: Box) -> NDArray[Any]:
-        out = np.zeros(slices.extent(box), dtypes.to_numpy(dtype))
+    def get(slice_: Slice) -> NDArray[Any]:
+        out = np.zeros(slices.extent(slice_), dtypes.to_numpy(dtype))
         for held in chunks:
-            if shared := slices.overlap(held, box):
+            if shared := slices.overlap(held, slice_):
                 if (opened(held).info.dtype, opened(held).info.shape) != (dtype, slices.extent(held)):
                     raise Malformed(f"a chunk of {name} is not what its metadata says")
                 out[shared[1]] = opened(held).get(tuple(range(part.start, part.stop, part.step) for part in shared[0]))
         return out
 
-    return Indirect(ArrayInfo(dtype, shape, "torch:cpu"), get)
+    return LazyArray(ArrayInfo(dtype, shape, "torch:cpu"), get)

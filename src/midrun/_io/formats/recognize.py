@@ -5,7 +5,8 @@ import json
 from midrun._errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint
 from midrun._io.formats import arrays, orbax, pytorch
 from midrun._io.formats.files import File, Malformed
-from midrun._io.formats.foreign import Contents, Foreign, parsing
+from midrun._io.formats.foreign import Parsed, open_foreign, parsing
+from midrun._io.source import Source
 from midrun._io.storage import Folder
 
 # The weights of a Hugging Face folder, in the order of its own preference.
@@ -20,28 +21,28 @@ WEIGHTS = [
 ]
 
 
-def foreign(path: Folder, names: list[str], step: int | None) -> Foreign | None:
+def recognize(path: Folder, names: list[str], step: int | None) -> Source | None:
     """None for a folder that no reader knows."""
     with parsing(path):
         if steps := orbax.steps(path, names):
             if step is not None and step not in steps:
                 raise CheckpointNotFound(f"{path} has no step {step}. Its steps are {', '.join(map(str, steps))}.")
             step = max(steps) if step is None else step
-            return Foreign(steps[step], orbax.read(steps[step], step))
+            return open_foreign(steps[step], orbax.read(steps[step], step))
         if not names and path.is_file():
             # An index stands for the files beside it, so it stays where it is.
             path = path if path.path.endswith(".json") else path.followed()
-            contents: Contents | None = _file(File.at(path))
+            parsed: Parsed | None = _file(File.at(path))
         else:
-            contents = _folder(path, names)
-        if contents is None:
+            parsed = _folder(path, names)
+        if parsed is None:
             return None
         if step is not None:
             raise CheckpointNotFound(f"{path} is one checkpoint, not a run. Leave out the step.")
-        return Foreign(path, contents)
+        return open_foreign(path, parsed)
 
 
-def _folder(folder: Folder, names: list[str]) -> Contents | None:
+def _folder(folder: Folder, names: list[str]) -> Parsed | None:
     if orbax.is_orbax(names):
         return orbax.read(folder)
     if ".metadata" in names:
@@ -55,7 +56,7 @@ def _folder(folder: Folder, names: list[str]) -> Contents | None:
     return None
 
 
-def _file(file: File) -> Contents:
+def _file(file: File) -> Parsed:
     head, where = file.head(512), f"{file.folder}/{file.name}"
     text = head.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
     if head[8:9] == b"{" and 0 in head[:8]:
@@ -79,7 +80,7 @@ def _file(file: File) -> Contents:
     raise CheckpointError(f"{where} is a file of no format that midrun knows. Load it with the tool that wrote it.")
 
 
-def _archive(file: File) -> Contents:
+def _archive(file: File) -> Parsed:
     archive = file.archive()
     members = archive.namelist()
     if any(member.partition("/")[2] == "data.pkl" for member in members):
@@ -91,7 +92,7 @@ def _archive(file: File) -> Contents:
     raise CheckpointError(f"{file.name} is a zip archive, and none of torch, Keras or NumPy. Unpack it first.")
 
 
-def _sharded(index: File) -> Contents:
+def _sharded(index: File) -> Parsed:
     places = json.loads(index.read())["weight_map"]
     if any(name.endswith(".json") for name in places.values()):
         raise Malformed("its index names another index")
@@ -99,4 +100,4 @@ def _sharded(index: File) -> Contents:
     if lacking := [key for key, name in places.items() if key not in shards[name].state]:
         raise Malformed(f"{places[lacking[0]]} lacks {lacking[0]}, which the index puts there")
     archives = [archive for shard in shards.values() for archive in shard.archives]
-    return Contents("Hugging Face", {key: shards[name].state[key] for key, name in places.items()}, archives=archives)
+    return Parsed("Hugging Face", {key: shards[name].state[key] for key, name in places.items()}, archives=archives)

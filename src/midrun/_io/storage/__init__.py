@@ -24,8 +24,8 @@ def folder_at(path: PathLike, timeout: float = TIMEOUT, *, writes: bool = False)
         raise ValueError("The path is empty. Name a folder, or pass '.' for the current one.")
     # Absolute, so that a later chdir cannot move a run.
     full = text if "://" in text else _absolute(os.path.expanduser(text))
-    if mirrored := redirect.mirror(full, writes=writes):
-        return LocalFolder(mirrored)
+    if elsewhere := redirect.redirected(full, writes=writes):
+        return LocalFolder(elsewhere)
     if text.startswith(("s3://", "gs://", "az://")):
         try:
             import botocore  # noqa: F401

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from midrun import _threads
 from midrun._array.memory import Scratch
-from midrun._errors import Refusal
+from midrun._errors import StorageRefusal
 from midrun._io.storage.connection import Connection
-from midrun._io.storage.folder import Folder, Hold, Source, Upload
+from midrun._io.storage.folder import Folder, LockHandle, RangeReader, Upload
 
 _PART = 8 << 20
 _MOST_PARTS = 9000
@@ -67,7 +67,7 @@ class Bucket(Folder):
     def read(self, name: str) -> bytes:
         return bytes(self.request(name, lambda store: store.get(self._at(name)).bytes()))
 
-    def reader(self, name: str) -> Source:
+    def reader(self, name: str) -> RangeReader:
         return _Object(self, name, self._at(name))
 
     def write(self, name: str, data: bytes) -> None:
@@ -124,7 +124,7 @@ class Bucket(Folder):
 
         _threads.each(one, names, self.requests)
 
-    def lock(self, name: str) -> Hold:
+    def lock(self, name: str) -> LockHandle:
         return _Fence(self, name)
 
     def request(self, name: str, call: Callable[[Any], T], *, in_parts: bool = False) -> T:
@@ -175,7 +175,7 @@ class _Object:
             data = memoryview(
                 self._bucket.request(self._name, lambda store: store.get_range(self._key, start=start, end=stop))
             )
-        except Refusal:
+        except StorageRefusal:
             # A range that starts past the end is an error like any other; one that ends there is cut short.
             if self._bucket.size(self._name) < stop:
                 raise EOFError from None

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 import tenacity
 from obstore import exceptions
 
-from midrun._errors import Refusal
+from midrun._errors import StorageRefusal
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ class Connection:
 
     def request(self, where: str, call: Callable[[Any], T], *, in_parts: bool = False) -> T:
         if os.getpid() != _first_user:
-            raise Refusal(
+            raise StorageRefusal(
                 "obstore would hang in this process, which was forked from one that had used it",
                 "Start the process with the spawn method.",
             )
@@ -104,16 +104,18 @@ def _text(error: BaseException | None) -> str:
 def _translated(error: Exception, where: str) -> OSError:
     text = _text(error)
     if re.search("<Code>(NoSuchBucket|ContainerNotFound)|bucket does not exist", text):
-        return Refusal(f"the bucket of {where} does not exist", "Check its name, or create it.")
+        return StorageRefusal(f"the bucket of {where} does not exist", "Check its name, or create it.")
     if _is_untrusted(error):
         advice = "Name its CA's certificate in AWS_CA_BUNDLE, or for any cloud in REQUESTS_CA_BUNDLE."
-        return Refusal(f"the server of {where} has a certificate that is not trusted", advice)
+        return StorageRefusal(f"the server of {where} has a certificate that is not trusted", advice)
     if _is_transient(error):
-        return Refusal(text[:500], "Check that the server is up, and that the endpoint is right; or raise timeout=.")
+        return StorageRefusal(
+            text[:500], "Check that the server is up, and that the endpoint is right; or raise timeout=."
+        )
     if isinstance(error, FileNotFoundError):
         return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), where)
     if isinstance(error, exceptions.AlreadyExistsError | exceptions.PreconditionError):
         return FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), where)
     if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError) or "403 Forbidden" in text:
-        return Refusal(text[:500], "Check the credentials, and what they may do in the bucket.", errno.EACCES)
-    return Refusal(text[:500], "Check that the server is up, and that the endpoint and region are right.")
+        return StorageRefusal(text[:500], "Check the credentials, and what they may do in the bucket.", errno.EACCES)
+    return StorageRefusal(text[:500], "Check that the server is up, and that the endpoint and region are right.")

@@ -13,7 +13,7 @@ from functools import cache
 from typing import Any
 
 from midrun._array import memory
-from midrun._errors import Refusal
+from midrun._errors import StorageRefusal
 from midrun._io.storage.folder import Folder
 
 if sys.platform != "win32":
@@ -35,7 +35,7 @@ def needs(call: str) -> Iterator[None]:
     except OSError as error:
         if error.errno not in UNSUPPORTED | {errno.EPERM}:
             raise
-        raise Refusal(
+        raise StorageRefusal(
             f"the file system refuses {call} ({error.strerror})",
             "If it is a mounted bucket, as with Mountpoint for S3, pass the bucket's own URL, such as s3://bucket/run. "
             "Otherwise check the folder's permissions, or choose another file system.",

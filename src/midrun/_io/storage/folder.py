@@ -17,7 +17,7 @@ class Upload(NamedTuple):
     steady: bool  # otherwise a chunk's memory is reused when the same thread draws the next
 
 
-class Source(Protocol):
+class RangeReader(Protocol):
     """A file, read from any number of threads. Raises `EOFError` if it ends early."""
 
     cached: bool  # whether `read_into` is the faster way
@@ -27,7 +27,7 @@ class Source(Protocol):
     def close(self) -> None: ...
 
 
-class Hold(Protocol):
+class LockHandle(Protocol):
     """The right to write a run."""
 
     def is_held(self) -> bool: ...
@@ -88,7 +88,7 @@ class Folder(ABC):
     def read(self, name: str) -> bytes: ...
 
     @abstractmethod
-    def reader(self, name: str) -> Source: ...
+    def reader(self, name: str) -> RangeReader: ...
 
     @abstractmethod
     def write(self, name: str, data: bytes) -> None: ...
@@ -121,7 +121,7 @@ class Folder(ABC):
         """Names that are not there are fine."""
 
     @abstractmethod
-    def lock(self, name: str) -> Hold:
+    def lock(self, name: str) -> LockHandle:
         """Either raises `BlockingIOError` if another writer is alive, or takes the lock from it."""
 
     # Only a file system has folders as things of their own.

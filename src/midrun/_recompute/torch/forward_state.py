@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from midrun._errors import RecomputeMismatch
+from midrun._introspect import global_rng
 from midrun._introspect.contents import Contents, holds
 from midrun._introspect.kinds import is_transformer_engines
 from midrun._introspect.walk import set_items
@@ -19,7 +20,6 @@ from midrun._recompute.options import Options, thread
 from midrun._recompute.torch.arrays import Arrays, quietly
 from midrun._recompute.torch.reachable import HUGE, Reach
 from midrun._recompute.torch.settings import Settings
-from midrun._state import adapters
 
 R = TypeVar("R")
 
@@ -37,10 +37,10 @@ class World:
         self._shared = [Contents(each) for each in reach.shared if id(each) not in huge]
         self._slots = reach.globals + [(vars(holder), name) for holder, name in reach.holders]
         self._slots += [(vars(module), "training") for module in self.modules if is_transformer_engines(module)]
-        self._generators: list[tuple[Any, Any]] = [(controls.get, controls.set) for controls in reach.generators]
+        self._generators: list[tuple[Any, Any]] = [(handle.get, handle.set) for handle in reach.generators]
         if (tracker := options.engine.get("get_rng_state_tracker")) is not None:
             self._generators.append((partial(_tracker_states, tracker()), partial(_set_tracker_states, tracker())))
-        self._generators.append((adapters.get_generators, adapters.set_generators))
+        self._generators.append((global_rng.get_rng_states, global_rng.set_rng_states))
         self._arrays = Arrays(
             reach.arrays, reach.distant_arrays, inputs, is_new=is_new, careful=options.check is not False
         )
@@ -51,10 +51,10 @@ class World:
         self._arrays.end_forward()
         self._adopt_shared()
         # The others are left alone, since a loader's thread or another device's may be drawing from them.
-        then, now = self._then[3][-1], adapters.get_generators()
+        then, now = self._then[3][-1], global_rng.get_rng_states()
         drawn_from = [name for name in then if pickle.dumps(then[name]) != pickle.dumps(now.get(name))]
         self._then[3][-1] = {name: then[name] for name in drawn_from}
-        self._generators[-1] = partial(_global_states, drawn_from), adapters.set_generators
+        self._generators[-1] = partial(_global_states, drawn_from), global_rng.set_rng_states
 
     def _adopt_shared(self) -> None:
         """Replay what the forward has changed, such as a list of auxiliary losses. The rest may be another thread's."""
@@ -154,7 +154,7 @@ class World:
 
 
 def _global_states(names: list[str]) -> dict[str, Any]:
-    states = adapters.get_generators()
+    states = global_rng.get_rng_states()
     return {name: states[name] for name in names}
 
 

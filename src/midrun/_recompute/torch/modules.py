@@ -1,16 +1,16 @@
 """Recompute for whole torch modules."""
 
 import difflib
-import fnmatch
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
 
+from midrun._introspect.torch_modules import plain_names
+from midrun._patterns import Pattern
 from midrun._recompute.api import Method, run
 from midrun._recompute.options import Options
-from midrun._state.adapters.torch.module import plain_names
 
 Which = type[nn.Module] | str | Iterable[type[nn.Module] | str]
 
@@ -82,17 +82,15 @@ def _matching(named: dict[str, nn.Module], rule: Any) -> Iterator[str]:
     if not isinstance(rule, str) and not (isinstance(rule, type) and issubclass(rule, nn.Module)):
         raise TypeError(f"which is a module class, a name pattern, or a list of those; got {rule!r}.")
     for name, module in named.items():
-        fits = _fits(name.split("."), rule.split(".")) if isinstance(rule, str) else isinstance(module, rule)
+        fits = _fits(name, rule) if isinstance(rule, str) else isinstance(module, rule)
         if fits and (type(module).forward is not nn.Module.forward or "forward" in vars(module)):
             yield name
 
 
-def _fits(name: list[str], pattern: list[str]) -> bool:
-    if pattern[:1] == ["**"]:
-        return any(_fits(name[start:], pattern[1:]) for start in range(len(name) + 1))
-    if not name or not pattern:
-        return name == pattern
-    return bool(name[0]) and fnmatch.fnmatchcase(name[0], pattern[0]) and _fits(name[1:], pattern[1:])
+def _fits(name: str, text: str) -> bool:
+    """`block.**` takes the block itself too. The model has the empty name, which a lone `*` does not stand for."""
+    spellings = (text, text.removesuffix(".**"))
+    return any(Pattern(each, ".").matches_whole(name) for each in spellings) and (bool(name) or text in ("", "**"))
 
 
 def _parents(name: str) -> Iterator[str]:

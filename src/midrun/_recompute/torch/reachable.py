@@ -47,7 +47,7 @@ class Reach:
         self.arrays: list[Any] = []  # tensors and NumPy arrays
         self.distant_arrays: list[Any] = []  # deep in what is shared: more likely a record of outputs than an input
         self.holders: list[tuple[Any, str]] = []  # of JAX arrays, with the attribute
-        self.generators: list[rng.Controls] = []
+        self.generators: list[rng.RNGHandle] = []
         self._own: dict[int, Any] = {}
         self._others: dict[int, Any] = {}
         self._classes: set[type] = set()
@@ -160,7 +160,7 @@ class Reach:
         return [(distance, view.parent)]
 
     def _generator(self, generator: Any, distance: int) -> Found:
-        self.generators.append(rng.controls_of(generator))
+        self.generators.append(rng.handle_of(generator))
         return ()
 
     def _nothing(self, obj: Any, distance: int) -> Found:

@@ -5,7 +5,8 @@ from typing import Any
 
 from flax import nnx
 
-from midrun._state.nodes import Mode, Node, Owner, Stateful
+from midrun._state.adapters.adapter import Adapter
+from midrun._state.nodes import Mode, Node, Stateful, WatchedStateful
 from midrun._state.walk import Handler, Walker
 
 
@@ -19,8 +20,13 @@ def _variable(walker: Walker, variable: Any, name: str) -> Node:
         value, accept = variable.get_raw_value(), variable.set_raw_value
     else:
         value, accept = variable.raw_value, partial(setattr, variable, "raw_value")
-    return Owner(variable, walker.inner(variable, value, name), accept, Mode.PURE)
+    return Stateful(variable, walker.inner(variable, value, name), accept, Mode.PURE)
 
 
 def _graph(walker: Walker, obj: Any, name: str) -> Node:
-    return Stateful(obj, walker.inner(obj, nnx.state(obj).raw_mapping, name), partial(nnx.update, obj), Mode.PURE)
+    return WatchedStateful(
+        obj, walker.inner(obj, nnx.state(obj).raw_mapping, name), partial(nnx.update, obj), Mode.PURE
+    )
+
+
+ADAPTER = Adapter(rule=rule)

@@ -4,8 +4,8 @@ from typing import Any
 
 from omegaconf import Container, DictConfig, OmegaConf, flag_override
 
-from midrun._state import recreate
-from midrun._state.nodes import Mode, Node, Owner
+from midrun._state.adapters.adapter import Adapter
+from midrun._state.nodes import Mode, Node, Stateful
 from midrun._state.walk import Handler, Walker
 
 
@@ -13,13 +13,9 @@ def rule(obj: Any) -> Handler | None:
     return _config if isinstance(obj, Container) else None
 
 
-def families() -> dict[str, recreate.Family]:
-    return {"omegaconf": lambda *_: OmegaConf.create}
-
-
 def _config(walker: Walker, config: Any, name: str) -> Node:
     inner = walker.inner(config, OmegaConf.to_container(config), name)
-    return Owner(config, inner, lambda state: _fill(config, state), Mode.OPAQUE, of="omegaconf")
+    return Stateful(config, inner, lambda state: _fill(config, state), Mode.OPAQUE, of="omegaconf")
 
 
 def _fill(config: Any, state: Any) -> None:
@@ -36,3 +32,6 @@ def _fill(config: Any, state: Any) -> None:
                 _fill(config[key], value)
             elif key not in present or repr(present[key]) != repr(value):
                 config[key] = value
+
+
+ADAPTER = Adapter(rule=rule, families={"omegaconf": lambda *_: OmegaConf.create})

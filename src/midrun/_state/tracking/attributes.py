@@ -17,7 +17,7 @@ from midrun._introspect.kinds import SCALARS, Kind, is_a, kind_of
 from midrun._introspect.walk import assign, members, remove
 from midrun._io import names, values
 from midrun._state import adapters, nodes
-from midrun._state.nodes import Group, Node, Owner, Plain, StepListener
+from midrun._state.nodes import Group, Node, Plain, Stateful, StepListener
 from midrun._state.tracking import libraries, modes
 from midrun._state.tracking.covered import Covered
 from midrun._state.tracking.tracked import Findings, Tracked
@@ -44,7 +44,7 @@ class AttributeTracker:
                 (name, n) for name, n in watched if not n.holds_dataset and not is_a(n.obj, "torch.nn", "Module")
             ]
         # An object that has been restored may show other arrays than it did before.
-        owners = (node.obj for _, node in watched if restored and isinstance(node, Owner))
+        owners = (node.obj for _, node in watched if restored and isinstance(node, Stateful))
         anew = [adapters.walker().walk(obj, "restored") for obj in owners if not libraries.is_loader(obj)]
         covered = Covered(root, *anew)
         seen = dict(covered.objects) if watched else {}

@@ -90,15 +90,6 @@ def slots_of(obj: Any) -> list[Any]:
     return [obj.state] if is_a(obj, "torch.optim", "Optimizer") else []
 
 
-def sublayers(obj: Any) -> list[tuple[str, Any]]:
-    """Those that no attribute of a Keras model leads to."""
-    if not is_a(obj, "keras", "Layer"):
-        return []
-    from midrun._state.adapters.keras import naming
-
-    return [("/".join(path), layer) for path, layer in naming.layers(obj) if path]
-
-
 def is_incidental(holder: Any, key: Any, old: Any, new: Any) -> bool:
     """Whether a change is no state: the time of day, a wrapper, or what a library sets up on first use."""
     if new is True and str(key).startswith("_") and (old is None or _SET_UP.search(key)):

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from midrun._errors import warn
+from midrun._introspect import global_rng
 from midrun._introspect.contents import deep_digest, is_large
 from midrun._introspect.kinds import Kind, kind_of
 from midrun._state import adapters, nodes
@@ -67,7 +68,7 @@ class Reentry:
             for name, leaf in leaves
             if isinstance(leaf, Plain | Array) and not name.startswith(loaders) and type(leaf.obj) is not bool
         }
-        for name, state in adapters.get_generators().items():
+        for name, state in global_rng.get_rng_states().items():
             found[f"the global random generator of {name}"] = deep_digest(state)
         changes = {shown_name(each.name): each for each in self._attributes.changes() if type(each.new) is not bool}
         found |= {name: deep_digest(each.new) for name, each in changes.items()}

@@ -1,16 +1,15 @@
 """The tracker's part in restoring one checkpoint."""
 
 import re
-import sys
 from typing import Any
 
 import msgspec
 
 from midrun._errors import warn
 from midrun._io import names, tree
-from midrun._io.formats.native.source import Reader
+from midrun._io.source import Source
 from midrun._io.tree import Branch, Saved, Value
-from midrun._state import growth, nodes
+from midrun._state import adapters, growth, nodes
 from midrun._state.growth import Change
 from midrun._state.match import Matcher
 from midrun._state.nodes import Array, Build, Node
@@ -19,50 +18,50 @@ from midrun._state.tracking.attributes import AttributeTracker
 from midrun._state.tracking.tracker import Tracker
 from midrun._state.tracking.watch import shown_name
 
-_ATTRIBUTES = f"{names.OWN}/{names.ATTRIBUTES}"
+_ATTRIBUTES = f"{names.INTERNAL}/{names.ATTRIBUTES}"
 
 
 class Resumption:
     """The public methods are called in their order here."""
 
-    def __init__(self, tracker: Tracker, reader: Reader, step: int, processes: int) -> None:
-        self._tracker, self._reader, self._step = tracker, reader, step
+    def __init__(self, tracker: Tracker, source: Source, step: int, processes: int) -> None:
+        self._tracker, self._source, self._step = tracker, source, step
         self._notice, self._in_force = "", tracker.script
         self._changes: list[Change] | None = None
         self._builds: dict[str, dict[str, Build]] = {}
-        differs = any(name.startswith(_ATTRIBUTES) for name in reader.per_process)
-        self._is_regrouped = differs and processes != reader.processes
+        differs = any(name.startswith(_ATTRIBUTES) for name in source.per_rank)
+        self._world_size_changed = differs and processes != source.world_size
 
-    def shardings(self, target: Node) -> dict[int, Any]:
-        """By saved array. Call it before any surgery, since they are saved by name."""
-        if (saved := self._own("shardings", dict[str, Any])) is None or "jax" not in sys.modules:
+    def shardings(self, source: Source, target: Node) -> dict[int, Any]:
+        """By saved array."""
+        saved, shardings = self._internal("shardings", dict[str, Any]), adapters.shardings()
+        if saved is None or shardings is None:
             return {}
-        from midrun._state.adapters.jax import shardings
-
         present = {leaf.sharding() for _, leaf in nodes.every(target) if isinstance(leaf, Array)} - {None}
         try:
             by_name = shardings.recover(saved, present)
         except (TypeError, ValueError, LookupError):
-            raise self._reader.damaged(f"its {names.OWN}/shardings is malformed") from None
-        leaves = tree.leaves(self._reader.tree)
+            raise self._source.damaged(f"its {names.INTERNAL}/shardings is malformed") from None
+        leaves = tree.leaves(source.tree)
         return {leaf: by_name[name] for name, leaf in leaves if name in by_name and type(leaf) is int}
 
-    def changes(self, target: Node) -> list[Change] | None:
-        """Those that the saved state's structure has had. Also settles the settings, in the reader's tree."""
+    def reconcile(self, source: Source, target: Node) -> tuple[Source, list[Change] | None]:
+        """The source with the settings that are to be in force, and the changes that its structure has had."""
+        self._source = source
         tracker = self._tracker
         tracker.begin(target)
         if tracker.script is not None:
-            began = self._own("settings", dict[str, Any])
-            self._in_force, notice = settings.reconcile(
-                self._reader, tracker.script, began, script_wins=tracker.new_settings
+            began = self._internal("settings", dict[str, Any])
+            source, self._in_force, notice = settings.reconcile(
+                source, tracker.script, began, script_wins=tracker.new_settings
             )
             self._notice = "" if tracker.is_watching else notice
-        saved: list[Change] | None = self._own("changes", list[Change])
+        saved: list[Change] | None = self._internal("changes", list[Change])
         self._changes = saved
         # In a second resume the target has been trained, and takes the structure of the step that it goes back to.
         if tracker.is_watching and (changed := [*tracker.changes, *(self._changes or ())]):
-            return growth.reversal(target, {change.name for change in changed})
-        return saved
+            return source, growth.reversal(target, {change.name for change in changed})
+        return source, saved
 
     def plan(self, target: Node, matcher: Matcher) -> None:
         tracker = self._tracker
@@ -70,15 +69,15 @@ class Resumption:
         tracker.is_unused = matcher.report.may_skip
         self._before = None if tracker.is_watching else AttributeTracker(target, tracker.is_scratch, modules=False)
         for how in ("replaced", "contents"):
-            part = tree.find(self._reader.own, f"{names.ATTRIBUTES}/{how}")
+            part = tree.find(self._source.internal, f"{names.ATTRIBUTES}/{how}")
             self._builds[how] = {
                 name: self._build(matcher, f"{_ATTRIBUTES}/{how}/{segment}", node, in_place=how == "contents")
                 for segment, node in (part.items.items() if type(part) is Branch else ())
                 if self._is_wanted(name := names.string_key(segment))
             }
-        self._trained = self._own("trained", list[str]) or []
-        values = self._own(f"{names.ATTRIBUTES}/values", dict[str, Any]) or {}
-        removed = dict.fromkeys(self._own(f"{names.ATTRIBUTES}/removed", list[str]) or ())
+        self._trained = self._internal("trained", list[str]) or []
+        values = self._internal(f"{names.ATTRIBUTES}/values", dict[str, Any]) or {}
+        removed = dict.fromkeys(self._internal(f"{names.ATTRIBUTES}/removed", list[str]) or ())
         self._plain = {
             how: {name: value for name, value in part.items() if self._is_wanted(name)}
             for how, part in (("values", values), ("removed", removed))
@@ -87,10 +86,9 @@ class Resumption:
     def prepare(self, *, is_split_anew: bool) -> None:
         """Once every process has found that the checkpoint fits, and before anything is read."""
         self._is_split_anew = is_split_anew
-        if self._tracker.buckets is not None and not is_split_anew:
-            from midrun._state.adapters.torch.ddp import Record
-
-            self._tracker.buckets.replay(self._own("ddp", dict[str, Record]) or {})
+        for external in () if is_split_anew else self._tracker.external:
+            if (saved := self._internal(external.key, external.saved_type)) is not None:
+                external.restore(saved)
 
     def finish(self) -> None:
         tracker = self._tracker
@@ -103,12 +101,12 @@ class Resumption:
         attributes.restore(
             built | self._plain,
             self._trained,
-            generators=not self._is_regrouped,
+            generators=not self._world_size_changed,
             partial=self._is_split_anew,
         )
         tracker.changes = self._changes or []
         tracker.set_in_force(self._in_force or {})
-        if self._is_regrouped:
+        if self._world_size_changed:
             warn(
                 "attributes that differed between the saving processes are taken from process 0, "
                 "but for random generators, which stay as the script has seeded them."
@@ -116,12 +114,12 @@ class Resumption:
         if self._notice:
             warn(self._notice)
 
-    def _own(self, name: str, kind: Any) -> Any:
-        leaf = tree.find(self._reader.own, name)
+    def _internal(self, name: str, kind: Any) -> Any:
+        leaf = tree.find(self._source.internal, name)
         try:
-            return msgspec.convert(self._reader.decode(leaf.value), kind) if type(leaf) is Value else None
+            return msgspec.convert(self._source.decode(leaf.value), kind) if type(leaf) is Value else None
         except msgspec.ValidationError:
-            raise self._reader.damaged(f"its {names.OWN}/{name} is malformed") from None
+            raise self._source.damaged(f"its {names.INTERNAL}/{name} is malformed") from None
 
     def _is_wanted(self, attribute: str) -> bool:
         """Not if it is scratch, or lies in a part of the state that this resume leaves out."""

@@ -17,10 +17,11 @@ from midrun._array import dtypes
 from midrun._errors import table
 from midrun._introspect.kinds import is_a
 from midrun._io import names, read, tree, values
-from midrun._io.formats.native.source import Indirect, Reader
-from midrun._io.tree import Branch, Value
+from midrun._io.plan_read import LazyArray
+from midrun._io.source import Source, add_lazy
+from midrun._io.tree import Branch, Saved, Value
 from midrun._state import nodes
-from midrun._state.nodes import Array, Fixed, Node, Plain
+from midrun._state.nodes import Array, Invariant, Node, Plain
 
 # Besides these, all that is in a scheduler or a config.
 _NAMES = re.compile(
@@ -41,7 +42,7 @@ def collect(root: Node) -> Settings:
             found[name], whole = dict(node.obj), names.join(name, "")
         elif isinstance(node, Plain | Array) and not (whole and name.startswith(whole)):
             if (_NAMES.fullmatch(name) or name.startswith(tuple(within))) and not _DERIVED.fullmatch(name):
-                if isinstance(node, Plain) and not isinstance(node, Fixed) and _is_numeric(node.obj):
+                if isinstance(node, Plain) and not isinstance(node, Invariant) and _is_numeric(node.obj):
                     found[name] = values.decode(node.encoded)
                 elif isinstance(node, Array) and (number := _number(node)) is not None:
                     found[name] = number
@@ -62,29 +63,36 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _number(node: Array) -> Any:
-    if node.shape or node.abstract or node.holding == "sole" or dtypes.category(node.dtype) not in ("int", "float"):
+    if (
+        node.shape
+        or node.abstract
+        or node.replication == "sharded"
+        or dtypes.category(node.dtype) not in ("int", "float")
+    ):
         return None
     out = np.empty((), dtypes.to_numpy(node.dtype))
     node.sources()[0].export(node.dtype, (), 0, out.reshape(1).view(np.uint8).data)
     return out.item()
 
 
-def reconcile(reader: Reader, script: Settings, began: Settings | None, *, script_wins: bool) -> tuple[Settings, str]:
-    """Returns the settings that are in force from here on, and what to tell the user.
+def reconcile(
+    source: Source, script: Settings, began: Settings | None, *, script_wins: bool
+) -> tuple[Source, Settings, str]:
+    """Returns the source to load, the settings that are in force from here on, and what to tell the user.
 
-    If the `script_wins`, its new values are written into the reader's tree.
+    If the `script_wins`, its new values are in that source's tree.
     """
     if began is None:
         is_scheduled = any(_PROGRESS.fullmatch(name) for name in script)
         known = (name for name in script if _CONSTANT.fullmatch(name) or (name.endswith("/lr") and not is_scheduled))
-        began = {name: value for name in known if (value := _saved(reader, name)) is not None}
+        began = {name: value for name in known if (value := _saved(source, name)) is not None}
     changed = [name for name in script if name in began and repr(script[name]) != repr(began[name])]
     # These objects have been trained already, as when a notebook's cell is run again.
     if any(_PROGRESS.fullmatch(name) for name in changed):
-        return script | began, ""
+        return source, script | began, ""
     rows, in_force = [], script | began
     for name in changed:
-        saved = _saved(reader, name)
+        saved = _saved(source, name)
         if saved is None or repr(saved) == repr(script[name]):
             in_force[name] = script[name]
         elif not (name.endswith("/lr") and _initial(name) in script):
@@ -93,16 +101,20 @@ def reconcile(reader: Reader, script: Settings, began: Settings | None, *, scrip
                 for at, old, new in _differences(name, began[name], script[name])
             ]
             if script_wins:
-                _put(reader, name, _merged(began[name], script[name], saved))
+                source = _put(source, name, _merged(began[name], script[name], saved))
                 in_force[name] = script[name]
                 if name.endswith("/initial_lr") and began[name]:  # the schedule goes on from its place, scaled
                     rate = name.removesuffix("initial_lr") + "lr"
-                    _put(reader, rate, _saved(reader, rate) * (script[name] / began[name]))
+                    source = _put(source, rate, _saved(source, rate) * (script[name] / began[name]))
     if script_wins or not rows:
-        return in_force, ""
-    return in_force, (
-        "the script's settings differ from those that this run began with, and the run's are kept:\n"
-        f"{table(rows, most=8)}\nTo go on with the script's, pass Checkpointer(..., new_settings=True)."
+        return source, in_force, ""
+    return (
+        source,
+        in_force,
+        (
+            "the script's settings differ from those that this run began with, and the run's are kept:\n"
+            f"{table(rows, most=8)}\nTo go on with the script's, pass Checkpointer(..., new_settings=True)."
+        ),
     )
 
 
@@ -138,24 +150,22 @@ def _merged(old: Any, new: Any, saved: Any) -> Any:
     return dict(zip(keys, parts, strict=True)) if type(old) is dict else type(old)(parts)
 
 
-def _saved(reader: Reader, name: str) -> Any:
-    leaf = tree.find(reader.tree, name)
+def _saved(source: Source, name: str) -> Any:
+    leaf = tree.find(source.tree, name)
     if type(leaf) is int:
-        return None if reader.info(leaf).shape else read.read_array(reader, name, leaf).item()
+        return None if source.info(leaf).shape else read.read_array(source, name, leaf).item()
     if type(leaf) is Branch and leaf.kind == "counter":
-        return {leaf.key(segment): _saved(reader, names.join(name, segment)) for segment in leaf.items}
-    return reader.decode(leaf.value) if type(leaf) is Value else None
+        return {leaf.key(segment): _saved(source, names.join(name, segment)) for segment in leaf.items}
+    return source.decode(leaf.value) if type(leaf) is Value else None
 
 
-def _put(reader: Reader, name: str, value: Any) -> None:
-    above, _, segment = name.rpartition("/")
-    if type(parent := tree.find(reader.tree, above)) is Branch:
-        leaf = parent.items[segment]
-        if type(leaf) is int:
-            info = reader.info(leaf)
-            array = np.array(value, dtypes.to_numpy(info.dtype))
-            parent.items[segment] = reader.add(Indirect(structs.replace(info, layout=0), lambda _: array))
-        elif type(leaf) is Branch and (counts := tree.as_branch(Value(values.encode(value)))):
-            parent.items[segment] = structs.replace(counts, kind=leaf.kind)
-        else:
-            parent.items[segment] = Value(values.encode(value))
+def _put(source: Source, name: str, value: Any) -> Source:
+    leaf, lazy = tree.descend(source.tree, name), dict(source.lazy)
+    node: Saved = Value(values.encode(value))
+    if type(leaf) is int:
+        info = source.info(leaf)
+        array = np.array(value, dtypes.to_numpy(info.dtype))
+        node = add_lazy(lazy, LazyArray(structs.replace(info, layout=0), lambda _: array))
+    elif type(leaf) is Branch and (counts := tree.as_branch(node)):
+        node = structs.replace(counts, kind=leaf.kind)
+    return source.replace(tree=tree.put(source.tree, name, node), lazy=lazy)

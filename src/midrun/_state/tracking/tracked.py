@@ -12,8 +12,8 @@ from midrun._array import dtypes
 from midrun._introspect.kinds import SCALARS, Kind, is_a, is_library, kind_of
 from midrun._introspect.walk import nested
 from midrun._io import names
-from midrun._state import nodes, recreate
-from midrun._state.nodes import Array, Generator, Group, Node, Owner, Stateful
+from midrun._state import adapters, nodes, recreate
+from midrun._state.nodes import RNG, Array, Group, Node, Stateful, WatchedStateful
 from midrun._state.tracking import libraries, modes
 from midrun._state.tracking.covered import Covered, node_of
 from midrun._state.tracking.watch import ABSENT, Difference, Watch, shown_name
@@ -51,8 +51,8 @@ class Tracked:
         self._steady: tuple[Any, bool | None, dict[str, Any]] = None, False, {}
         is_nnx = is_a(node.obj, "flax.nnx", "Pytree")
         # It finds its place again in its own way, which a counter that is set behind its back would spoil.
-        self._is_loader = isinstance(node, Stateful) and libraries.is_loader(node.obj)
-        roots = [*node.watched(), *libraries.sublayers(node.obj)]
+        self._is_loader = isinstance(node, WatchedStateful) and libraries.is_loader(node.obj)
+        roots = [*node.watched(), *adapters.hidden_parts(node.obj)]
         roots += [(at, weight) for at, weight in node.unnamed_weights() if id(weight) not in seen]
         keys = set() if is_nnx else _keys_of_state_dict(node)
         self.watch = Watch(
@@ -173,11 +173,11 @@ class Tracked:
             return ""
         if isinstance(change.new, dict) and any(is_a(key, "torch", "Tensor") for key in change.new):
             return "has changed, and has tensors for keys; if it is an optimizer's, put that in the state"
-        if node is not None and all(leaf.holding == "own" and not leaf.abstract for leaf in arrays):
+        if node is not None and all(leaf.replication == "local" and not leaf.abstract for leaf in arrays):
             # What is filled in place need not be made.
-            is_filled = in_place and isinstance(node, Array | Generator)
+            is_filled = in_place and isinstance(node, Array | RNG)
             obstacles = (each for _, each in recreate.obstacles(node, "") if not (in_place and each is node))
-            if is_filled or (next(obstacles, None) is None and not (in_place and isinstance(node, Owner))):
+            if is_filled or (next(obstacles, None) is None and not (in_place and isinstance(node, Stateful))):
                 return ""
         inside = (each for each in nested(change.new) if kind_of(each) in (Kind.OBJECT, Kind.FRAMEWORK))
         culprit = next(inside, change.new)
@@ -200,7 +200,9 @@ def _prefix(name: str, below: str) -> str:
 
 
 def _keys_of_state_dict(node: Node) -> set[str]:
-    inner = node.inner if isinstance(node, Owner) else node.children.get("extra") if isinstance(node, Group) else None
+    inner = (
+        node.inner if isinstance(node, Stateful) else node.children.get("extra") if isinstance(node, Group) else None
+    )
     return set(getattr(inner, "children", ()))
 
 

@@ -2,30 +2,28 @@
 
 @midrun/attributes    what has changed in the attributes of the state's objects
 @midrun/changes       the nodes whose structure has changed
-@midrun/ddp           the order of DDP's gradients: see `torch/ddp.py`
+@midrun/ddp           the order of DDP's gradients: an adapter's `ExternalState`
 @midrun/settings      the settings that the run began with
 @midrun/shardings     those of JAX's arrays
 @midrun/trained       the models that have been seen in training mode: see `modes`
 """
 
-import sys
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from midrun import _patterns
 from midrun._errors import UnsupportedState, table, warn
-from midrun._introspect.kinds import is_a
 from midrun._io import names, values
 from midrun._io.snapshot import Snapshot
-from midrun._state import nodes
+from midrun._state import adapters, nodes
+from midrun._state.adapters.adapter import ExternalState
+from midrun._state.flatten import Flattened
 from midrun._state.growth import Change, Growth
 from midrun._state.nodes import Array, Node, Plain, StepListener
 from midrun._state.tracking import settings
 from midrun._state.tracking.attributes import AttributeTracker, tell_unsaved
 from midrun._state.tracking.reentry import Reentry
-
-if TYPE_CHECKING:
-    from midrun._state.adapters.torch.ddp import Buckets
 
 _CHECK_SHARE = 0.03
 
@@ -35,7 +33,7 @@ class Tracker:
 
     def __init__(self, scratch: tuple[str, ...], *, new_settings: bool, audits: bool) -> None:
         # A pattern for an attribute also covers that attribute's own.
-        self.is_scratch = names.matcher([*scratch, *(f"{pattern}.**" for pattern in scratch)])
+        self.is_scratch = _patterns.matcher([*scratch, *(f"{pattern}.**" for pattern in scratch)])
         self.is_unused: Callable[[str], bool] = lambda name: False  # by `resume`'s allow_unused
         self.new_settings, self._audits = new_settings, audits
         self.growth: Growth | None = None
@@ -50,8 +48,8 @@ class Tracker:
         self._reentry: Reentry | None = None
         self._loaders: list[tuple[str, Node]] = []
         self._next_check = 0.0
-        self.buckets: Buckets | None = None
-        self._unchecked_after: int | None = None  # the step resumed, until a later save has looked for new wrappers
+        self.external: list[ExternalState] = []
+        self._unchecked_after: int | None = None  # the step resumed, until a later save has checked `external`
 
     @property
     def is_watching(self) -> bool:
@@ -64,7 +62,7 @@ class Tracker:
             self._began_on_mesh = any(leaf.sharding() for _, leaf in nodes.every(root) if isinstance(leaf, Array))
             self._statics = {name: group.static for name, group in nodes.groups(root) if group.static is not None}
             self.set_in_force(self.script)
-            self.buckets = _buckets_of(root)
+            self.external = _external_state(root)
 
     def set_in_force(self, in_force: settings.Settings) -> None:
         self._in_force = Plain(None, values.encode(in_force)) if in_force else None
@@ -72,8 +70,8 @@ class Tracker:
     def watch(self, root: Node, step: int, *, restored: bool = False) -> AttributeTracker:
         """Call it once the state has the values that training starts from."""
         if self.attributes is None:
-            self._unchecked_after = None if self.buckets is None else step
-            self.buckets = self.buckets or _buckets_of(root)
+            self._unchecked_after = step if self.external else None
+            self.external = self.external or _external_state(root)
             self.attributes = AttributeTracker(root, self.is_scratch, restored=restored)
             self.audit = AttributeTracker(root, lambda name: False, restored=restored) if self._audits else None
         self._loaders = [item for item in nodes.every(root) if item[1].holds_dataset]
@@ -114,9 +112,9 @@ class Tracker:
     def release(self) -> None:
         """Let go of the state's objects."""
         self.attributes, self.audit, self._listeners, self.is_unused = None, None, [], lambda name: False
-        if self.buckets is not None:
-            self.buckets.release()
-        self._reentry, self._loaders, self.buckets = None, [], None
+        for external in self.external:
+            external.release()
+        self._reentry, self._loaders, self.external = None, [], []
 
     def on_step(self, step: int) -> None:
         for listener in self._listeners:
@@ -124,23 +122,22 @@ class Tracker:
         if self._reentry is not None and not self._reentry.on_step():
             self._reentry = None
 
-    def additions(self, root: Node, snapshot: Snapshot, step: int) -> dict[str, Node]:
+    def additions(self, root: Node, found: Flattened, step: int) -> dict[str, Node]:
         """Raises `UnsupportedState` if a restart could not take the state."""
-        added = {"settings": self._in_force, "changes": self._changes(root, snapshot)}
+        added = {"settings": self._in_force, "changes": self._changes(root, found.snapshot)}
         attributes = self.attributes or self.watch(root, step)
         # A run that never resumes, as one of the best weights, has no use for gradients.
-        added[names.ATTRIBUTES] = attributes.node(root, snapshot.watched, gradients=self.growth is not None)
+        added[names.ATTRIBUTES] = attributes.node(root, found.watched, gradients=self.growth is not None)
         added["trained"] = Plain(None, trained) if (trained := attributes.trained()) else None
-        self._compare_statics(snapshot.statics)
-        if self.buckets is not None:
+        self._compare_statics(found.statics)
+        for external in self.external:
             if self._unchecked_after is not None:
-                self.buckets.check_complete()
-                self._unchecked_after = None if step > self._unchecked_after else step
-            added["ddp"] = Plain(None, values.encode(records)) if (records := self.buckets.records()) else None
-        if snapshot.shardings:
-            from midrun._state.adapters.jax import shardings
-
-            described = shardings.describe(snapshot.shardings, began_on_mesh=self._began_on_mesh)
+                external.check_complete()
+            added[external.key] = Plain(None, values.encode(saved)) if (saved := external.saved()) else None
+        if self._unchecked_after is not None:
+            self._unchecked_after = None if step > self._unchecked_after else step
+        if found.shardings and (shardings := adapters.shardings()):
+            described = shardings.describe(found.shardings, began_on_mesh=self._began_on_mesh)
             added["shardings"] = Plain(None, values.encode(described))
         return {key: node for key, node in added.items() if node is not None}
 
@@ -169,14 +166,9 @@ class Tracker:
         return Plain(None, [list(change) for change in sorted(changes)]) if changes or self._in_force else None
 
 
-def _buckets_of(root: Node) -> "Buckets | None":
-    dist = sys.modules.get("torch.distributed")
-    if dist is None or not dist.is_available() or not dist.is_initialized() or dist.get_world_size() < 3:
-        return None
-    from midrun._state.adapters.torch.ddp import Buckets
-
-    tensors = (item for item in reversed(list(nodes.every(root))) if is_a(item[1].obj, "torch", "Tensor"))
-    return Buckets({key: name for name, node in tensors for key in (id(node.obj), getattr(node, "alias", None))})
+def _external_state(root: Node) -> list[ExternalState]:
+    found = (adapter.external_state(root) for adapter in adapters.in_use() if adapter.external_state)
+    return [each for each in found if each is not None]
 
 
 def _differ(a: Any, b: Any) -> bool:

@@ -40,7 +40,9 @@ class Weights:
             return
         covered = Covered(root).objects
         unsaved = {name: node_of(grad) for name, grad in present.items() if id(grad) not in covered}
-        plain = {name: node for name, node in unsaved.items() if isinstance(node, Array) and node.holding == "own"}
+        plain = {
+            name: node for name, node in unsaved.items() if isinstance(node, Array) and node.replication == "local"
+        }
         if len(plain) == len(unsaved) and sum(present[name].nbytes for name in plain) <= MOST_BYTES:
             findings.replaced |= plain
             kept = present.keys() - unsaved.keys()  # by an optimizer that has gained these weights

@@ -6,7 +6,7 @@ import re
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from midrun._array import dtypes, slices
 from midrun._array.info import ArrayInfo, Size
@@ -56,7 +56,7 @@ class Summary(Envelope, kw_only=True):
 class Manifest(Summary, kw_only=True):
     block: Annotated[int, Meta(ge=1, le=1 << 26)]
     tree: Saved
-    own: Saved | None  # what midrun adds by itself, named "@midrun/..."
+    internal: Saved | None = field(name="own")  # what midrun adds by itself, named "@midrun/..."
     arrays: list[ArrayInfo]
     layouts: list[Layout]
     indexes: Annotated[list[str], Meta(min_length=1)]  # the checksum of each process's index
@@ -87,7 +87,7 @@ _BODY = len(_OPENING) + checksums.DIGITS
 def encode_manifest(manifest: Manifest) -> bytes:
     _check_savable(manifest.arrays)
     # A reader of version 1 would pass over these, and resume without them.
-    if type(manifest.own) is Branch and names.ATTRIBUTES in manifest.own.items:
+    if type(manifest.internal) is Branch and names.ATTRIBUTES in manifest.internal.items:
         manifest.version = 2
     body = b'",' + msgspec.json.encode(manifest)[1:] + b"\n"
     data = _OPENING + checksums.digest(body).encode() + body

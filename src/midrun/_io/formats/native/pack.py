@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import msgspec
 
 from midrun._array import dtypes
-from midrun._array.slices import Box, Shape
+from midrun._array.slices import Shape, Slice
 
 # Data starts on a page boundary, as direct I/O needs.
 ALIGNMENT = 4096
@@ -17,10 +17,10 @@ class _Tensor(msgspec.Struct, gc=False):
     data_offsets: tuple[int, int]
 
 
-def piece_name(name: str, box: Box | None) -> str:
+def piece_name(name: str, slice_: Slice | None) -> str:
     """A piece's name in its pack. No leaf has the altered names, by the way segments are escaped."""
-    if box is not None:
-        return f"{name}/@{','.join(f'{axis.start}:{axis.stop}' for axis in box)}"
+    if slice_ is not None:
+        return f"{name}/@{','.join(f'{axis.start}:{axis.stop}' for axis in slice_)}"
     return "%5F_metadata__" if name == "__metadata__" else name
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from midrun._state.adapters.torch.module import plain_names
+from midrun._introspect.torch_modules import plain_names
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 

@@ -11,6 +11,8 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from midrun._errors import RecomputeMismatch
+from midrun._introspect import fsdp
+from midrun._introspect.torch_modules import plain_names
 from midrun._recompute import api
 from midrun._recompute.options import Options, thread
 from midrun._recompute.torch import check, transformer_engine
@@ -20,8 +22,6 @@ from midrun._recompute.torch.planning.blocks import find_blocks
 from midrun._recompute.torch.planning.timeline import Timeline, named
 from midrun._recompute.torch.planning.trace import Call
 from midrun._recompute.torch.reachable import Reach
-from midrun._state.adapters.torch import fsdp
-from midrun._state.adapters.torch.module import plain_names
 
 
 class Measurement(NamedTuple):

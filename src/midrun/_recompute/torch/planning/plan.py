@@ -79,7 +79,7 @@ class Plan:
             self.apply()
 
     def _modules(self) -> dict[str, Any]:
-        from midrun._state.adapters.torch.module import plain_names
+        from midrun._introspect.torch_modules import plain_names
 
         return dict(plain_names(self._model))
 

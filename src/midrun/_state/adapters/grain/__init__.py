@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from midrun._state.adapters.adapter import Adapter
 from midrun._state.adapters.grain.facts import is_a
 from midrun._state.adapters.grain.host import Host, is_remote, takes_turns
 from midrun._state.adapters.grain.node import host_node
@@ -25,3 +26,6 @@ def _dataset(walker: Walker, obj: Any, name: str) -> Node:
 
 def _iterators(walker: Walker, obj: Any, name: str) -> Node:
     return host_node(obj, Host(obj))
+
+
+ADAPTER = Adapter(rule=rule, last_rule=last_rule)

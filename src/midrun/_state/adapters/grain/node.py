@@ -7,11 +7,11 @@ import msgspec
 
 from midrun._errors import CheckpointError
 from midrun._io import names, values
-from midrun._io.formats.native.source import Reader
+from midrun._io.source import Source
 from midrun._io.tree import Branch, Saved, Value
 from midrun._state.adapters.grain.host import Host, Misfit, Position, finished, unwrapped
 from midrun._state.match import Matcher
-from midrun._state.nodes import Build, Group, Mode, Node, Plain, Regrouping
+from midrun._state.nodes import Build, Group, Mode, Node, PerRankLeaf, Plain
 from midrun._state.walk import Unsupported
 
 _POSITIONS, _STEP = "positions", "remote_step"
@@ -40,17 +40,17 @@ class _Local(Group):
         lone = streams and all(hasattr(unwrapped(item), "get_state") for item in obj)
         return _Local(obj, Host(obj)) if lone else None
 
-    def regroup(self, leaf: Regrouping) -> str | None:
+    def on_world_size_change(self, leaf: PerRankLeaf) -> str | None:
         # An elastic position that differs between processes has no meaning on another number.
         return None if self._host.kind == "elastic" else ""
 
     def restore(self, matcher: Matcher, saved: Branch, name: str, mode: Mode) -> Build:
         if _POSITIONS not in saved.items:
             return matcher.by_name(self, saved, name, mode)
-        reader = matcher.reader
-        stored = _Stored(reader, saved.items[_POSITIONS], names.join(name, _POSITIONS))
+        source = matcher.source
+        stored = _Stored(source, saved.items[_POSITIONS], names.join(name, _POSITIONS))
         try:
-            apply = self._host.plan(stored, whichever=reader.process_was_chosen)
+            apply = self._host.plan(stored, whichever=source.rank_was_chosen)
         except Misfit as misfit:
             for what, problem in misfit.rows:
                 matcher.report.add(names.join(name, what) if what else name, problem, misfit.advice)
@@ -60,8 +60,8 @@ class _Local(Group):
 class _Stored:
     """Looks through the saving processes' indexes, the likeliest first."""
 
-    def __init__(self, reader: Reader, shown: Saved, name: str) -> None:
-        self._reader, self._shown, self._name = reader, shown, name
+    def __init__(self, source: Source, shown: Saved, name: str) -> None:
+        self._source, self._shown, self._name = source, shown, name
 
     def first(self) -> Position | None:
         return next(self._search(0), None)
@@ -70,15 +70,15 @@ class _Stored:
         return next((position for position in self._search(index) if position.index == index), None)
 
     def _search(self, index: int) -> Iterator[Position]:
-        reader = self._reader
+        source = self._source
         yield from self._decode(self._shown)
-        if self._name in reader.per_process:
-            for process in (index % reader.processes, *range(reader.processes)):
-                yield from self._decode(reader.index(process).local.get(self._name))
+        if self._name in source.per_rank:
+            for process in (index % source.world_size, *range(source.world_size)):
+                yield from self._decode(source.nodes_of([process])[0].get(self._name))
 
     def _decode(self, leaf: Saved | None) -> list[Position]:
         try:
-            return msgspec.convert(self._reader.decode(leaf.value), list[Position]) if type(leaf) is Value else []
+            return msgspec.convert(self._source.decode(leaf.value), list[Position]) if type(leaf) is Value else []
         except msgspec.ValidationError:
             return []
 

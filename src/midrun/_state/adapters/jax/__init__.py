@@ -5,12 +5,12 @@ from typing import Any
 import jax
 
 from midrun._state import builtin
+from midrun._state.adapters.adapter import Adapter
+from midrun._state.adapters.jax import shardings
 from midrun._state.adapters.jax.array import array_node, blank
 from midrun._state.adapters.jax.device import make_room
 from midrun._state.nodes import Group, Mode, Node
 from midrun._state.walk import Handler, Unsupported, Walker
-
-__all__ = ["blank", "last_rule", "make_room", "rule"]
 
 
 def rule(obj: Any) -> Handler | None:
@@ -65,3 +65,6 @@ def _key(entry: Any) -> Any:
         case jax.tree_util.FlattenedIndexKey():
             return str(entry.key)
     return str(entry)
+
+
+ADAPTER = Adapter(rule=rule, last_rule=last_rule, blank=blank, make_room=make_room, shardings=shardings)

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from midrun._array import dtypes, memory, slices
 from midrun._array.info import ArrayInfo
-from midrun._array.slices import Box, Index, Shape
-from midrun._array.views import HostWindow, Window
-from midrun._io.snapshot import Holding
+from midrun._array.slices import Index, Shape, Slice
+from midrun._array.views import NumpyView, ShardView
+from midrun._io.snapshot import Replication
 from midrun._state import numpy_arrays
-from midrun._state.adapters.jax.device import DeviceWindow
+from midrun._state.adapters.jax.device import DeviceView
 from midrun._state.adapters.jax.shardings import mesh_in_force
-from midrun._state.nodes import AFRESH, Array, Node, Regrouping
+from midrun._state.nodes import AFRESH, Array, Node, PerRankLeaf
 from midrun._state.walk import Unsupported, Walker
 
 _KEY = "jax:key:"
@@ -74,15 +74,15 @@ class JaxArray(Array):
         return not isinstance(self.obj, jax.Array) or self.obj.is_deleted()
 
     @property
-    def holding(self) -> Holding:
+    def replication(self) -> Replication:
         sharding = self.obj.sharding
         if sharding.is_fully_addressable:
-            return "own"
+            return "local"
         shards = math.prod(self.obj.shape) // max(1, math.prod(sharding.shard_shape(self.obj.shape)))
         everywhere = len(sharding.device_set) == jax.device_count()
-        return "sole" if everywhere and shards == len(sharding.device_set) else "replica"
+        return "sharded" if everywhere and shards == len(sharding.device_set) else "replicated"
 
-    def sources(self) -> Sequence[Window]:
+    def sources(self) -> Sequence[ShardView]:
         if isinstance(self.obj, jax.ShapeDtypeStruct):
             raise Unsupported("is a ShapeDtypeStruct, and has no values; save the real array")
         if self.obj.is_deleted():
@@ -91,15 +91,15 @@ class JaxArray(Array):
         if isinstance(array.sharding, jax.sharding.SingleDeviceSharding) and array.is_fully_addressable:
             return [_source(array, None)]
         if not array.size:
-            return [HostWindow(np.empty(self.shape, array.dtype))]
-        shards = {_box(shard.index, self.shape): shard for shard in reversed(array.addressable_shards)}
-        return [_source(shard.data, box) for box, shard in reversed(shards.items())]
+            return [NumpyView(np.empty(self.shape, array.dtype))]
+        shards = {_slice(shard.index, self.shape): shard for shard in reversed(array.addressable_shards)}
+        return [_source(shard.data, slice_) for slice_, shard in reversed(shards.items())]
 
     @property
-    def is_generator(self) -> bool:
-        return bool(self._impl) and not self.abstract and self.holding == "own"
+    def is_rng(self) -> bool:
+        return bool(self._impl) and not self.abstract and self.replication == "local"
 
-    def regroup(self, leaf: Regrouping) -> str | None:
+    def on_world_size_change(self, leaf: PerRankLeaf) -> str | None:
         if not self._impl or not isinstance(self.obj, jax.Array):
             return None
         self._salt = leaf.seed() & 0xFFFFFFFF
@@ -133,24 +133,24 @@ class JaxArray(Array):
         if not isinstance(wanted, jax.sharding.Sharding) or getattr(wanted, "mesh", None) == saved.mesh:
             self._saved_sharding = saved
 
-    def open(self, saved: ArrayInfo, device: Any) -> Sequence[Window]:
+    def open(self, saved: ArrayInfo, device: Any) -> Sequence[ShardView]:
         # Weak types promote differently, so they are part of an exact resume.
         from_jax = saved.origin.startswith("jax") or saved.origin == "number"
         self._weak = saved.origin in (_WEAK, "number") if from_jax else getattr(self.obj, "weak_type", False)
         self._weak = self._weak and not self._impl and dtypes.category(self.dtype) != "bool"
         self._place = self._saved_sharding or _placement(self.obj, device)
         self._buffers = {
-            box: _buffer(self.shape if box is None else slices.extent(box), self.dtype)
-            for box in self._boxes(self._place)
+            slice_: _buffer(self.shape if slice_ is None else slices.extent(slice_), self.dtype)
+            for slice_ in self._boxes(self._place)
         }
-        return [HostWindow(buffer, box) for box, buffer in self._buffers.items()]
+        return [NumpyView(buffer, slice_) for slice_, buffer in self._buffers.items()]
 
-    def wanted(self, device: Any) -> Sequence[Box | None]:
+    def wanted(self, device: Any) -> Sequence[Slice | None]:
         return self._boxes(self._saved_sharding or _placement(self.obj, device))
 
-    def _boxes(self, place: Any) -> Sequence[Box | None]:
+    def _boxes(self, place: Any) -> Sequence[Slice | None]:
         if isinstance(place, jax.sharding.Sharding) and not place.is_fully_replicated:
-            return list({_box(i, self.shape) for i in place.addressable_devices_indices_map(self.shape).values()})
+            return list({_slice(i, self.shape) for i in place.addressable_devices_indices_map(self.shape).values()})
         return [None]
 
     def close(self, filled: Array) -> Any:
@@ -160,7 +160,7 @@ class JaxArray(Array):
             array = jax.make_array_from_callback(
                 self.shape,
                 self._place,
-                lambda index: buffers[None if None in buffers else _box(index, self.shape)],
+                lambda index: buffers[None if None in buffers else _slice(index, self.shape)],
                 dtypes.to_numpy(self.dtype),
             )
         else:
@@ -207,7 +207,7 @@ def _placement(target: Any, device: Any) -> Any:
     return sharding
 
 
-def _box(index: Index | None, shape: Shape) -> Box:
+def _slice(index: Index | None, shape: Shape) -> Slice:
     return tuple(range(size)[part] for size, part in zip(shape, index or (), strict=True))
 
 
@@ -221,9 +221,9 @@ def _buffer(shape: Shape, dtype: str) -> NDArray[Any]:
     return raw[start : start + size].view(dtypes.to_numpy(dtype)).reshape(shape)
 
 
-def _source(array: jax.Array, box: Box | None) -> Window:
+def _source(array: jax.Array, slice_: Slice | None) -> ShardView:
     """`array` is on one device."""
-    return HostWindow(np.asarray(array), box) if _is_on_host(array) else DeviceWindow(array, box)
+    return NumpyView(np.asarray(array), slice_) if _is_on_host(array) else DeviceView(array, slice_)
 
 
 def _is_on_host(array: Any) -> bool:

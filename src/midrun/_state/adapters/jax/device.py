@@ -8,14 +8,14 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from midrun._array.slices import Box, Index
-from midrun._array.views import Window, part
+from midrun._array.slices import Index, Slice
+from midrun._array.views import ShardView, part
 
 _EARLY = 256 << 10
 _USABLE = 0.8  # of the free memory, which is fragmented
 
 
-class DeviceWindow(Window):
+class DeviceView(ShardView):
     """One device's shard. It is fetched in one transfer when it is first read, and dropped once all of it has been.
 
     Nothing is compiled, and no operation runs, so the mesh in force does not matter.
@@ -23,8 +23,8 @@ class DeviceWindow(Window):
 
     __slots__ = ("_array", "_fetched", "_lock", "_unread")
 
-    def __init__(self, array: jax.Array, box: Box | None) -> None:
-        self._array, self.box, self.raw = array, box, None
+    def __init__(self, array: jax.Array, slice_: Slice | None) -> None:
+        self._array, self.slice, self.raw = array, slice_, None
         self._fetched: Any = None
         self._lock, self._unread = threading.Lock(), 0
         if array.nbytes <= _EARLY:  # its time is all latency, so it sets out now

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from midrun._array.info import ArrayInfo
-from midrun._array.slices import Box, Shape
-from midrun._array.views import Window
-from midrun._io.snapshot import Holding
+from midrun._array.slices import Shape, Slice
+from midrun._array.views import ShardView
+from midrun._io.snapshot import Replication
 from midrun._state.adapters.jax.array import JaxArray, jax_array
 from midrun._state.nodes import Array
 
 
-class Held(Array):
+class WrappedArray(Array):
     """It keeps no reference to the array, so that the old one is freed as soon as the new one is in its place."""
 
     __slots__ = ("_attribute", "_opened", "_saved_sharding")
@@ -51,10 +51,10 @@ class Held(Array):
         return True
 
     @property
-    def holding(self) -> Holding:
-        return self.inner().holding
+    def replication(self) -> Replication:
+        return self.inner().replication
 
-    def sources(self) -> Sequence[Window]:
+    def sources(self) -> Sequence[ShardView]:
         return self.inner().sources()
 
     def narrows(self, dtype: str) -> bool:
@@ -63,11 +63,11 @@ class Held(Array):
     def like(self, dtype: str, shape: Shape) -> Array:
         return self.inner().like(dtype, shape)
 
-    def open(self, saved: ArrayInfo, device: Any) -> Sequence[Window]:
+    def open(self, saved: ArrayInfo, device: Any) -> Sequence[ShardView]:
         self._opened = self.inner()
         return self._opened.open(saved, device)
 
-    def wanted(self, device: Any) -> Sequence[Box | None]:
+    def wanted(self, device: Any) -> Sequence[Slice | None]:
         return self.inner().wanted(device)
 
     def close(self, filled: Array) -> Any:

@@ -23,7 +23,7 @@ from midrun._state import nodes
 from midrun._state.adapters.keras import naming
 from midrun._state.adapters.keras.naming import Path
 from midrun._state.match import Matcher
-from midrun._state.nodes import Build, Group, Mode, Node, Plain, Regrouping
+from midrun._state.nodes import Build, Group, Mode, Node, PerRankLeaf, Plain
 from midrun._state.walk import Unsupported, Walker
 
 CONFIG, WEIGHTS = "config", "weights"
@@ -38,9 +38,9 @@ def variable_node(walker: Walker, variable: Any, name: str) -> Node:
     if variable._value is None:
         raise Unsupported("has no value, as within fit on jax; put its whole model in the state, ahead of it")
     if backend == "jax":
-        from midrun._state.adapters.jax.wrapped import Held
+        from midrun._state.adapters.jax.wrapped import WrappedArray
 
-        return Held(variable, "_value")
+        return WrappedArray(variable, "_value")
     import torch
 
     # Seed state is stored as on jax, so that the backend can change.
@@ -78,7 +78,7 @@ def optimizer_node(walker: Walker, optimizer: Any, name: str) -> Node:
             prefix = tuple(filter(None, at.split("/")))
             if isinstance(group, _LayerNode):
                 weights |= {(*prefix, WEIGHTS, *path): weight for path, weight in group.weights.items()}
-            bare = (item for item in group.children.items() if isinstance(item[1], nodes.Owner))
+            bare = (item for item in group.children.items() if isinstance(item[1], nodes.Stateful))
             weights |= {
                 (*prefix, segment): child.obj for segment, child in bare if isinstance(child.obj, keras.Variable)
             }
@@ -112,7 +112,7 @@ class _LayerNode(Group):
             text = _config(self.obj)
             self.children[CONFIG] = Plain(text, values.encode(text))
 
-    def regroup(self, leaf: Regrouping) -> str | None:
+    def on_world_size_change(self, leaf: PerRankLeaf) -> str | None:
         weight = self.weights.get(tuple(leaf.below[1:]))
         return "" if leaf.below == [CONFIG] else None if getattr(weight, "trainable", True) else "taken from process 0"
 
@@ -165,7 +165,7 @@ class _OptimizerNode(Group):
 
     def restore(self, matcher: Matcher, saved: Branch, name: str, mode: Mode) -> Build:
         listed = saved.items.get(_TRAINS)
-        trains = matcher.reader.decode(listed.value) if type(listed) is Value else []
+        trains = matcher.source.decode(listed.value) if type(listed) is Value else []
         if trains and not self.obj.built:
             if not matcher.report.clean:
                 return lambda: None

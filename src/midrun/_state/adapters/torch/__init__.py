@@ -7,33 +7,16 @@ import torch
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from midrun._introspect.global_rng.torch import (
-    devices_in_use,
-    generator_node,
-    get_generators,
-    move_generators,
-    seed_generators,
-    set_generators,
-)
+from midrun._introspect import rng
+from midrun._introspect.kinds import is_a
 from midrun._state import builtin, recreate
-from midrun._state.adapters.torch import composite
+from midrun._state.adapters.adapter import Adapter
+from midrun._state.adapters.torch import composite, ddp, overlap
 from midrun._state.adapters.torch.module import module_node
 from midrun._state.adapters.torch.optimizer import optimizer_node
 from midrun._state.adapters.torch.tensor import DTYPES, blank, is_dtensor
-from midrun._state.nodes import Node
+from midrun._state.nodes import RNG, Mode, Node
 from midrun._state.walk import Handler, Unsupported, Walker
-
-__all__ = [
-    "blank",
-    "devices_in_use",
-    "families",
-    "get_generators",
-    "last_rule",
-    "move_generators",
-    "rule",
-    "seed_generators",
-    "set_generators",
-]
 
 # By type: its label, and the ways to its saved form and back.
 _VALUES: dict[type, tuple[str, Any, recreate.Make]] = {
@@ -55,22 +38,19 @@ def rule(obj: Any) -> Handler | None:
     if isinstance(obj, torch.optim.Optimizer):
         return optimizer_node
     if isinstance(obj, torch.Generator):
-        return generator_node
+        return _rng
     if type(obj).__module__.startswith(("torch.optim.", "torch.amp.", "torch.cuda.amp.")) and builtin.stateful(obj):
         # Schedulers and scalers take any state without a word, even that of another class.
-        return partial(builtin.state_dict_owner, closed=True)
+        return partial(builtin.state_dict_node, closed=True)
     if isinstance(obj, DataLoader) and type(obj).__module__.startswith("torchdata."):
         # Its own state leaves out the random numbers of its samples, and a resume shifts torch's generator.
         return _bare_loader
     return partial(_value, *_VALUES[type(obj)]) if type(obj) in _VALUES else None
 
 
-def families() -> dict[str, recreate.Family]:
-    simple: dict[str, recreate.Family] = {of: lambda *_, make=make: make for of, _, make in _VALUES.values()}
-    return simple | composite.FAMILIES
-
-
 def last_rule(obj: Any) -> Handler | None:
+    if is_a(obj, "torch.distributed.pipelining.stage", "_PipelineStageBase"):
+        return _pipeline_stage
     return _bare_loader if isinstance(obj, DataLoader | _BaseDataLoaderIter) else None
 
 
@@ -78,8 +58,28 @@ def _value(of: str, to_state: Any, make: recreate.Make, walker: Walker, obj: Any
     return builtin.converted(walker, obj, to_state(obj), make, of, name)
 
 
+def _pipeline_stage(walker: Walker, obj: Any, name: str) -> Node:
+    raise Unsupported("is a pipeline stage; put its module, stage.submod, in the state")
+
+
 def _bare_loader(walker: Walker, obj: Any, name: str) -> Node:
     raise Unsupported(
         "is a bare DataLoader or its iterator, which cannot be resumed exactly; "
         "wrap it, loader = midrun.resumable(loader), then iterate over and save the wrapper"
     )
+
+
+def _rng(walker: Walker, obj: torch.Generator, name: str) -> Node:
+    return RNG(obj, walker.inner(obj, obj.get_state(), name), rng.handle_of(obj), Mode.PURE)
+
+
+_FAMILIES: dict[str, recreate.Family] = {of: lambda *_, make=make: make for of, _, make in _VALUES.values()}
+
+ADAPTER = Adapter(
+    rule=rule,
+    last_rule=last_rule,
+    blank=blank,
+    families=_FAMILIES | composite.FAMILIES,
+    external_state=ddp.buckets_of,
+    overlap=overlap,
+)

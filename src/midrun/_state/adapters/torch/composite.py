@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from midrun._state import recreate
 from midrun._state.adapters.torch.tensor import Lazy, tensor_node
-from midrun._state.nodes import Anything, Group, Mode, Node
-from midrun._state.walk import Handler, Unsupported, Walker, fixed, type_name
+from midrun._state.nodes import AnyValue, Group, Mode, Node
+from midrun._state.walk import Handler, Unsupported, Walker, invariant, type_name
 
 _SAME_MODEL = "Build the target as it was built when it was saved."
 _COMPRESSED = {
@@ -45,10 +45,10 @@ def _dense_or_sparse(walker: Walker, tensor: torch.Tensor, name: str) -> Node:
         compressed, others = (getattr(plain, method)() for method in _COMPRESSED[tensor.layout])
         parts = {"compressed": compressed, "indices": others, "values": plain.values()}
     children: dict[str, Node] = {
-        key: Anything(node) for key, node in walker.children(tensor, parts.items(), name).items()
+        key: AnyValue(node) for key, node in walker.children(tensor, parts.items(), name).items()
     }
     facts = {"shape": list(tensor.shape), "layout": str(tensor.layout), "dtype": str(tensor.dtype)}
-    children |= {key: fixed(value, _SAME_MODEL) for key, value in facts.items()}
+    children |= {key: invariant(value, _SAME_MODEL) for key, value in facts.items()}
 
     def rebuild(state: dict[str, Any], in_place: bool) -> torch.Tensor:
         if not in_place:

@@ -18,7 +18,9 @@ from torch.nn.parallel import DistributedDataParallel
 from midrun._errors import UnsupportedState
 from midrun._introspect.private import private
 from midrun._introspect.walk import walk
+from midrun._state import nodes
 from midrun._state.adapters.torch.tensor import alias
+from midrun._state.nodes import Node
 
 
 class Record(Struct):
@@ -29,8 +31,20 @@ class Record(Struct):
     is_accumulating: bool = False  # its last forward was under `no_sync`, so the next broadcasts no buffers
 
 
+def buckets_of(root: Node) -> "Buckets | None":
+    """None on fewer than three ranks, where the order of a sum does not matter."""
+    dist = torch.distributed
+    if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() < 3:
+        return None
+    tensors = (item for item in reversed(list(nodes.every(root))) if isinstance(item[1].obj, torch.Tensor))
+    return Buckets({key: name for name, node in tensors for key in (id(node.obj), getattr(node, "alias", None))})
+
+
 class Buckets:
-    """Of the wrappers of a state's parameters. They need not be in the state themselves."""
+    """An `ExternalState`, for the DDP wrappers of a state's parameters. They need not be in the state themselves."""
+
+    key = "ddp"
+    saved_type: Any = dict[str, Record]
 
     def __init__(self, names: dict[Hashable, str]) -> None:
         """`names` are those of the state's tensors, by `alias`."""
@@ -59,10 +73,10 @@ class Buckets:
                 "pass find_unused_parameters=True, which keeps one order."
             )
 
-    def records(self) -> dict[str, Any]:
+    def saved(self) -> dict[str, Any]:
         return {key: each.saved() for key, each in self._watched.items()}
 
-    def replay(self, saved: dict[str, Record]) -> None:
+    def restore(self, saved: dict[str, Record]) -> None:
         """On all ranks, before the state is restored: DDP's forward broadcasts buffers."""
         for key, each in self._watched.items():
             if key in saved:

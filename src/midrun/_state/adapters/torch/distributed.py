@@ -9,11 +9,11 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from midrun._array import slices
 from midrun._array.info import ArrayInfo
-from midrun._array.slices import Box, Shape
-from midrun._array.views import Window
-from midrun._io.snapshot import Holding
+from midrun._array.slices import Shape, Slice
+from midrun._array.views import ShardView
+from midrun._io.snapshot import Replication
 from midrun._state.adapters.torch import tensor
-from midrun._state.adapters.torch.tensor import DTYPES, Tensor, TensorWindow
+from midrun._state.adapters.torch.tensor import DTYPES, Tensor, TensorView
 from midrun._state.nodes import Array, Node
 from midrun._state.walk import Unsupported, Walker
 
@@ -28,16 +28,16 @@ def shard_node(walker: Walker, obj: DTensor, name: str) -> Node:
 
 
 class Sharded(Tensor):
-    __slots__ = ("_box",)
+    __slots__ = ("_slice",)
 
     def __init__(self, obj: DTensor, dtype: str) -> None:
         self.obj, self.dtype, self.shape = obj, dtype, tuple(obj.shape)
         self.alias = tensor.alias(obj)
-        self._box = _own_box(self.shape, obj.device_mesh, obj.placements)
-        if self._box is not None and slices.extent(self._box) != tuple(obj._local_tensor.shape):
+        self._slice = _local_slice(self.shape, obj.device_mesh, obj.placements)
+        if self._slice is not None and slices.extent(self._slice) != tuple(obj._local_tensor.shape):
             raise Unsupported(
                 f"is a DTensor whose shard has shape {list(obj._local_tensor.shape)}, where its placements give "
-                f"{list(slices.extent(self._box))}; shard it as torch.chunk would"
+                f"{list(slices.extent(self._slice))}; shard it as torch.chunk would"
             )
 
     @property
@@ -45,30 +45,32 @@ class Sharded(Tensor):
         return ()
 
     @property
-    def holding(self) -> Holding:
+    def replication(self) -> Replication:
         mesh = self.obj.device_mesh
         copied = any(p.is_replicate() and mesh.size(axis) > 1 for axis, p in enumerate(self.obj.placements))
         # Other meshes of the same shape may hold it too.
-        return "replica" if copied or mesh.size() < torch.distributed.get_world_size() or 0 in self.shape else "sole"
+        return (
+            "replicated" if copied or mesh.size() < torch.distributed.get_world_size() or 0 in self.shape else "sharded"
+        )
 
-    def sources(self) -> Sequence[Window]:
+    def sources(self) -> Sequence[ShardView]:
         if self.obj.is_meta:
             return super().sources()
         if 0 in self.shape:
-            return [TensorWindow(torch.empty(self.shape, dtype=self.obj.dtype))]
-        return self._windows(self.obj)
+            return [TensorView(torch.empty(self.shape, dtype=self.obj.dtype))]
+        return self._views(self.obj)
 
     def like(self, dtype: str, shape: Shape) -> Array:
         return beside(self.obj, dtype, shape)
 
-    def open(self, saved: ArrayInfo, device: Any) -> Sequence[Window]:
+    def open(self, saved: ArrayInfo, device: Any) -> Sequence[ShardView]:
         if not self.obj.is_meta:
-            return self._windows(self.obj)
+            return self._views(self.obj)
         self._values = _empty(self.obj, self.obj.dtype, self.shape)
-        return self._windows(self._values)
+        return self._views(self._values)
 
-    def _windows(self, obj: Any) -> Sequence[Window]:
-        return [] if self._box is None else [TensorWindow(obj._local_tensor, self._box)]
+    def _views(self, obj: Any) -> Sequence[ShardView]:
+        return [] if self._slice is None else [TensorView(obj._local_tensor, self._slice)]
 
 
 class _Beside(Array):
@@ -77,7 +79,7 @@ class _Beside(Array):
     def __init__(self, model: DTensor, dtype: str, shape: Shape) -> None:
         self.obj, self.dtype, self.shape, self.alias, self._model = None, dtype, shape, None, model
 
-    def open(self, saved: ArrayInfo, device: Any) -> Sequence[Window]:
+    def open(self, saved: ArrayInfo, device: Any) -> Sequence[ShardView]:
         self.obj = _empty(self._model, DTYPES[self.dtype], self.shape)
         return Sharded(self.obj, self.dtype).open(saved, device)
 
@@ -105,14 +107,14 @@ def _empty(model: DTensor, dtype: torch.dtype, shape: Shape) -> DTensor:
         return DTensor.from_local(local, mesh, placements, run_check=False, shape=torch.Size(shape), stride=stride)
 
 
-def _own_box(shape: Shape, mesh: Any, placements: tuple[Any, ...]) -> Box | None:
+def _local_slice(shape: Shape, mesh: Any, placements: tuple[Any, ...]) -> Slice | None:
     """None if this process holds nothing."""
     coordinate = mesh.get_coordinate()
-    return None if coordinate is None else _box(shape, tuple(mesh.shape), tuple(coordinate), tuple(placements))
+    return None if coordinate is None else _slice(shape, tuple(mesh.shape), tuple(coordinate), tuple(placements))
 
 
 @lru_cache(4096)
-def _box(shape: Shape, mesh: Shape, coordinate: tuple[int, ...], placements: tuple[Any, ...]) -> Box | None:
+def _slice(shape: Shape, mesh: Shape, coordinate: tuple[int, ...], placements: tuple[Any, ...]) -> Slice | None:
     held = {axis: [range(size)] for axis, size in enumerate(shape)}
     for count, position, placement in zip(mesh, coordinate, placements, strict=True):
         if placement.is_replicate():
@@ -124,10 +126,10 @@ def _box(shape: Shape, mesh: Shape, coordinate: tuple[int, ...], placements: tup
         held[placement.dim] = [run for n in range(factor) for run in _chunk(_chunk(runs, factor, n), count, position)]
     if not all(map(any, held.values())):
         return None
-    box = tuple(range(runs[0].start, runs[-1].stop) for runs in held.values())
-    if slices.extent(box) != tuple(sum(map(len, runs)) for runs in held.values()):
+    slice_ = tuple(range(runs[0].start, runs[-1].stop) for runs in held.values())
+    if slices.extent(slice_) != tuple(sum(map(len, runs)) for runs in held.values()):
         raise Unsupported("is a DTensor whose shard is not one block of it; redistribute it to Shard or Replicate")
-    return box
+    return slice_
 
 
 def _chunk(runs: list[range], count: int, position: int) -> list[range]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from midrun._introspect.kinds import is_a
-from midrun._state.nodes import Mode, Node, Owner, Regrouping
+from midrun._state.nodes import Mode, Node, PerRankLeaf, Stateful
 from midrun._state.walk import Walker
 
 TOTALS = "_totals"
@@ -13,10 +13,10 @@ def is_metric(module: Any) -> bool:
     return any(base.__module__.startswith("torchmetrics.") for base in type(module).__mro__)
 
 
-class _Totals(Owner):
+class _Totals(Stateful):
     __slots__ = ()
 
-    def regroup(self, leaf: Regrouping) -> str:
+    def on_world_size_change(self, leaf: PerRankLeaf) -> str:
         return "taken from process 0"
 
 

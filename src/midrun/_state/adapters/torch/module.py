@@ -4,7 +4,6 @@ import inspect
 import itertools
 import sys
 from collections import OrderedDict
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -13,25 +12,17 @@ from torch.nn import Module
 
 from midrun._array.info import ArrayInfo
 from midrun._errors import warn
+from midrun._introspect import fsdp
+from midrun._introspect.torch_modules import members, plain_names
 from midrun._io import names
 from midrun._io.tree import Branch
 from midrun._state import builtin, growth
-from midrun._state.adapters.torch import fsdp, jittable, metrics
+from midrun._state.adapters.torch import jittable, metrics
 from midrun._state.adapters.torch.composite import Composite
 from midrun._state.adapters.torch.tensor import Lazy, blank, new
 from midrun._state.match import Matcher
-from midrun._state.nodes import Anything, Array, Build, Group, Mode, Node, Regrouping
+from midrun._state.nodes import AnyValue, Array, Build, Group, Mode, Node, PerRankLeaf
 from midrun._state.walk import Unsupported, Walker
-
-# By class name, since importing their homes takes seconds: the attribute that holds the real module.
-_WRAPPERS = {
-    "OptimizedModule": "_orig_mod",
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "JittableModule": "_model",
-}
-# These hide that attribute from their `state_dict` themselves.
-_HIDDEN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def module_node(walker: Walker, module: Module, name: str) -> Node:
@@ -59,7 +50,7 @@ def module_node(walker: Walker, module: Module, name: str) -> Node:
     )
     for segment, child in children.items():
         if not isinstance(child, Array | Composite) or isinstance(child, Lazy) or segment.endswith("_extra_state"):
-            children[segment] = Anything(child)
+            children[segment] = AnyValue(child)
     # Within a model they are left to the tracker of attributes, or its weights could not be loaded by themselves.
     for _, plain, member in found if metrics.is_metric(module) else ():
         if totals := metrics.totals_node(walker, member, names.join(name, plain + metrics.TOTALS)):
@@ -140,7 +131,7 @@ class _ModuleNode(Group):
         for segment, child in self.children.items():
             # An observer starts with one scale, and its own loading code gives that the saved shape.
             if isinstance(child, Array) and child.shape == (1,) and type(leaf := items.get(segment)) is int:
-                info = matcher.reader.info(leaf)
+                info = matcher.source.info(leaf)
                 found = None if info.shape == (1,) else self._buffer(segment)
                 if found and not _is_torch_nn(type(found[0])._load_from_state_dict):
                     self.children[segment] = child.reshaped(child.dtype, info.shape) or child
@@ -153,7 +144,7 @@ class _ModuleNode(Group):
 
         return Branch(saved.kind, items, saved.keys), install
 
-    def regroup(self, leaf: Regrouping) -> str | None:
+    def on_world_size_change(self, leaf: PerRankLeaf) -> str | None:
         child = self.children.get(leaf.below[0]) if len(leaf.below) == 1 else None
         buffers = (buffer for _, _, member in self._members for buffer in member._buffers.values())
         return "taken from process 0" if child and any(buffer is child.obj for buffer in buffers) else None
@@ -207,26 +198,6 @@ def _beside(module: Module, name: str, saved: ArrayInfo) -> Array:
     if other is None or saved.origin.startswith("torch:cpu"):
         return blank(saved)
     return new(saved.dtype, saved.shape, None if other.is_meta else other.device)
-
-
-def plain_names(module: Module) -> Iterator[tuple[str, Module]]:
-    """Each module that is no wrapper, once, under its name in the plain model."""
-    innermost = {plain: member for _, plain, member in members(module)}
-    first = {id(member): plain for plain, member in reversed(innermost.items())}
-    return ((plain.removesuffix("."), member) for plain, member in innermost.items() if first[id(member)] == plain)
-
-
-def members(module: Module, prefix: str = "", plain: str = "") -> Iterator[tuple[str, str, Module]]:
-    """Each module, with the prefix of its keys in the `state_dict` and that prefix without wrappers."""
-    yield prefix, plain, module
-    if not module._modules:
-        return
-    bases = (base for base in type(module).__mro__ if base.__module__.startswith(("torch.", "torchax.")))
-    inner = next((_WRAPPERS[base.__name__] for base in bases if base.__name__ in _WRAPPERS), None)
-    for attribute, child in module._modules.items():
-        if child is not None:
-            step = "" if attribute in _HIDDEN else f"{attribute}."
-            yield from members(child, prefix + step, plain if attribute == inner else plain + step)
 
 
 def _plain_key(key: str, renamed: dict[str, str]) -> str:

@@ -41,7 +41,7 @@ def optimizer_node(walker: Walker, optimizer: Optimizer, name: str) -> Node:
         raise Unsupported("is a ZeroRedundancyOptimizer, which shows its state only by gathering it; use fully_shard")
     state = optimizer.state_dict()
     if not optimizer_internals.is_standard(optimizer, state):
-        return builtin.state_dict_owner(walker, optimizer, name)
+        return builtin.state_dict_node(walker, optimizer, name)
     node = _OptimizerNode(optimizer, state)
     walker.defer(name, partial(node.expand, walker, name))
     return node
@@ -223,7 +223,7 @@ class _OptimizerNode(Group):
         for index in itertools.count(0 if matcher.knows_changes else count):
             if type(node := tree.find(saved, f"param_groups/{index}/params")) is not Value:
                 break
-            listed = [key for key in matcher.reader.decode(node.value) if key not in taken]
+            listed = [key for key in matcher.source.decode(node.value) if key not in taken]
             if all(key in self._known and id(self._known[key]) not in ours for key in listed) and (
                 listed or index < count
             ):
@@ -269,7 +269,7 @@ class _OptimizerNode(Group):
         listed: dict[str, tuple[int, str]] = {}
         for index in range(1 + max((parameter.group for parameter in self._parameters), default=-1)):
             if type(node := tree.find(saved, f"param_groups/{index}/params")) is Value:
-                listed |= {key: (index, text) for key, text in matcher.reader.decode(node.value).items()}
+                listed |= {key: (index, text) for key, text in matcher.source.decode(node.value).items()}
         unclaimed = dict.fromkeys(listed)
         for parameter in self._parameters:
             leaf_name = names.join(name, f"state/{parameter.name}")
@@ -363,7 +363,7 @@ def _tensors(node: Node, name: str) -> list[tuple[str, Node]]:
         node, name, found = stack.pop()
         if isinstance(node, Array | Composite) and isinstance(node.obj, torch.Tensor):
             found.append((name, node))
-        elif isinstance(node, nodes.Owner):
+        elif isinstance(node, nodes.Stateful):
             stack.append((node.inner, name, owned))
         elif isinstance(node, Group) and not isinstance(node, _OptimizerNode):
             stack += [(child, names.join(name, segment), found) for segment, child in reversed(node.children.items())]

@@ -1,4 +1,4 @@
-"""Parameters and slots rest until the next optimizer step, so a save can copy them during forward and backward."""
+"""Only an optimizer's step changes parameters and its state, so a save can copy them during forward and backward."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,12 +6,16 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from midrun._array.views import Window
+from midrun._array.views import ShardView
 from midrun._errors import CheckpointError
-from midrun._state.adapters.torch.tensor import TensorWindow
+from midrun._state.adapters.torch.tensor import TensorView
 
 
-class Resting:
+def defer(optimizers: list[Any]) -> "DeferredCopy":
+    return DeferredCopy(optimizers)
+
+
+class DeferredCopy:
     def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
         tensors = [parameter for each in optimizers for group in each.param_groups for parameter in group["params"]]
         for slots in (slots for each in optimizers for slots in each.state.values() if type(slots) is dict):
@@ -21,16 +25,16 @@ class Resting:
         self._watched: list[tuple[torch.Tensor, int, int, Any]] = []
         self._streams: dict[torch.device, Any] = {}
 
-    def can_wait(self, window: Window) -> bool:
-        if not isinstance(window, TensorWindow) or not (address := window.tensor.data_ptr()):
+    def can_wait(self, view: ShardView) -> bool:
+        if not isinstance(view, TensorView) or not (address := view.tensor.data_ptr()):
             return False
-        if (tensor := self._by_address.get(address)) is None or window.tensor.nbytes > tensor.nbytes:
+        if (tensor := self._by_address.get(address)) is None or view.tensor.nbytes > tensor.nbytes:
             return False
         # Detached, so that its memory lasts even if the tensor is given other data.
-        window.tensor = window.tensor.detach()
-        self._watched.append((tensor, tensor._version + window.tensor._version, address, window.tensor))
-        if window.tensor.is_cuda:
-            window.stream = self._side_stream(window.tensor.device)
+        view.tensor = view.tensor.detach()
+        self._watched.append((tensor, tensor._version + view.tensor._version, address, view.tensor))
+        if view.tensor.is_cuda:
+            view.stream = self._side_stream(view.tensor.device)
         return True
 
     def watch(self) -> None:

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from midrun._array import dtypes
 from midrun._array.info import ArrayInfo
-from midrun._array.slices import Box, Index, Shape
-from midrun._array.views import Pinner, Window
+from midrun._array.slices import Index, Shape, Slice
+from midrun._array.views import Pinner, ShardView
 from midrun._state import numpy_arrays
 from midrun._state.adapters.torch import cuda
 from midrun._state.nodes import Array
@@ -31,12 +31,12 @@ _MEMORY = memoryview((ctypes.c_ubyte * sys.maxsize).from_address(0)).cast("B")
 _one_thread = threading.Lock()  # for other accelerators: MPS aborts when two threads use it
 
 
-class TensorWindow(Window):
+class TensorView(ShardView):
     __slots__ = ("stream", "tensor")
 
-    def __init__(self, tensor: torch.Tensor, box: Box | None = None, address: int = 0) -> None:
+    def __init__(self, tensor: torch.Tensor, slice_: Slice | None = None, address: int = 0) -> None:
         """`address` is the tensor's `_address`, if that is known."""
-        self.tensor, self.box, self.raw = tensor, box, None
+        self.tensor, self.slice, self.raw = tensor, slice_, None
         self.stream: Any = None
         if address := address or _address(tensor):
             self.raw = _MEMORY[address : address + tensor.nbytes]
@@ -135,11 +135,11 @@ class Tensor(Array):
             return ()
         return tuple(axis for axis, stride in enumerate(self.obj.stride()) if stride == 0 and self.shape[axis] > 1)
 
-    def sources(self) -> Sequence[Window]:
+    def sources(self) -> Sequence[ShardView]:
         if self.obj.is_meta:
             raise Unsupported("is on the meta device, and has no values; materialize it first")
         # XLA would compile a program for each slice, so its tensors move whole.
-        return [TensorWindow(self.obj.detach().cpu() if self.obj.is_xla else self.obj)]
+        return [TensorView(self.obj.detach().cpu() if self.obj.is_xla else self.obj)]
 
     @property
     def is_ordinary(self) -> bool:
@@ -163,16 +163,16 @@ class Tensor(Array):
             else new(dtype, shape, device)
         )
 
-    def open(self, saved: ArrayInfo, device: Any) -> Sequence[Window]:
+    def open(self, saved: ArrayInfo, device: Any) -> Sequence[ShardView]:
         tensor = self.obj
         if tensor.is_meta:
             tensor = self._values = torch.empty_like(tensor, device=device or "cpu", requires_grad=False)
         elif tensor.is_xla:
             tensor = self._values = torch.empty(self.shape, dtype=tensor.dtype, device="cpu")
         elif repeats := self.repeats:
-            box = tuple(range(1 if axis in repeats else size) for axis, size in enumerate(self.shape))
-            return [TensorWindow(tensor.detach()[tuple(slice(len(axis)) for axis in box)], box)]
-        return [TensorWindow(tensor)]
+            slice_ = tuple(range(1 if axis in repeats else size) for axis, size in enumerate(self.shape))
+            return [TensorView(tensor.detach()[tuple(slice(len(axis)) for axis in slice_)], slice_)]
+        return [TensorView(tensor)]
 
     def close(self, filled: Array) -> Any:
         tensor = self.obj
@@ -209,12 +209,12 @@ class _Dense(Tensor):
         self.obj, self.dtype, self.shape = tensor, dtype, tuple(tensor.shape)
         self.alias = address, dtype, self.shape
 
-    def sources(self) -> Sequence[Window]:
+    def sources(self) -> Sequence[ShardView]:
         # Asked again, since the `state_dict` of an object that was walked later may have moved it.
         address = self.obj.data_ptr()
-        return [TensorWindow(self.obj, None, address if address == self.alias[0] else 0)]
+        return [TensorView(self.obj, None, address if address == self.alias[0] else 0)]
 
-    def open(self, saved: ArrayInfo, device: Any) -> Sequence[Window]:
+    def open(self, saved: ArrayInfo, device: Any) -> Sequence[ShardView]:
         return self.sources()
 
     def close(self, filled: Array) -> Any:
@@ -229,7 +229,7 @@ class _New(Array):
         self.obj, self.dtype, self.shape, self.alias = None, dtype, shape, None
         self._device, self._strides_of = device, strides_of
 
-    def open(self, saved: ArrayInfo, device: Any) -> Sequence[Window]:
+    def open(self, saved: ArrayInfo, device: Any) -> Sequence[ShardView]:
         dtype, device = DTYPES[self.dtype], self._device or device or "cpu"
         self._device = device
         device = "cpu" if torch.device(device).type == "xla" else device
@@ -241,7 +241,7 @@ class _New(Array):
                 self.obj = torch.empty(self.shape, dtype=dtype, device=device)
             else:
                 self.obj = torch.empty_like(self._strides_of, dtype=dtype, device=device, requires_grad=False)
-        return [TensorWindow(self.obj)]
+        return [TensorView(self.obj)]
 
     def close(self, filled: Array) -> Any:
         settle(self.obj)
@@ -322,7 +322,7 @@ class Lazy(Array):
     def origin(self) -> str:
         return "torch:cpu"
 
-    def sources(self) -> Sequence[Window]:
+    def sources(self) -> Sequence[ShardView]:
         raise Unsupported("is not initialized yet; run its lazy module once before the save")
 
     def objection(self, saved: ArrayInfo) -> str | None:

@@ -9,11 +9,11 @@ from midrun._array import dtypes
 from midrun._array.info import ArrayInfo
 from midrun._array.slices import Shape
 from midrun._state import numpy_arrays
-from midrun._state.adapters.jax.wrapped import Held
+from midrun._state.adapters.jax.wrapped import WrappedArray
 from midrun._state.nodes import Array
 
 
-class JaxTensor(Held):
+class JaxTensor(WrappedArray):
     __slots__ = ()
 
     def __init__(self, tensor: Any) -> None:

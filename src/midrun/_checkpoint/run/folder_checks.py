@@ -1,10 +1,16 @@
-"""A folder with no steps may still hold a run: another tool's, or midrun's own further down."""
+"""Whether a folder can hold a run: that it is no other kind of thing, hides no other run, and all ranks share it."""
 
+import errno
+import os
 import re
 from collections.abc import Collection
+from contextlib import suppress
 
 from midrun._checkpoint.run.steps import has_steps
+from midrun._distributed.collective import Collective
 from midrun._errors import CheckpointError, warn
+from midrun._io.formats.native import commit
+from midrun._io.formats.native.manifest import MANIFEST
 from midrun._io.storage import Folder
 
 _SUFFIX = r"\.(pt|pth|pth\.tar|ckpt|bin|safetensors|keras|h5|msgpack|distcp|pkl|npz)"
@@ -17,6 +23,7 @@ _NAMED = re.compile(
     re.IGNORECASE,
 )
 _WITHIN = re.compile(rf".*{_SUFFIX}|_CHECKPOINT_METADATA|_METADATA|\.metadata|trainer_state\.json")
+_SHARED_MARK = ".shared-"
 _LEVELS, _FOLDERS = 3, 32  # in a bucket each is a request
 
 
@@ -64,3 +71,55 @@ def _list(folder: Folder) -> list[str]:
 
 def _is_checkpoint(name: str, listed: list[str]) -> bool:
     return any(map(_WITHIN.fullmatch, listed or [name]))
+
+
+def check_shared(folder: Folder, collective: Collective) -> None:
+    """Each process looks for a file that process 0 has just made."""
+
+    name = f"{_SHARED_MARK}{os.urandom(4).hex()}"
+
+    def leave_mark() -> str | None:
+        try:
+            folder.create()
+            folder.write(name, b"")
+        except OSError as error:
+            if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT):
+                raise
+            return None  # a run can be read without being written
+        return name
+
+    def judge(seen: list[bool]) -> None:
+        folder.delete(name)
+        if not all(seen):
+            raise CheckpointError(
+                f"Process {seen.index(False)} does not see the folder {folder} of process 0, as when each "
+                "host has its own disk; nothing was changed. Give every process the same path, on storage that "
+                "they all share."
+            )
+
+    if collective.size > 1 and (mark := collective.on_rank_0(leave_mark, str | None)):
+        collective.gather_broadcast(lambda: folder.await_shared(mark), judge, (bool, None))
+
+
+def check_is_run(folder: Folder) -> None:
+    """Raise for a file, one checkpoint, or a run of Orbax's."""
+    folder.check_not_dangling()
+    if folder.is_file():
+        raise CheckpointError(f"{folder} is a file. Give the Checkpointer a folder.")
+    names = folder.list()
+    if not has_steps(names) and any(folder.child(n).has("_CHECKPOINT_METADATA") for n in names if n.isdecimal()):
+        raise CheckpointError(
+            f"{folder} is a run of Orbax's. Give the Checkpointer a new folder, and start from this one with "
+            "midrun.load."
+        )
+    if MANIFEST in names and commit.settled_tokens(names):
+        raise CheckpointError(
+            f"{folder} is one checkpoint, not a run of steps. Give the Checkpointer the folder above it "
+            "or a new one; to start from this checkpoint, use midrun.load."
+        )
+
+
+def remove_marks(folder: Folder) -> None:
+    """Those that a `check_shared` which was killed has left."""
+    with suppress(OSError):
+        folder.delete(*(name for name in folder.list() if re.fullmatch(f"{_SHARED_MARK}[0-9a-f]{{8}}", name)))

@@ -1,7 +1,6 @@
 """`show`, `verify` and `diff`: what they find, as plain values. Arrays are read a part at a time."""
 
 import math
-import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,29 +10,31 @@ from numpy.typing import NDArray
 from midrun._array import dtypes
 from midrun._errors import explained
 from midrun._io import names, read, tree
-from midrun._io.formats.export import size_of
-from midrun._io.formats.foreign import Foreign, parsing
-from midrun._io.formats.native.source import Reader
+from midrun._io.source import Source
 from midrun._io.tree import Branch, Saved, Value
 
 Advance = Callable[[int], None]
 
 
-def leaves(reader: Reader, *, own: bool) -> dict[str, Saved]:
-    found = dict(tree.leaves(reader.tree))
-    return found | dict(tree.leaves(reader.own, names.OWN)) if own and reader.own is not None else found
+def leaves(source: Source, *, internal: bool) -> dict[str, Saved]:
+    found = dict(tree.leaves(source.tree))
+    return (
+        found | dict(tree.leaves(source.internal, names.INTERNAL))
+        if internal and source.internal is not None
+        else found
+    )
 
 
-def total(reader: Reader, listed: dict[str, Saved]) -> int:
-    return sum(size_of(reader, array) for array in {leaf for leaf in listed.values() if type(leaf) is int})
+def total(source: Source, listed: dict[str, Saved]) -> int:
+    return sum(source.size_of(array) for array in {leaf for leaf in listed.values() if type(leaf) is int})
 
 
-def describe(reader: Reader, leaf: Saved) -> dict[str, Any]:
+def describe(source: Source, leaf: Saved) -> dict[str, Any]:
     if type(leaf) is int:
-        info = reader.info(leaf)
-        return {"dtype": info.dtype, "shape": list(info.shape), "bytes": size_of(reader, leaf)}
+        info = source.info(leaf)
+        return {"dtype": info.dtype, "shape": list(info.shape), "bytes": source.size_of(leaf)}
     return {
-        "value": reader.decode(leaf.value)
+        "value": source.decode(leaf.value)
         if type(leaf) is Value
         else leaf.container({})
         if type(leaf) is Branch
@@ -41,10 +42,10 @@ def describe(reader: Reader, leaf: Saved) -> dict[str, Any]:
     }
 
 
-def statistics(reader: Reader, name: str, array: int, advance: Advance) -> dict[str, Any]:
+def statistics(source: Source, name: str, array: int, advance: Advance) -> dict[str, Any]:
     """The range is that of the finite values; of complex ones, of their size."""
     low, high, nan, infinite = math.inf, -math.inf, 0, 0
-    for part in _parts(reader, name, array, advance) if dtypes.category(reader.info(array).dtype) else ():
+    for part in _parts(source, name, array, advance) if dtypes.category(source.info(array).dtype) else ():
         part = np.abs(part) if part.dtype.kind == "c" else part if part.dtype.kind in "iub" else part.astype(np.float64)
         finite = part[np.isfinite(part)]
         nan, infinite = nan + int(np.isnan(part).sum()), infinite + int(np.isinf(part).sum())
@@ -53,28 +54,13 @@ def statistics(reader: Reader, name: str, array: int, advance: Advance) -> dict[
     return {"min": low if low <= high else None, "max": high if low <= high else None, "nan": nan, "inf": infinite}
 
 
-def verify(reader: Reader, advance: Advance) -> bool:
-    """Raises for damage. Returns whether there were checksums to go by."""
-    with explained(f"read {reader.folder}"):
-        if not isinstance(reader, Foreign):
-            read.verify(reader, advance)
-            return True
-        reader.require_whole()
-        for file in reader.archives:
-            with parsing(reader.folder), zipfile.ZipFile(file.stream()) as archive:
-                for entry in archive.infolist():
-                    with archive.open(entry) as member:
-                        while data := member.read(1 << 22):
-                            advance(len(data))
-        arrays = {leaf: name for name, leaf in leaves(reader, own=False).items() if type(leaf) is int}
-        for array, name in () if reader.archives else arrays.items():
-            for _ in _parts(reader, name, array, advance):
-                pass
-        return bool(reader.archives)
+def verify(source: Source, advance: Advance) -> bool:
+    with explained(f"read {source.folder}"):
+        return source.verify(advance)
 
 
-def differences(a: Reader, b: Reader, advance: Advance) -> Iterator[dict[str, Any]]:
-    left, right = leaves(a, own=False), leaves(b, own=False)
+def differences(a: Source, b: Source, advance: Advance) -> Iterator[dict[str, Any]]:
+    left, right = leaves(a, internal=False), leaves(b, internal=False)
     for name in left | right:
         if name not in left or name not in right:
             yield {"name": name, "kind": "only in the first" if name in left else "only in the second"}
@@ -120,8 +106,8 @@ def _gap(left: Iterator[NDArray[Any]], right: Iterator[NDArray[Any]], one: str, 
     return {"elements": count, "largest": largest, "relative": math.sqrt(squares / scale) if scale else None}
 
 
-def _parts(reader: Reader, name: str, array: int, advance: Advance) -> Iterator[NDArray[Any]]:
-    with explained(f"read {reader.folder}"):
-        for part in read.parts(reader, name, array):
+def _parts(source: Source, name: str, array: int, advance: Advance) -> Iterator[NDArray[Any]]:
+    with explained(f"read {source.folder}"):
+        for part in read.parts(source, name, array):
             advance(part.nbytes)
             yield part

@@ -19,8 +19,8 @@ from midrun._io.storage import Folder, LocalFolder, split
 
 _MARKER = re.compile(r"([0-9a-f]{8})\.(?:pending|trash)")
 
-# "headless": a checkpoint whose manifest is gone, which is damage.
-Status = Literal["committed", "headless", "unfinished", "none"]
+# "no manifest": a checkpoint whose manifest is gone, which is damage.
+Status = Literal["committed", "no manifest", "unfinished", "none"]
 
 
 def is_ours(name: str) -> bool:
@@ -32,7 +32,7 @@ def status(names: Sequence[str]) -> Status:
     if MANIFEST in names:
         return "committed"
     marked = _tokens(names, _MARKER)
-    return "headless" if _tokens(names, DATA_FILE) - marked else "unfinished" if marked else "none"
+    return "no manifest" if _tokens(names, DATA_FILE) - marked else "unfinished" if marked else "none"
 
 
 def settled_tokens(names: list[str]) -> set[str]:

@@ -1,0 +1,181 @@
+"""One save, from live objects to a committed checkpoint. Every rank runs this code, and one process is a job of one.
+
+1. **Snapshot** (`_state/flatten.py`). The state becomes a tree, and a list of views of its arrays' memory.
+2. **Plan** (`_io/planner.py`). The ranks agree on who writes which piece.
+3. **Write** (`_io/write.py`). Each rank writes its packs and its index.
+4. **Commit** (`_io/formats/native/commit.py`). Rank 0 publishes the manifest, which makes the checkpoint visible.
+
+`midrun.save` runs all four at once. A `Checkpointer` copies the arrays after the first (`async_save.py`), and runs the
+others on a background thread. An error on any rank is raised on all, and the save's files are removed.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from midrun._distributed.collective import Collective
+from midrun._errors import CheckpointError
+from midrun._io import names, planner, values
+from midrun._io.formats.native import checksums, commit, manifest
+from midrun._io.formats.native.commit import Draft
+from midrun._io.formats.native.manifest import Manifest, Pack
+from midrun._io.planner import ArrayTable, Assignment, GlobalPlan, LocalPlan, RankReport, StateSummary
+from midrun._io.sharing import Sharing
+from midrun._io.snapshot import Snapshot
+from midrun._io.storage import Folder
+from midrun._io.write import Written, write_rank
+from midrun._state import adapters
+from midrun._state.flatten import Flattened, flatten
+from midrun._state.nodes import Node
+
+
+@dataclass(frozen=True)
+class SaveRecord:
+    """What a committed save did. The bytes are those of all ranks' packs, and the seconds are this rank's."""
+
+    step: int | None
+    folder: Folder
+    metrics: dict[str, float]
+    bytes: int
+    bytes_written: int  # less than `bytes` if packs are shared with the step before
+    stall_seconds: float  # for which the caller was held up
+    write_seconds: float  # from the plan to the commit
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where a save goes. Only rank 0's draft counts, and only rank 0 makes the two calls."""
+
+    draft: Draft
+    before_write: Callable[[], None] = lambda: None
+    before_commit: Callable[[], None] = lambda: None
+    sharing: Sharing | None = None
+    previous: Folder | None = None  # the step that packs may be shared with
+
+
+class Save:
+    """Call `take_snapshot`, or set `snapshot`; then `store`. Rank 0's metadata and metrics are the ones stored."""
+
+    snapshot: Snapshot
+
+    def __init__(self, collective: Collective, step: int | None = None) -> None:
+        self.collective, self.step = collective, step
+        self.metadata: dict[str, Any] | None = None
+        self.metrics: dict[str, float] | None = None
+        self._started = time.monotonic()
+        self._released: float | None = None
+        self._table: ArrayTable | None = None  # on rank 0, once planned
+        self._packs: list[Pack] = []  # this rank's, once written
+
+    def take_snapshot(self, state: Any, internal: Callable[[Node, Flattened], Node] | None = None) -> Flattened:
+        """Copies no array yet. `internal` gives what midrun saves besides the state."""
+        root = adapters.walker().walk(state, "saved")
+        found = flatten(root, internal and partial(internal, root), alone=self.collective.size == 1, step=self.step)
+        self.snapshot = found.snapshot
+        return found
+
+    def release_caller(self) -> None:
+        """Note that the training loop goes on from here, while `store` runs in the background."""
+        self._released = time.monotonic()
+
+    def store(self, to: Destination, on_arrays_read: Callable[[], None] = lambda: None) -> SaveRecord:
+        """Plan, write and commit. `on_arrays_read` is called once the live arrays may change again."""
+        started = time.monotonic()
+        try:
+            token, plan = self._plan(to)
+            total, written = self.collective.gather_broadcast(
+                partial(self._write, to, token, plan, on_arrays_read),
+                partial(self._commit, to, plan),
+                (Written, tuple[int, int]),
+            )
+        except BaseException:
+            to.draft.discard(others_may_write=not self.collective.all_heard)
+            raise
+        if to.sharing:
+            to.sharing.wrote(self._packs)
+        now = time.monotonic()
+        stall = (self._released or now) - self._started
+        return SaveRecord(self.step, to.draft.folder, self.metrics or {}, total, written, stall, now - started)
+
+    def _plan(self, to: Destination) -> tuple[str, LocalPlan]:
+        """Also begins the draft. Returns its token, which starts the name of each file, and this rank's work."""
+        snapshot, folder = self.snapshot, to.draft.folder
+
+        def begin(steps: list[int | None]) -> tuple[str, StateSummary | None]:
+            _check_same_step(steps)
+            to.before_write()
+            to.draft.begin()
+            return to.draft.token, planner.summarize(snapshot) if len(steps) > 1 else None
+
+        def report(summary: StateSummary) -> RankReport:
+            if not commit.is_pending(folder, token):
+                raise CheckpointError(
+                    f"{folder} is not the folder that process 0 is saving to; nothing was saved. "
+                    "Give every process the same path, on storage that they all share."
+                )
+            return planner.report(snapshot, summary)
+
+        def divide(summary: StateSummary, reports: list[RankReport]) -> tuple[set[str], list[Assignment]]:
+            plan = GlobalPlan(summary, reports)
+            self._table = plan.table()
+            return plan.per_rank, plan.assignments
+
+        token, summary = self.collective.gather_broadcast(
+            lambda: self.step, begin, (int | None, tuple[str, StateSummary | None])
+        )
+        if summary is None:
+            plan, self._table = planner.plan_alone(snapshot)
+            return token, plan
+        per_rank, assignment = self.collective.gather_scatter(
+            partial(report, summary), partial(divide, summary), (RankReport, set[str], Assignment)
+        )
+        assert assignment is not None
+        return token, planner.local_plan(snapshot, per_rank, assignment)
+
+    def _write(self, to: Destination, token: str, plan: LocalPlan, on_arrays_read: Callable[[], None]) -> Written:
+        rank = self.collective.rank
+        packs = to.sharing.arrange(plan.packs, to.previous, rank) if to.sharing else [(p, None) for p in plan.packs]
+
+        def let_go() -> None:
+            on_arrays_read()
+            # Or arrays that training has replaced would keep their memory until the commit.
+            for pack in [*self.snapshot.packs, *plan.packs, *(pack for pack, _ in packs)]:
+                if pack.is_live:
+                    pack.views = []
+
+        written, self._packs = write_rank(to.draft.folder, token, rank, plan, packs, let_go)
+        return written
+
+    def _commit(self, to: Destination, plan: LocalPlan, ranks: list[Written]) -> tuple[int, int]:
+        """On rank 0, once every rank's files are durable."""
+        assert self._table is not None
+        to.before_commit()
+        to.draft.commit(self.encode_manifest(to.draft.token, plan, self._table, ranks))
+        return sum(each.bytes for each in ranks), sum(each.bytes_written for each in ranks)
+
+    def encode_manifest(self, token: str, plan: LocalPlan, table: ArrayTable, ranks: list[Written]) -> bytes:
+        return manifest.encode_manifest(
+            Manifest(
+                token=token,
+                time=time.time(),
+                step=self.step,
+                metadata=values.encode(self.metadata),
+                metrics=values.encode(self.metrics),
+                block=checksums.BLOCK,
+                tree=plan.roots[""],
+                internal=plan.roots.get(names.INTERNAL),
+                arrays=table.arrays,
+                layouts=table.layouts,
+                indexes=[each.index_checksum for each in ranks],
+            )
+        )
+
+
+def _check_same_step(steps: list[int | None]) -> None:
+    if other := next((rank for rank, step in enumerate(steps) if step != steps[0]), 0):
+        raise CheckpointError(
+            f"Process 0 is saving step {steps[0]}, and process {other} step {steps[other]}; nothing was saved. "
+            "Call save on every process, with the same step, force and names of metrics."
+        )
