@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench table torture fuzz installs finetune seaweedfs azurite xla test-gpu test-oldest
+.PHONY: demo test test-quick docs lint bench table torture fuzz installs finetune seaweedfs azurite xla test-gpu test-oldest
 
 demo: .venv/has-demo
 	$(BIN)/python examples/kill_and_resume.py
 
 test: .venv/has-dev seaweedfs azurite xla
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+test-quick: .venv/has-dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not (processes or server or libraries or exhaustive)"
+
+docs: .venv/has-dev
+	KERAS_BACKEND=jax $(BIN)/python docs/build_reference.py
 
 # With what is installed for $(PYTHON): it installs and downloads nothing.
 test-gpu:

@@ -1,6 +1,5 @@
 """What several test files share."""
 
-import inspect
 import json
 import os
 import struct
@@ -125,9 +124,3 @@ def resumed(folder, **options):
     state, step = midrun.Checkpointer(folder).resume(numbered(0), **options)
     assert_same(state, numbered(step))
     return step
-
-
-def spelled(function):
-    signature = inspect.signature(function)
-    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"]
-    return f"`{function.__name__}{inspect.Signature(bare)}`"

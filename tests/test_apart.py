@@ -1,27 +1,48 @@
 """The tests in apart/. Keras picks its backend once for each process, and torchax changes torch for good."""
 
+import ast
 import os
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 from support import ROOT
 
+pytestmark = pytest.mark.processes
 
-def run(file, python=sys.executable, **environment):
-    arguments = [python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", ROOT / "tests/apart" / file]
-    result = subprocess.run(arguments, capture_output=True, text=True, timeout=900, env=os.environ | environment)
-    assert result.returncode == 0, result.stdout[-20000:] + result.stderr[-5000:]
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs a file, and checks that each of its tests has passed, unless it is for Keras's other backend."""
+
+    def run(name, python=sys.executable, **environment):
+        file, report = ROOT / "tests/apart" / name, tmp_path / "report.xml"
+        command = [python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={report}", file]
+        environment = os.environ | environment
+        result = subprocess.run(command, capture_output=True, text=True, timeout=900, env=environment)
+        assert result.returncode == 0, result.stdout[-20000:] + result.stderr[-5000:]
+        cases = list(ElementTree.parse(report).iter("testcase"))
+        other = "torch" if environment["KERAS_BACKEND"] == "jax" else "jax"
+        assert {each.get("message") for case in cases for each in case} <= {f"of the {other} backend"}
+        assert sum(len(case) == 0 for case in cases) > len(cases) / 2
+        if "not newest" not in environment.get("PYTEST_ADDOPTS", ""):
+            functions = {each.name for each in ast.parse(file.read_text()).body if isinstance(each, ast.FunctionDef)}
+            ran = {case.get("name").partition("[")[0] for case in cases}
+            assert ran == {each for each in functions if each.startswith("test_")}
+
+    return run
 
 
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 @pytest.mark.parametrize("file", ["keras_state.py", "keras_fit.py"])
-def test_keras(file, backend, compiles_once):
+def test_keras(run, file, backend, compiles_once):
     run(file, KERAS_BACKEND=backend)
 
 
-def test_torchax():
-    run("torchax_state.py")
+@pytest.mark.parametrize("file", ["torchax_state.py", "adapters.py", "docstrings.py"])
+def test_with_torchax(run, file):
+    run(file)
 
 
 @pytest.fixture
@@ -32,11 +53,11 @@ def python():
     return python
 
 
-def test_vision_models(python):
+def test_vision_models(run, python):
     run("vision_models.py", python, PYTEST_ADDOPTS="--noconftest")
 
 
-def test_xla(tmp_path, python):
+def test_xla(run, tmp_path, python):
     # The first two keep it from asking a metadata address. The flags let the barrier show in the optimized program.
     flags = f"--xla_dump_to={tmp_path} --xla_disable_hlo_passes=cse_barrier_expander"
     environment = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "XLA_FLAGS": flags, "HLO": str(tmp_path)}

@@ -213,6 +213,7 @@ def test_a_process_killed_during_a_save(tmp_path, script, victim, message):
     assert len(list((folder / "step-00000002").iterdir())) == 3
 
 
+@pytest.mark.newest  # `list_keys`
 def test_keys_from_before_a_restart_are_not_believed(tmp_path):
     run(TORCH, 2, tmp_path, "restarted", options=["--max-restarts", "1"])
     assert midrun.Checkpointer(tmp_path / "restarted").steps() == [1, 2]

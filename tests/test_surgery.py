@@ -42,6 +42,40 @@ def test_rename(path, rename, expected):
     assert_same(through(path, {"a": {"h.0.w": 1, "h.1.w": 2}, "b": (W, 3)}, rename=rename), expected)
 
 
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("m/h.{i}.w", ["m/h.0.w", "m/h.11.w"]),
+        ("m/h.*.w", ["m/h.0.w", "m/h.11.w"]),
+        ("m/h.{i}{i}.w", ["m/h.11.w"]),
+        ("**/w", ["w", "m/deep/w"]),
+        ("*/deep", ["m/deep/w"]),
+        ("**.b", ["m/h.0.b"]),
+    ],
+)
+def test_a_pattern_names_the_same_leaves_in_every_keyword(path, pattern, expected):
+    midrun.save(path, {"w": W, "m": {"h.0.w": W, "h.0.b": W, "h.11.w": W, "deep": {"w": W}}})
+    everything = list(midrun.open(path))
+
+    def kept(**options):
+        midrun.convert(path, path.parent / "edited", overwrite=True, **options)
+        return list(midrun.open(path.parent / "edited"))
+
+    assert kept(select=pattern) == expected
+    assert kept(rename={pattern: None}) == [name for name in everything if name not in expected]
+    with pytest.raises(midrun.StateMismatch) as error:
+        midrun.load(path, {"w": None, "m": {"other": W}}, allow_unused=pattern)
+    unused = [name for name in everything[1:] if f"  {name} " in str(error.value)]
+    assert unused == [name for name in everything[1:] if name not in expected]
+
+
+def test_module_names_take_the_same_patterns():
+    model = nn.ModuleDict({"h": nn.ModuleList(nn.Sequential(nn.Linear(1, 1), nn.ReLU()) for _ in range(2))})
+    for pattern, expected in [("h.{i}.{i}", ["h.0.0", "h.1.1"]), ("h.*", ["h.0", "h.1"]), ("**.1", ["h.0.1", "h.1"])]:
+        with midrun.torch.recompute_modules(model, pattern) as handle:
+            assert handle.names == expected
+
+
 def test_an_optimizer_follows_its_parameters_through_resume(tmp_path):
     def make(entry, name):
         model = nn.ModuleDict({name: nn.Linear(2, 2), "head": nn.Linear(2, 2)})

@@ -9,43 +9,124 @@ from contextlib import contextmanager
 
 
 class CheckpointError(Exception):
-    """A checkpoint could not be saved or loaded."""
+    """A checkpoint could not be saved or loaded. It is the base of the next four errors.
+
+    By itself it means that the path or step is taken (then it is also a `FileExistsError`), the run has another writer,
+    another process gave no answer or has died, the format is newer than this midrun, or the storage failed (then it is
+    also an `OSError`, with `errno`).
+
+    Example:
+        >>> import midrun
+        >>> midrun.save("ckpt", 1)
+        >>> try:
+        ...     midrun.save("ckpt", 2)
+        ... except midrun.CheckpointError as error:
+        ...     print(isinstance(error, FileExistsError))
+        True
+    """
 
     __module__ = "midrun"
 
 
 class CheckpointNotFound(CheckpointError, FileNotFoundError):
-    """There is no checkpoint at the path, or no such step in the run."""
+    """There is no checkpoint at the path, or no such step in the run. It is also a `FileNotFoundError`.
+
+    Example:
+        >>> import midrun
+        >>> try:
+        ...     midrun.load("nowhere")
+        ... except midrun.CheckpointNotFound as error:
+        ...     print(error)
+        /.../nowhere does not exist. Check the path.
+    """
 
     __module__ = "midrun"
 
 
 class CorruptCheckpoint(CheckpointError):
-    """A checksum is wrong, or a file is missing or short."""
+    """A checksum is wrong, or a file is missing or short.
+
+    Example:
+        >>> import midrun
+        >>> import os
+        >>> midrun.save("ckpt", 1)
+        >>> os.truncate("ckpt/manifest.json", 60)
+        >>> try:
+        ...     midrun.load("ckpt")
+        ... except midrun.CorruptCheckpoint as error:
+        ...     print(error)
+        /.../ckpt is damaged: manifest.json cannot be read: its checksum is wrong. ...
+    """
 
     __module__ = "midrun"
 
 
 class StateMismatch(CheckpointError):
-    """The checkpoint does not fit the state that it should be loaded into."""
+    """The checkpoint does not fit the state that it should be loaded into. The message lists every leaf that differs.
+
+    Example:
+        >>> import midrun
+        >>> import numpy as np
+        >>> midrun.save("ckpt", {"w": np.ones(2)})
+        >>> try:
+        ...     midrun.load("ckpt", {"w": np.ones(3)})
+        ... except midrun.StateMismatch as error:
+        ...     print(str(error).splitlines()[1].strip())
+        w   saved float64[2], target float64[3]
+    """
 
     __module__ = "midrun"
 
 
 class UnsupportedState(CheckpointError):
-    """The state holds something that cannot be saved."""
+    """The state holds something that cannot be saved. The message lists every such leaf, and what to do.
+
+    Example:
+        >>> import midrun
+        >>> try:
+        ...     midrun.save("ckpt", {"f": print})
+        ... except midrun.UnsupportedState as error:
+        ...     print(str(error).splitlines()[1].strip())
+        f   is a function or a class, and a checkpoint holds no code; leave it out
+    """
 
     __module__ = "midrun"
 
 
 class RecomputeMismatch(RuntimeError):
-    """A region cannot be computed again as it was in forward."""
+    """A region cannot be computed again as it was in forward. It is a `RuntimeError`, and no `CheckpointError`.
+
+    Example:
+        >>> import midrun
+        >>> import itertools, torch
+        >>> scales = itertools.count(1)
+        >>> y = midrun.recompute(lambda x: (x * next(scales)).sin(), torch.ones(3, requires_grad=True))
+        >>> try:
+        ...     y.sum().backward()
+        ... except midrun.RecomputeMismatch as error:
+        ...     print(type(error).__name__)
+        RecomputeMismatch
+    """
 
     __module__ = "midrun"
 
 
 class Preempted(SystemExit):
-    """The job was told to stop, and `step` is saved. Uncaught, it ends the process with 128 plus the signal."""
+    """The job was told to stop, and the step in its attribute `step` is durable.
+
+    It is a `SystemExit`, and no `CheckpointError`. Uncaught, it ends the process with 128 plus the signal's number.
+
+    Example:
+        >>> import midrun
+        >>> import signal
+        >>> try:
+        ...     with midrun.Checkpointer("run", every=1000, preemption=True) as ckpt:
+        ...         signal.raise_signal(signal.SIGTERM)
+        ...         ckpt.save(7, {"n": 7})
+        ... except midrun.Preempted as stop:
+        ...     print(stop.step, stop.code)
+        7 143
+    """
 
     __module__ = "midrun"
 

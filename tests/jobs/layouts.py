@@ -37,7 +37,8 @@ DDP = {
     "plain": ({}, {}, ""),
     "small buckets": ({}, {"bucket_cap_mb": 0.001, "gradient_as_bucket_view": True}, "bare"),
     "accumulating": ({}, {}, "no_sync"),
-    "a state_dict, and a teacher": ({}, {}, "teacher"),
+    # torch 2.8 cannot broadcast buffers between a forward and its backward.
+    "a state_dict, and a teacher": ({}, {"broadcast_buffers": False} if torch.__version__ < "2.9" else {}, "teacher"),
     "sparse": ({"sparse": True}, {}, ""),
     "a hook": ({}, {}, "hook"),
     "stepping in backward": ({}, {}, "in_backward"),

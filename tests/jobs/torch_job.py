@@ -1,6 +1,5 @@
 import copy
 import datetime
-import functools
 import hashlib
 import os
 import random
@@ -197,7 +196,17 @@ def ddp_writes_one_copy(folder):
 
 def every_placement(folder):
     mesh = init_device_mesh("cpu", (2, 2))
-    sliced = functools.partial(distribute_tensor, src_data_rank=None)
+
+    def sliced(whole, mesh, layout):
+        if not isinstance(layout[0], _StridedShard):
+            return distribute_tensor(whole, mesh, layout, src_data_rank=None)
+        # As FSDP2 shards what tensor parallelism has sharded. In torch 2.8, distribute_tensor cuts odd sizes otherwise.
+        local = whole
+        for position in reversed(mesh.get_coordinate()):
+            size = -(-len(local) // 2)
+            local = local[position * size :][:size]
+        return DTensor.from_local(local.clone(), mesh, layout, shape=whole.shape, stride=whole.stride())
+
     ways = [Replicate(), Shard(0), Shard(1)]
     layouts = [(a, b) for a in ways for b in ways] + [(_StridedShard(0, split_factor=2), Shard(0))]
     values = [torch.arange(rows * 3.0).reshape(rows, 3) for rows in (0, 1, 5, 8)]

@@ -79,7 +79,7 @@ UNUSUAL = {"lomo", "adalomo", "demo", "distributedmuon"}
 TORCH = [kind for kind in vars(optim).values() if isinstance(kind, type) and issubclass(kind, optim.Optimizer)]
 OPTIMIZERS = {
     **{f"torch {kind.__name__}": {"make": usual(kind)} for kind in TORCH if kind is not optim.Optimizer},
-    "torch Muon": {"make": grouped(optim.Muon)},
+    **({"torch Muon": {"make": grouped(optim.Muon)}} if hasattr(optim, "Muon") else {}),  # from torch 2.9 on
     "torch SparseAdam": {"make": usual(optim.SparseAdam), "sparse": True},
     "torch Adagrad, sparse": {"make": usual(optim.Adagrad), "sparse": True},
     "torch SGD, sparse momentum": {"make": usual(optim.SGD, 0.1, 0.9), "sparse": True},

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 Shape = tuple[int, ...]
-Slice = tuple[range, ...]
+Slice = tuple[range, ...]  # the positions along each axis
 Index = tuple[slice, ...]
 # For each axis, the positions at which a new piece starts, 0 left out. Empty for an array in one piece.
 Cuts = tuple[tuple[int, ...], ...]
@@ -31,12 +31,12 @@ def strides(shape: Shape) -> Shape:
 
 
 def strided(slice_: Slice) -> tuple[Any, ...]:
-    """An index that keeps the box's steps, and gives an array even with no axes."""
+    """An index that keeps the slice's steps, and gives an array even with no axes."""
     return (*(slice(axis.start, axis.stop, axis.step) for axis in slice_), ...)
 
 
 def grid(slices: Sequence[Slice]) -> Cuts:
-    """The grid that these boxes tile."""
+    """The grid that these slices tile."""
     cuts = tuple(tuple(sorted({axis.start for axis in axes} - {0})) for axes in zip(*slices, strict=True))
     return cuts if any(cuts) else ()
 
@@ -46,7 +46,7 @@ def cell_count(cuts: Cuts) -> int:
 
 
 def cells(shape: Shape, cuts: Cuts, slice_: Slice) -> Iterator[tuple[int, Slice]]:
-    """The number and box of each cell of the grid that lies within the bounds of `box`, in row-major order."""
+    """The number and slice of each cell of the grid that lies within the bounds of `slice_`, in row-major order."""
     if not all(slice_):
         return
     axes = []
@@ -62,7 +62,7 @@ def cells(shape: Shape, cuts: Cuts, slice_: Slice) -> Iterator[tuple[int, Slice]
 
 
 def cover(slice_: Slice, start: int, stop: int) -> Iterator[Slice]:
-    """The few boxes that together hold elements `start` to `stop` of `box`, in row-major order."""
+    """The few slices that together hold elements `start` to `stop` of `slice_`, in row-major order."""
     if start >= stop:
         return
     if not slice_:
@@ -86,7 +86,7 @@ def contains(slice_: Slice, inner: Slice) -> bool:
 
 
 def overlap(solid: Slice, other: Slice) -> tuple[Index, Index] | None:
-    """What two boxes share, as an index into each. `other` may have steps."""
+    """What two slices share, as an index into each. `other` may have steps."""
     in_solid, in_other = [], []
     for a, b in zip(solid, other, strict=True):
         first = max(0, -((b.start - a.start) // b.step))

@@ -1,4 +1,4 @@
-"""The engine's whole view of a live array: memory, anywhere, that holds one box of it."""
+"""A `ShardView` is all that reads and writes see of a live array: memory, on any device, that holds a slice of it."""
 
 import math
 from typing import Any
@@ -11,7 +11,10 @@ from midrun._array.slices import Index, Shape, Slice
 
 
 class ShardView:
-    """`get` and `put` may be called from any thread."""
+    """Either it has `raw` bytes, or it implements `get` and `put`, which any thread may call.
+
+    An `Index` counts from the start of the view, not of the whole array.
+    """
 
     __slots__ = ("raw", "slice")
 
@@ -19,17 +22,19 @@ class ShardView:
     raw: memoryview | None  # its bytes, if they lie in host memory in row-major order
 
     def get(self, index: Index, out: NDArray[Any]) -> None:
+        """Copy those elements to `out`."""
         raise NotImplementedError
 
     def put(self, index: Index, values: NDArray[Any]) -> None:
+        """Overwrite those elements."""
         raise NotImplementedError
 
     def pinner(self) -> "Pinner | None":
-        """What makes staging memory fast for this window's device, if anything does."""
+        """What makes staging memory fast for this view's device, if anything does."""
         return None
 
     def export(self, dtype: str, shape: Shape, start: int, out: memoryview) -> None:
-        """Copy the window's row-major bytes from `start` on."""
+        """Copy the view's row-major bytes from `start` on."""
         if self.raw is not None:
             memory.copy(out, self.raw[start : start + len(out)])
             return
@@ -54,6 +59,8 @@ def part(array: NDArray[Any], index: Index) -> NDArray[Any]:
 
 
 class Pinner:
+    """Page-locks host memory, so that a device can copy to it directly."""
+
     def pin(self, address: int, size: int) -> None:
         raise NotImplementedError
 
@@ -62,6 +69,8 @@ class Pinner:
 
 
 class BytesView(ShardView):
+    """Of bytes that have been copied to staging memory."""
+
     __slots__ = ()
 
     def __init__(self, raw: memoryview) -> None:

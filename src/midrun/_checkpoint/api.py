@@ -35,12 +35,28 @@ def save(
     metadata: Mapping[str, Any] | None = None,
     collective: bool = False,
 ) -> None:
-    """Write `state` as one checkpoint, the folder `path`. It is durable when this returns.
+    """Write a state as one checkpoint, and return when it is durable.
+
+    It copies only a few blocks at a time, so no other thread may change the state meanwhile. Unlike a `Checkpointer`,
+    it saves no global RNG.
 
     Args:
-        overwrite: replace a checkpoint that is there, atomically. Files that midrun did not write stay.
-        metadata: plain values to keep beside the state; `open(path).metadata` gives them back.
-        collective: every process of the job makes this call, and writes its share. Otherwise no other is involved.
+        path: The checkpoint's folder, or a bucket URL.
+        state: Any nest of containers, arrays, models, optimizers and objects with a `state_dict`.
+        overwrite: Replace a checkpoint that is there, atomically. Files that midrun did not write stay.
+        metadata: Plain values to keep beside the state. `open(path).metadata` gives them back.
+        collective: Every process of the job makes this call, writes its share, and waits up to 10 minutes for the
+            others. Otherwise no other process is involved.
+
+    Raises:
+        UnsupportedState: The state holds something that cannot be saved.
+        CheckpointError: The path is taken, or the storage failed. What was there before is intact.
+
+    Example:
+        >>> import midrun, numpy as np
+        >>> midrun.save("ckpt", {"w": np.ones(3), "step": 7}, metadata={"note": "baseline"})
+        >>> midrun.load("ckpt")
+        {'w': array([1., 1., 1.]), 'step': 7}
     """
     flags(overwrite=overwrite, collective=collective)
     folder = folder_at(path, writes=True)
@@ -86,21 +102,39 @@ def load(
     device: Any = None,
     process: int | None = None,
 ) -> Any:
-    """Return the state saved at `path`: a checkpoint of any format, or a run's newest step.
+    """Read a checkpoint of midrun's or of another tool's, or a step of a run.
+
+    Unlike `Checkpointer.resume`, it never falls back to an older step, and sets no global RNG.
 
     Args:
-        into: the state to restore. Live objects are filled in place and immutable leaves replaced, so use the
+        path: A checkpoint's folder or file, or a run's folder; or the bucket URL of one.
+        into: The state to restore. Live objects are filled in place and immutable leaves are replaced, so use the
             result. Top-level entries that it lacks are not read. Without it, arrays load as NumPy.
-        step: which step of a run.
-        select: patterns for the saved leaves to read. Other leaves of the target stay as they are.
-        rename: patterns of saved names, each mapped to the target's; or a function of a name. None drops a leaf.
-        derive: new names, each mapped to a function and the patterns of the saved arrays that it takes.
-        allow_missing: patterns for leaves that only the target has; they stay as they are.
-        allow_unused: patterns for leaves that only the checkpoint has.
-        cast: convert arrays to the target's dtype.
-        device: where targets that have only a shape get their memory.
-        process: whose value to take, of leaves that differed between the saving processes. By default
-            this process's own, or outside a job process 0's.
+        step: Which step of a run. By default the newest.
+        select: A pattern, or several, for the saved leaves to read. Other leaves of the target stay as they are.
+        rename: Maps patterns of saved names to the target's names; or a function of a saved name. None drops a leaf.
+        derive: Maps new names to a function and the patterns of the saved arrays that it takes.
+        allow_missing: Patterns for leaves that only the target has. They stay as they are.
+        allow_unused: Patterns for leaves that only the checkpoint has.
+        cast: Convert arrays to the target's dtype.
+        device: Where targets that have only a shape get their memory: a torch or JAX device, its name, or a JAX
+            sharding. By default torch's CPU and JAX's default device.
+        process: Whose value to take, of a leaf that differed between the saving processes. By default this
+            process's own; outside a job, process 0's, with the layers of any other pipeline stages.
+
+    Returns:
+        The restored state.
+
+    Raises:
+        CheckpointNotFound: There is no such checkpoint or step.
+        StateMismatch: The checkpoint does not fit `into`, which is then unchanged.
+        CorruptCheckpoint: A checksum is wrong, or a file is missing or short.
+
+    Example:
+        >>> import midrun, numpy as np
+        >>> midrun.save("ckpt", {"old": np.arange(3.0)})
+        >>> midrun.load("ckpt", {"new": np.zeros(3, "float32")}, rename={"old": "new"}, cast=True)
+        {'new': array([0., 1., 2.], dtype=float32)}
     """
     matching = restore.Matching(allow_missing, allow_unused, cast, device, Surgery(select, rename, derive))
     if into is None and (matching.allow_missing or matching.allow_unused or cast or device is not None):
@@ -131,7 +165,25 @@ def reading(path: PathLike, step: int | None, work: Callable[[Source], T], proce
 
 
 def open(path: PathLike, *, step: int | None = None) -> Checkpoint:
-    """Look inside a checkpoint, or a run's newest step or `step`, reading only what is asked for."""
+    """Look inside a checkpoint, reading only what is asked for.
+
+    Args:
+        path: Anything that `load` reads.
+        step: Which step of a run. By default the newest.
+
+    Returns:
+        A `Checkpoint`, which maps each leaf's name to the leaf.
+
+    Raises:
+        CheckpointNotFound: There is no such checkpoint or step.
+        CorruptCheckpoint: Its manifest is damaged. Damage to an array shows when that is read.
+
+    Example:
+        >>> import midrun, numpy as np
+        >>> midrun.save("ckpt", {"model": {"w": np.arange(6.0).reshape(2, 3)}})
+        >>> midrun.open("ckpt")["model/w"][1, :2]
+        array([3., 4.])
+    """
     return Checkpoint(open_source(path, step))
 
 

@@ -73,25 +73,43 @@ def _not_reentrant(method: Method) -> Method:
 
 
 class Checkpointer:
-    """A run of numbered steps in `directory`, written in the background. In a distributed job every process
-    makes one, and calls `resume` and `save` alike.
+    """Saves a run as numbered steps in the background, and resumes it.
+
+    In a distributed job every process makes one, and makes the same calls of `resume` and `save`. Calls from several
+    threads take turns. With none of the three `keep` rules every step is kept; with any, the newest step and those
+    that a rule names.
 
     Args:
-        every: save each time the step is a multiple of this, or after a duration such as "10min".
-        keep: keep this many of the newest steps.
-        keep_every: save and keep each step that is a multiple of this.
-        keep_best: (metric, "min" or "max", count); keep that many of the steps with the best metric.
-        timeout: how long to wait for another process, or to retry a bucket; seconds or a duration.
-        preemption: after SIGTERM, SIGUSR1 or Ctrl-C to any process, save a step just ahead and raise `Preempted`.
-        share_unchanged: write arrays that do not change once, and share their files between steps.
-        overlap: copy torch's parameters and optimizer state during the next forward and backward.
-        staging_limit: the most memory for the copy of the state, in bytes or as "8GiB"; a save waits for the rest
-            to be written. By default it follows the memory that is free.
-        scratch: patterns for attributes that training changes and a resume does not need, such as "model/*.cache".
+        directory: The run's folder, or a bucket URL.
+        every: Save when the step reaches or passes a multiple of this; or once a duration such as "30s", "10min" or
+            "2h" has passed since the last save.
+        keep: Keep this many of the newest steps.
+        keep_every: Save and keep each step that is a multiple of this.
+        keep_best: `(metric, "min" or "max", count)`. Save each step that has this metric, and keep the best ones.
+            NaN is never the best.
+        timeout: How long to wait for another process, or to retry a bucket that is down: seconds, or a duration.
+        preemption: After SIGTERM, SIGUSR1 or Ctrl-C to any process, save a step just ahead and raise `Preempted`.
+        share_unchanged: Write arrays that do not change only once, and share their files between steps.
+        overlap: Copy torch's parameters and optimizer state during the next forward and backward.
+        staging_limit: The most memory for the copy of the state, in bytes or as a size such as "8GiB". A save waits
+            until the rest is written. By default it follows the memory that is free.
+        scratch: Patterns for attributes that training changes and a resume does not need, such as "model/*.cache".
             They are neither saved nor warned of.
-        new_settings: let a learning rate or other setting that was changed in the script replace the saved one.
+        new_settings: Let a learning rate or other setting that was changed in the script replace the saved one.
 
-    With none of the three `keep` rules every step is kept; with any, the newest and those that a rule names.
+    Example:
+        >>> import midrun, numpy as np
+        >>> def train(until):
+        ...     with midrun.Checkpointer("run", every=10, keep=2) as ckpt:
+        ...         state, start = ckpt.resume({"w": np.zeros(2)})
+        ...         for step in range(start + 1, until + 1):
+        ...             state["w"] += 1
+        ...             ckpt.save(step, state)
+        ...     return start, state["w"].tolist(), ckpt.steps()
+        >>> train(until=25)
+        (0, [25.0, 25.0], [10, 20])
+        >>> train(until=30)
+        (20, [30.0, 30.0], [20, 30])
     """
 
     __module__ = "midrun"
@@ -155,10 +173,30 @@ class Checkpointer:
         cast: bool = False,
         device: Any = None,
     ) -> tuple[T, int]:
-        """Restore the newest good step, or `step`, and the global random generators.
+        """Restore the newest step that is not damaged, and the global RNGs. It changes no step.
 
-        Returns the state and its step: on a fresh run, the state as it was and 0. Changes no step.
-        The other keywords are those of `load`.
+        `step`, `select` and `rename` act once. After the run has been saved from such a start, a restart of the same
+        script goes on from the newest step, whole.
+
+        Args:
+            state: The state as the script has built it. Live objects are filled in place and immutable leaves are
+                replaced, so use the result.
+            step: Restore exactly this step. The next save sets the later ones aside.
+            select: As for `load`.
+            rename: As for `load`.
+            allow_missing: As for `load`.
+            allow_unused: As for `load`.
+            cast: As for `load`.
+            device: As for `load`.
+
+        Returns:
+            The state and its step. In a new run, the state as it was and 0.
+
+        Raises:
+            StateMismatch: The step does not fit the state, which is then unchanged.
+            UnsupportedState: The state holds something that could not be saved.
+            CorruptCheckpoint: Every step is damaged, or the one asked for.
+            CheckpointError: The folder holds another kind of run, or the processes do not share it.
         """
         self._check_open()
         if self._listener is not None:
@@ -197,10 +235,25 @@ class Checkpointer:
 
     @_not_reentrant
     def save(self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None, force: bool = False) -> bool:
-        """If the step is due, copy the state and write it in the background. Returns whether it did.
+        """If the step is due, wait for the save before it, copy the state, and write the copy in the background.
 
-        A due save first waits for the one before. Forcing the step that was just saved or resumed replaces it,
-        unless nothing has changed.
+        Call it after every step. Steps must rise, except that the step which was just saved or resumed may be forced.
+        That replaces it atomically and adds to its metrics, unless nothing has changed. So a finished run that is
+        started again writes nothing.
+
+        Args:
+            step: The number of steps that are done.
+            state: What to save.
+            metrics: Maps names to single numbers, for `keep_best` and `midrun ls`.
+            force: Save even if the step is not due.
+
+        Returns:
+            Whether a save was started.
+
+        Raises:
+            UnsupportedState: The state holds something that cannot be saved, or that a restart could not resume.
+            CheckpointError: The step is out of order, the run has another writer, or the save before has failed.
+            Preempted: With `preemption=True`, a signal came and this step is durable.
         """
         self._check_open()
         flags(force=force)
@@ -244,14 +297,22 @@ class Checkpointer:
         return started
 
     def wait(self) -> None:
-        """Block until every save is durable, and raise if one failed."""
+        """Block until every save is durable.
+
+        Raises:
+            CheckpointError: A save has failed. Earlier steps are intact.
+        """
         self._saver.background.wait()
         while notices := self._writer.sharing.notices:
             warn(notices.pop(0))
 
     @_not_reentrant
     def close(self) -> None:
-        """Wait, then free the staging memory and let another writer have the run."""
+        """Wait, free the copy of the state, and let another writer have the run. Leaving a `with` block calls it.
+
+        Raises:
+            CheckpointError: As for `wait`.
+        """
         try:
             self.wait()
         finally:
@@ -267,7 +328,11 @@ class Checkpointer:
                 self._interruptions.close()
 
     def steps(self) -> list[int]:
-        """The committed steps, ascending. A save that is still being written is not among them."""
+        """List the run's steps.
+
+        Returns:
+            The committed steps, ascending. A save that is still being written is not among them.
+        """
         self._saver.background.raise_failure()
         with explained(f"read {self._run.folder}"):
             return self._run.steps()

@@ -44,15 +44,30 @@ def convert(
     dtype: str | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Write any checkpoint that `load` reads in another format.
+    """Write any checkpoint that `load` reads in another format, with at most one array in memory.
 
     Args:
-        to: "midrun", "huggingface" (a folder), "safetensors" or "torch". By default a file's suffix decides, and
-            anything else is midrun's.
-        dtype: the name of a float type, to which float arrays are rounded.
-        overwrite: replace what is there, once the new one is complete.
+        source: Anything that `load` reads.
+        destination: A folder or file, or the bucket URL of one.
+        to: "midrun", "huggingface" (a folder), "safetensors" or "torch". By default a file's suffix decides, and any
+            other destination is midrun's format.
+        step: Which step of a run. By default the newest.
+        select: As for `load`.
+        rename: As for `load`.
+        derive: As for `load`.
+        dtype: The name of a float type, to which float arrays are rounded.
+        overwrite: Replace what is there, once the new one is complete.
 
-    The other keywords are those of `load`.
+    Raises:
+        UnsupportedState: The format cannot hold some leaves. Select the others.
+        CheckpointError: The destination is taken, the source cannot be read, or the storage failed.
+
+    Example:
+        >>> import midrun, numpy as np
+        >>> midrun.save("ckpt", {"model": {"w": np.ones(2)}, "step": 7})
+        >>> midrun.convert("ckpt", "model.safetensors", select="model", dtype="float16")
+        >>> midrun.load("model.safetensors")
+        {'w': array([1., 1.], dtype=float16)}
     """
     flags(overwrite=overwrite)
     Conversion(source, step, Surgery(select, rename, derive), dtype).write(destination, to, overwrite)

@@ -116,7 +116,7 @@ class DistributedTrigger(Trigger):
         if now - self._wanted_since > channel.timeout:
             self._wanted_since = None
             absent = channel.absent(f"{self._name}/{self._number}/from")
-            raise CheckpointError(channel.silence(absent, "agree on a step to save", "Nothing was saved."))
+            raise CheckpointError(channel.timeout_message(absent, "agree on a step to save", "Nothing was saved."))
 
     def _watch(self) -> None:
         try:

@@ -19,7 +19,18 @@ from midrun._state import restore
 
 
 class Checkpoint(Mapping[str, Any]):
-    """A mapping from leaf name to leaf. Plain values come as they are; arrays are read when indexed."""
+    """What `open` returns: a read-only mapping from leaf name to leaf. It holds no file open.
+
+    Plain values come as they are. An array leaf has `shape`, `dtype` and `nbytes`. Indexing it with integers, slices
+    and `...` reads and verifies only that part, and gives a NumPy array.
+
+    Example:
+        >>> import midrun, numpy as np
+        >>> midrun.save("ckpt", {"w": np.ones((4, 2)), "epoch": 3}, metadata={"seed": 0})
+        >>> checkpoint = midrun.open("ckpt")
+        >>> list(checkpoint), checkpoint["w"].shape, checkpoint["epoch"], checkpoint.metadata
+        (['w', 'epoch'], (4, 2), 3, {'seed': 0})
+    """
 
     __module__ = "midrun"
 
@@ -31,15 +42,17 @@ class Checkpoint(Mapping[str, Any]):
 
     @property
     def step(self) -> int | None:
-        """None for a checkpoint that `save` wrote."""
+        """Its step in its run, or None for a checkpoint that `save` wrote."""
         return self._source.step
 
     @property
     def metadata(self) -> dict[str, Any]:
+        """What `save` was given as `metadata`, or what another tool's file has as such."""
         return copy.deepcopy(dict(self._source.metadata))
 
     @property
     def metrics(self) -> dict[str, float]:
+        """What `Checkpointer.save` was given as `metrics`."""
         return copy.deepcopy(dict(self._source.metrics))
 
     def __getitem__(self, name: str) -> Any:

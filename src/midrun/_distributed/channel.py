@@ -36,10 +36,10 @@ class Channel:
         """The processes that have put nothing under `key/<rank>`; or else the one that is to answer them."""
         if self.job.prefix is None:
             with _reachable():
-                return self.job.strangers()
+                return self.job.not_greeted()
         return [rank for rank in range(self.size) if not self.get(f"{key}/{rank}")] or [0]
 
-    def silence(self, ranks: list[int], action: str, outcome: str) -> str:
+    def timeout_message(self, ranks: list[int], action: str, outcome: str) -> str:
         who = ("process " if len(ranks) == 1 else "processes ") + ", ".join(map(str, ranks[:16]))
         return (
             f"Could not {action}: {who}{', ...' * (len(ranks) > 16)} of {self.size} gave no answer within "

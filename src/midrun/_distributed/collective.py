@@ -1,7 +1,11 @@
-"""One collective operation, as rounds: all work and report, process 0 decides, and all hear the same outcome.
+"""Collectives over the job's key-value store, so that they can run in the background beside training's own.
 
-A round's keys are `from/<rank>` for the reports; `state`, claimed either by process 0 to go ahead or by whoever
-runs out of patience first, so that a round that was given up is never decided; `to/<rank>` and `verdict`.
+A save or resume is one `Collective` of a few rounds. In a round every rank does some work and reports, rank 0 decides,
+and all get the same outcome, which may be an error. A process that is alone runs the same calls with no messages.
+
+A round's keys are `from/<rank>` for the reports, and `verdict` and `to/<rank>` for the answers. The key `state` is set
+atomically, either by rank 0 to go ahead or by the first rank that times out. So a round that one rank has given up is
+never decided, and a save that was reported as failed is never committed.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,11 +24,14 @@ S = TypeVar("S")
 
 _FINE, _FAILED = b"+", b"!"
 _WITHDRAWN, _LEFT = "withdrawn", "left"  # a kind of failure, and the key of the first such
-_FAREWELL = 2.0  # seconds that a failing process 0 stays, so that the others can read why
+_LINGER = 2.0  # seconds that a failing process 0 stays, so that the others can read why
 
 
 class Collective:
-    """Of one process. Use it in a `with` block. Types are given so that msgspec can carry the messages."""
+    """One rank's side of it. Use it in a `with` block. `types` are those of the messages, for msgspec to decode.
+
+    `action` and `outcome` go into errors: "Could not <action>: <cause>. <outcome>"
+    """
 
     rank, size = 0, 1
     all_heard = True  # False once some process may still be at work on an earlier round
@@ -44,12 +51,15 @@ class Collective:
         decide: Callable[[list[R]], tuple[V, Sequence[S]]],
         types: tuple[Any, Any, Any],
     ) -> tuple[V, S | None]:
-        """`decide` returns what all get, and either what each gets or nothing. An error anywhere is raised in all."""
+        """Each rank runs `work`, and rank 0 gives the results to `decide`. That returns one value for all ranks,
+        and a list with one for each, or an empty list. An error on any rank is raised on all.
+        """
         with self.explaining():
             verdict, shares = decide([work()])
         return verdict, shares[0] if shares else None
 
     def gather_broadcast(self, work: Callable[[], R], decide: Callable[[list[R]], V], types: tuple[Any, Any]) -> V:
+        """The same, with only the value for all ranks."""
         return self.gather_scatter(work, lambda reports: (decide(reports), ()), (*types, None))[0]
 
     def on_rank_0(self, decide: Callable[[], V], kind: Any = None) -> V:
@@ -67,22 +77,22 @@ class Collective:
 
 
 def start_collective(channel: Channel, action: str, outcome: str = "") -> Collective:
-    """Processes pair their meetings by the order of these calls."""
+    """Ranks pair their collectives by the order of these calls."""
     return Collective(action, outcome) if channel.size == 1 else _MultiRank(channel, action, outcome)
 
 
 def withdraw(channel: Channel, error: BaseException) -> None:
-    """This process is leaving with an error. The others hear of it as soon as they next meet."""
+    """This process is leaving with an error. The others hear of it in their next collective."""
     is_planned = isinstance(error, Preempted | GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
     if channel.size > 1 and channel.job.prefix is not None and not is_planned:
         text = f"{type(error).__name__}: {error}\nThat process has left the run, so nothing more can be saved."
         with suppress(StoreLost):
             channel.claim(_LEFT, _encoded(channel.rank, _WITHDRAWN, text))
-            channel.claim(f"meeting/{next(channel.collectives)}/0/state", _encoded(channel.rank, _WITHDRAWN, text))
+            channel.claim(f"collective/{next(channel.collectives)}/0/state", _encoded(channel.rank, _WITHDRAWN, text))
 
 
 def check_nobody_left(channel: Channel) -> None:
-    """For a process that waits for the others outside a meeting."""
+    """For a process that waits for the others outside a collective."""
     if message := channel.get(_LEFT):
         failure = _decode(message, _Failure)
         raise CheckpointError(f"In process {failure.process}: {failure.text}")
@@ -102,14 +112,14 @@ class _MultiRank(Collective):
     def __init__(self, channel: Channel, action: str, outcome: str) -> None:
         super().__init__(action, outcome)
         self._channel, self.rank, self.size = channel, channel.rank, channel.size
-        self._name, self._rounds = f"meeting/{next(channel.collectives)}", 0
+        self._name, self._rounds = f"collective/{next(channel.collectives)}", 0
         self._spent: list[tuple[str, int]] = []  # keys to delete once everyone has moved on
 
     def __enter__(self) -> Self:
         if self._channel.withdrawn:
             self._raise(self._channel.withdrawn, [])
         if not poll(self._channel.connect, self._channel.timeout):
-            self._raise(self._absent(self._name), [])
+            self._raise(self._absent_message(self._name), [])
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -124,12 +134,12 @@ class _MultiRank(Collective):
             # The store may live in process 0, which must not end before the others have read the verdict.
             elif not self.all_heard:
                 silent = channel.absent(f"{self._name}/{self._rounds - 1}/from")
-                poll(lambda: set(channel.absent(f"{self._name}/bye")) <= {0, *silent}, _FAREWELL)
+                poll(lambda: set(channel.absent(f"{self._name}/bye")) <= {0, *silent}, _LINGER)
             else:
-                byes = Gather(channel, f"{self._name}/bye", _FINE)
-                if poll(byes.complete, min(channel.timeout, _FAREWELL * (1 if error else 5))):
-                    byes.clear()
-                    self._tidy()
+                leavers = Gather(channel, f"{self._name}/bye", _FINE)
+                if poll(leavers.complete, min(channel.timeout, _LINGER * (1 if error else 5))):
+                    leavers.clear()
+                    self._delete_spent()
 
     def gather_scatter(
         self,
@@ -147,7 +157,7 @@ class _MultiRank(Collective):
                 own.append(error)
                 return self._failure(error)
 
-        def judge(reports: list[bytes]) -> bytes:
+        def verdict_of(reports: list[bytes]) -> bytes:
             verdict, shares = decide([_decode(report, types[0]) for report in reports])
             for rank, share in enumerate(shares):
                 channel.put(f"{key}/to/{rank}", msgpack.encode(share))
@@ -157,9 +167,9 @@ class _MultiRank(Collective):
         report = attempt(lambda: msgpack.encode(work()))
         self._rounds += 1
         if self.rank:
-            verdict = self._follow(key, report)
+            verdict = self._await_verdict(key, report)
         else:
-            verdict = self._chair(key, report, lambda reports: attempt(lambda: judge(reports)))
+            verdict = self._decide(key, report, lambda reports: attempt(lambda: verdict_of(reports)))
         if verdict.startswith(_FAILED):
             self._raise(verdict, own)
         if types[2] is None:
@@ -168,45 +178,45 @@ class _MultiRank(Collective):
         channel.delete(f"{key}/to/{self.rank}", len(share))
         return _decode(verdict, types[1]), msgpack.decode(share, type=types[2])
 
-    def _chair(self, key: str, report: bytes, judge: Callable[[list[bytes]], bytes]) -> bytes:
+    def _decide(self, key: str, report: bytes, verdict_of: Callable[[list[bytes]], bytes]) -> bytes:
         channel = self._channel
         channel.put(f"{key}/from/0", _FINE)
         reports = Gather(channel, f"{key}/from", report)
         ended = poll(lambda: reports.complete() or channel.get(f"{key}/state"), channel.timeout)
-        if (state := channel.claim(f"{key}/state", _FINE if ended else self._absent(key))) != _FINE:
+        if (state := channel.claim(f"{key}/state", _FINE if ended else self._absent_message(key))) != _FINE:
             return state
         self.all_heard = True
         failures = [report for report in reports.values if report.startswith(_FAILED)]
         # Damage alone causes a fallback, so any other failure goes first.
         failures.sort(key=lambda failure: _decode(failure, _Failure).kind == "Damaged")
-        verdict = failures[0] if failures else judge(reports.values)
+        verdict = failures[0] if failures else verdict_of(reports.values)
         channel.put(f"{key}/verdict", verdict)
         reports.clear()
-        self._tidy()
+        self._delete_spent()
         self._spent = [(f"{key}/from/0", 0), (f"{key}/state", 0), (f"{key}/verdict", len(verdict))]
         return verdict
 
-    def _follow(self, key: str, report: bytes) -> bytes:
+    def _await_verdict(self, key: str, report: bytes) -> bytes:
         channel = self._channel
         channel.put(f"{key}/from/{self.rank}", report)
         state = poll(lambda: channel.get(f"{key}/state"), channel.timeout)
         # Finding who is absent takes a call for each process, so one does it for all.
         if not state and channel.claim(f"{key}/timekeeper", b"%d" % self.rank) != b"%d" % self.rank:
-            state = poll(lambda: channel.get(f"{key}/state"), 5 * _FAREWELL)
-        if (state := state or channel.claim(f"{key}/state", self._absent(key))) != _FINE:
+            state = poll(lambda: channel.get(f"{key}/state"), 5 * _LINGER)
+        if (state := state or channel.claim(f"{key}/state", self._absent_message(key))) != _FINE:
             return state
         verdict = poll(lambda: channel.get(f"{key}/verdict"), channel.timeout)
-        return verdict or self._silence([0], "It may have finished nonetheless.")
+        return verdict or self._timeout_message([0], "It may have finished nonetheless.")
 
-    def _tidy(self) -> None:
+    def _delete_spent(self) -> None:
         while self._spent:
             self._channel.delete(*self._spent.pop())
 
-    def _absent(self, key: str) -> bytes:
-        return self._silence(self._channel.absent(f"{key}/from"), self.outcome)
+    def _absent_message(self, key: str) -> bytes:
+        return self._timeout_message(self._channel.absent(f"{key}/from"), self.outcome)
 
-    def _silence(self, ranks: list[int], outcome: str) -> bytes:
-        return _encoded(None, "CheckpointError", self._channel.silence(ranks, self.action, outcome))
+    def _timeout_message(self, ranks: list[int], outcome: str) -> bytes:
+        return _encoded(None, "CheckpointError", self._channel.timeout_message(ranks, self.action, outcome))
 
     def _failure(self, error: BaseException) -> bytes:
         if isinstance(error, CheckpointError):

@@ -46,7 +46,7 @@ class Job:
                 self._welcome() if self.rank == 0 else self._greet()
         return self.prefix
 
-    def strangers(self) -> list[int]:
+    def not_greeted(self) -> list[int]:
         """The processes that the handshake waits for."""
         epoch = self._greeted
         if epoch is None or self.store.get(_key(epoch, "welcome")):

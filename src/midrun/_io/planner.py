@@ -264,8 +264,8 @@ def _versions(found: _AllCopies, copies: Copies) -> list[tuple[Copies, list[int]
         replica = [ranks[n if n < len(ranks) else 0] for ranks in groups.values()]
         places = sorted((place for rank in replica for place in by_rank[rank]), key=cell_of.__getitem__)
         digests = tuple(found.digests[place] for place in places)
-        version, owners = versions.setdefault(digests if all(digests) else n, ([[] for _ in copies], []))
-        owners += [ranks[n] for ranks in groups.values() if n < len(ranks)]
+        version, holders = versions.setdefault(digests if all(digests) else n, ([[] for _ in copies], []))
+        holders += [ranks[n] for ranks in groups.values() if n < len(ranks)]
         for cell, place in enumerate(places):
             version[cell].append(place)
     return list(versions.values())

@@ -1,4 +1,8 @@
-"""A state laid out as packs."""
+"""What one rank has to save: its tree, and its arrays laid out as packs.
+
+A *piece* is an array, or one slice of a sharded one. A *pack* is a file of pieces that lie end to end. A snapshot
+copies nothing: it has views of the live arrays, until `staging.py` gives a pack an `image` of its bytes.
+"""
 
 import itertools
 import math
@@ -38,7 +42,7 @@ class Piece(Struct, gc=False):
 
 
 class PackPlan:
-    """The pieces of one pack, end to end. Their bytes are in the live windows, or in `image` once staged."""
+    """The pieces of one pack, end to end. Their bytes are in the live views, or in `image` once staged."""
 
     def __init__(self, members: list[tuple[Piece, ShardView]], is_unique: bool) -> None:
         self.is_unique = is_unique
@@ -83,7 +87,7 @@ class PackPlan:
                 yield start, size, buffer
 
     def export(self, start: int, out: memoryview) -> None:
-        """Copy the pack's data from `start` on, out of the live windows."""
+        """Copy the pack's data from `start` on, out of the live views."""
         number, position, end = bisect_right(self.offsets, start) - 1, 0, len(out)
         skip = start - self.offsets[number]
         while position < end:

@@ -1,4 +1,4 @@
-"""The kept memory that holds a copy of a snapshot for a background save, and what is not copied at once."""
+"""Staging: copying a snapshot's arrays to host memory, so that training can go on while they are written."""
 
 import itertools
 import math
@@ -19,11 +19,11 @@ _COPY = 8 << 20
 
 
 class Recalled(CheckpointError):
-    """For the other processes. This one has had its `KeyboardInterrupt`."""
+    """Tells the other ranks that the save was dropped. This rank has already raised `KeyboardInterrupt`."""
 
 
 class Lease:
-    """The live arrays, for as long as a background save still reads them."""
+    """A background save's right to read live arrays. Whoever would change them waits until it has ended."""
 
     def __init__(self, watch: Callable[[], None] = lambda: None) -> None:
         """`watch` raises if it sees that one has changed."""
@@ -62,7 +62,7 @@ class Staging:
         self._unpin: weakref.finalize[..., Staging] | None = None
 
     def hold(self, snapshot: Snapshot, can_wait: Callable[[ShardView], bool] | None = None) -> Callable[[], None]:
-        """Copy as many packs as fit, and return what copies the windows that can wait. Other packs stay live."""
+        """Copy as many packs as fit, and return what copies the views that can wait. Other packs stay live."""
         packs = self._fitting(snapshot.packs)
         total = sum(memory.round_up(pack.size) for pack in packs)
         if self._memory is None or len(self._memory) < total:

@@ -141,8 +141,10 @@ class Fills:
         filled = {id(fill.target) for fill in self._fills}
         kept = {id(leaf.obj) for _, leaf in nodes.leaves(target) if id(leaf) not in filled}
         # An object's own loading code may read its arrays.
-        owners = (node for _, node in nodes.every(target) if isinstance(node, Stateful) and node.mode is not Mode.PURE)
-        kept |= {id(leaf.obj) for owner in owners for _, leaf in nodes.leaves(owner)}
+        statefuls = (
+            node for _, node in nodes.every(target) if isinstance(node, Stateful) and node.mode is not Mode.PURE
+        )
+        kept |= {id(leaf.obj) for stateful in statefuls for _, leaf in nodes.leaves(stateful)}
         old = (fill.target.obj for fill in self._fills if not fill.target.in_place and fill.target.obj is not None)
         return list({id(each): each for each in old if id(each) not in kept}.values())
 

@@ -85,7 +85,7 @@ def _size(node: Node) -> Hashable:
 
 
 def _below(node: Node) -> dict[str, Node]:
-    """An owner's own tree has no segment."""
+    """The tree that a `Stateful` shows is under the empty segment, since it adds no name."""
     if isinstance(node, Stateful):
         return {} if node.mode is Mode.OPAQUE else {"": node.inner}
     return node.children if isinstance(node, Group) and not node.adapts else {}

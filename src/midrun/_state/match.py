@@ -1,4 +1,9 @@
-"""Matching a target's nodes to a saved tree, by name. Nothing is read from the packs, or changed, here."""
+"""Matching a target's nodes to a saved tree, by name. Nothing is read from the packs, or changed, here.
+
+The `Matcher` goes down both trees together. It adds whatever does not fit to the `Mismatches`, and each array that is
+to be read to the `Fills`. For each node it returns a *build*: a function that gives the restored value, and that is
+called only after every array has been read and verified.
+"""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -51,9 +56,9 @@ class Matcher:
             self._changes.setdefault(name, set()).add((signature, how))
         self._makers: dict[tuple[Any, ...], recreate.Make | None] = {}
         self._is_owned = False  # within an object that is handed its state, and so shares no memory with others
-        self._owners: dict[int, tuple[str, Saved, Build]] = {}
+        self._statefuls: dict[int, tuple[str, Saved, Build]] = {}
         self._filled: dict[int, Any] = {}
-        self._made: dict[int, Build] = {}  # the arrays made so far for the current owner
+        self._made: dict[int, Build] = {}  # the arrays made so far for the current `Stateful`
 
     def root(self, target: Node, saved: Saved, wanted: Collection[str], *, every_entry: bool) -> Build:
         if not every_entry and isinstance(target, Group) and isinstance(target.obj, Mapping) and type(saved) is Branch:
@@ -100,7 +105,7 @@ class Matcher:
         if isinstance(target, Plain):
             return self._plain(target, saved, name, mode)
         if isinstance(target, Stateful):
-            return self._owner(target, saved, name)
+            return self._stateful(target, saved, name)
         assert isinstance(target, Group)
         return self._group(target, saved, name, mode)
 
@@ -336,9 +341,9 @@ class Matcher:
         builds |= {segment: partial(_constant, target.children[segment].obj) for segment in kept}
         return lambda: refill(target.obj, _by_key(_run(builds), keys, saved), False)
 
-    def _owner(self, target: Stateful, saved: Saved, name: str) -> Build:
-        if target.in_place and id(target.obj) in self._owners:
-            first_name, first, build = self._owners[id(target.obj)]
+    def _stateful(self, target: Stateful, saved: Saved, name: str) -> Build:
+        if target.in_place and id(target.obj) in self._statefuls:
+            first_name, first, build = self._statefuls[id(target.obj)]
             self.fills.require_equal(first_name, first, name, saved)
             return build
         outer, self._made = (self._made, self._is_owned), {}
@@ -346,7 +351,7 @@ class Matcher:
         of = saved.of if isinstance(saved, Value | Branch) else None
         if isinstance(saved, Value | Branch) and not target.is_placeholder and (saved.converted or (of and target.of)):
             saved = structs.replace(saved, converted=False, of=None)
-        inner = self._owned(target, saved, name, of)
+        inner = self._stateful_contents(target, saved, name, of)
         self._made, self._is_owned = outer
 
         @cache
@@ -357,25 +362,25 @@ class Matcher:
             return target.obj if target.in_place else result
 
         if target.in_place:
-            self._owners[id(target.obj)] = (name, saved, restore)
+            self._statefuls[id(target.obj)] = (name, saved, restore)
         return restore
 
-    def _owned(self, owner: Stateful, saved: Saved, name: str, of: str | None) -> Build:
-        target, branch = owner.inner, tree.as_branch(saved)
-        if owner.mode is not Mode.OWNED or not isinstance(target, Group) or not isinstance(target.obj, Mapping):
-            return self.match(target, saved, name, owner.mode)
+    def _stateful_contents(self, stateful: Stateful, saved: Saved, name: str, of: str | None) -> Build:
+        target, branch = stateful.inner, tree.as_branch(saved)
+        if stateful.mode is not Mode.OWNED or not isinstance(target, Group) or not isinstance(target.obj, Mapping):
+            return self.match(target, saved, name, stateful.mode)
         if branch is None or branch.kind in tree.SEQUENCES:
-            return self._differs(name, saved, f"a {type(owner.obj).__name__}")
+            return self._differs(name, saved, f"a {type(stateful.obj).__name__}")
         # An object may make entries as it goes, but those that it has must be restored.
         kept = tuple(segment for segment in target.children if segment not in branch.items)
         # But another version of a scheduler may have more entries or fewer.
-        same_class = owner.closed and of is not None and of == owner.of and bool(target.children and branch.items)
+        same_class = stateful.closed and of is not None and of == stateful.of and bool(target.children and branch.items)
         if self.was(growth.RESIZED, target, name):
             return self._open_group(target, branch, name, Mode.OWNED)
         for segment in kept:
-            if not same_class and not (owner.closed and of is None and branch.items and segment.startswith("_")):
+            if not same_class and not (stateful.closed and of is None and branch.items and segment.startswith("_")):
                 self.missing(target.children[segment], names.join(name, segment))
-        if owner.closed:
+        if stateful.closed:
             for segment, child in branch.items.items():
                 if segment not in target.children and not same_class:
                     self.unused(child, names.join(name, segment))

@@ -1,4 +1,12 @@
-"""A live state as a tree of nodes. The same tree is the source of a save and the target of a load."""
+"""A live state as a tree of nodes. The same tree is what a save reads and what a load fills.
+
+    Plain      a number, a string or the like; an `Invariant` is one that is compared, and never restored
+    Array      an array of any library, which a subclass shows as `ShardView`s of its memory
+    Group      named children, such as a dict or a module
+    Stateful   an object that shows its state as another tree, and takes it back, as with `state_dict`
+
+An adapter's handlers make these. The methods with a default are for features that few nodes need.
+"""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -28,12 +36,12 @@ class Mode(Enum):
 
     LIVE = "names must match, and everything mutable is filled in place"
     PURE = "the same, but containers are made anew: they are inside an immutable value"
-    OWNED = "the saved tree is made anew for its owner; the target's lends types, and shapes to check"
+    OWNED = "the saved tree is made anew and handed to its object; the target gives only types, and shapes to check"
     OPAQUE = "the same, with nothing checked"
 
 
 class PerRankLeaf(NamedTuple):
-    below: list[str]  # the segments from this node down to the per-process leaf
+    below: list[str]  # the segments from this node down to the per-rank leaf
     seed: Callable[[], int]  # follows from this node's saved value, and is another in each process
 
 
@@ -49,11 +57,11 @@ class Node:
 
     @property
     def is_rng(self) -> bool:
-        """Whether it is a random generator that this process has whole."""
+        """Whether it is an RNG that is not sharded."""
         return False
 
     def on_world_size_change(self, leaf: PerRankLeaf) -> str | None:
-        """The number of processes has changed, and a leaf here or below was per-process; it shows process 0's.
+        """The world size has changed, and a leaf here or below was per-rank. The saved tree has rank 0's value.
 
         A node with a rule for that gets ready to apply it, and returns what to tell the user, if anything.
         """
@@ -117,14 +125,20 @@ class Code(Node):
 
 
 class Array(Node):
+    """A subclass sets `obj`, `dtype`, `shape` and `alias`, and implements the five members that raise here.
+
+    A save calls `sources`. A load calls `open`, reads into those views, and takes the result from `close`.
+    """
+
     __slots__ = ("alias", "dtype", "shape")
 
-    dtype: str
+    dtype: str  # its stored name: see `dtypes.from_numpy`
     shape: Shape
-    alias: Hashable | None  # equal for arrays that are the same memory
+    alias: Hashable | None  # equal for arrays that are the same memory, and so are stored once; or None
 
     @property
     def origin(self) -> str:
+        """The name of its adapter, and any details after a colon. It is stored, for a load with no target."""
         raise NotImplementedError
 
     @property
@@ -149,6 +163,7 @@ class Array(Node):
 
     @property
     def replication(self) -> Replication:
+        """Whether other ranks have parts or copies of it."""
         return "local"
 
     @property
@@ -166,14 +181,14 @@ class Array(Node):
         return None
 
     def sharding(self) -> Hashable | None:
-        """How JAX lays it out on a mesh, which a resume on that mesh brings back. See `jax/shardings.py`."""
+        """How JAX lays it out on a mesh, which a resume on that mesh brings back. See `adapter.Shardings`."""
         return None
 
     def take_sharding(self, saved: Any) -> None:
         """As a target, on a resume."""
 
     def sources(self) -> Sequence[ShardView]:
-        """Windows that tile what this process has of the array, for saving. Raises `Unsupported`."""
+        """Views that tile what this process has of the array, for saving. Raises `Unsupported`."""
         raise NotImplementedError
 
     def objection(self, saved: ArrayInfo) -> str | None:
@@ -189,15 +204,15 @@ class Array(Node):
         return False
 
     def like(self, dtype: str, shape: Shape) -> "Array":
-        """A new target in the same framework and place."""
+        """A target for a new array in the same library and on the same device. Its `obj` is None."""
         raise NotImplementedError
 
     def open(self, saved: ArrayInfo, device: Any) -> Sequence[ShardView]:
-        """The windows to read into. Changes nothing."""
+        """The views to read into. Changes nothing."""
         raise NotImplementedError
 
     def wanted(self, device: Any) -> Sequence[Slice | None]:
-        """The boxes that `open` would give, of an array that `swaps`."""
+        """The slices that `open` would give, of an array that `swaps`."""
         raise NotImplementedError
 
     def close(self, filled: "Array") -> Any:
@@ -244,7 +259,7 @@ class Group(Node):
 
     @property
     def is_optimizer(self) -> bool:
-        """Whether it is one of torch's, whose tensors rest between its steps."""
+        """Whether its object is an optimizer, which `adapter.Overlap` is given."""
         return False
 
     def restore(self, matcher: "Matcher", saved: Branch, name: str, mode: Mode) -> Build:
@@ -296,7 +311,7 @@ class AnyValue(Stateful):
 
 
 class RNG(Stateful):
-    """A random generator."""
+    """A random number generator."""
 
     __slots__ = ("_reseed",)
 

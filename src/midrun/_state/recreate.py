@@ -143,19 +143,19 @@ def _record(name: str, _: list[str]) -> Make | None:
     return found and partial(_filled, found)
 
 
-def helper_family(owner: Any) -> Family:
+def helper_family(optimizer: Any) -> Family:
     """For the plain objects in an optimizer's state, such as a preconditioner. See `is_helper`."""
 
     def family(name: str, _: list[str]) -> Make | None:
-        found = find_class(object, name, partial(is_helper, owner))
+        found = find_class(object, name, partial(is_helper, optimizer))
         return found and partial(_filled, found)
 
     return family
 
 
-def is_helper(owner: Any, kind: type) -> bool:
-    """A checkpoint may ask for no object of any other package than its owner's."""
-    homes = {package_of(base) for base in type(owner).__mro__} - {"builtins", "abc", "typing", "torch"}
+def is_helper(optimizer: Any, kind: type) -> bool:
+    """A checkpoint may ask for no object of any other package than its optimizer's."""
+    homes = {package_of(base) for base in type(optimizer).__mro__} - {"builtins", "abc", "typing", "torch"}
     return package_of(kind) in homes and is_fillable(kind)
 
 

@@ -15,10 +15,25 @@ _from_state: dict[type, recreate.Make] = {}
 
 
 def register(type: type[T], *, to_state: Callable[[T], Any], from_state: Callable[[Any], T]) -> None:
-    """Teach midrun a type of your own, and its subclasses.
+    """Teach midrun to save a type of your own, and its subclasses. Registering a type again replaces its functions.
 
-    `to_state(obj)` returns anything that midrun can save. On load, `from_state(state)` gets that back and
-    returns the object that replaces the target's. Registering a type again replaces its functions.
+    Args:
+        type: The class.
+        to_state: Given an object, returns anything that midrun can save.
+        from_state: Given that back, returns the object that replaces the target's.
+
+    Raises:
+        ValueError: The type is one of Python's own, such as `dict`.
+
+    Example:
+        >>> import midrun
+        >>> class Vocabulary:
+        ...     def __init__(self, words):
+        ...         self.words = words
+        >>> midrun.register(Vocabulary, to_state=lambda each: each.words, from_state=Vocabulary)
+        >>> midrun.save("ckpt", Vocabulary(["a", "b"]))
+        >>> midrun.load("ckpt", Vocabulary([])).words
+        ['a', 'b']
     """
     if not inspect.isclass(type):
         raise TypeError(f"register takes a class; got {type!r}.")

@@ -7,8 +7,9 @@ from midrun._errors import UnsupportedState, table
 from midrun._io import names, values
 from midrun._state.nodes import Invariant, Node, Plain
 
+# Makes the node for an object, given the walker and the object's name in the state.
 Handler = Callable[["Walker", Any, str], Node]
-# Asked once for each type, with the first object of it.
+# Returns the handler for an object, or None. It is asked once for each type, with the first object of it.
 Rule = Callable[[Any], Handler | None]
 
 
@@ -17,6 +18,8 @@ class Unsupported(Exception):
 
 
 class Walker:
+    """Make one with `adapters.walker()`. A handler calls `children` or `inner` for what its object holds."""
+
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = rules
         self._handlers: dict[type, Handler] = {}
@@ -61,13 +64,13 @@ class Walker:
         finally:
             self._ancestors.remove(id(parent))
 
-    def inner(self, owner: Any, state: Any, name: str) -> Node:
-        """The node of the state that `owner` shows, under the owner's own name."""
-        self._enter(owner)
+    def inner(self, obj: Any, state: Any, name: str) -> Node:
+        """The node of the state that `obj` shows, under that object's own name."""
+        self._enter(obj)
         try:
             return self.node(state, name)
         finally:
-            self._ancestors.remove(id(owner))
+            self._ancestors.remove(id(obj))
 
     def refuse(self, name: str, problem: str) -> None:
         self._problems.append((name, problem))

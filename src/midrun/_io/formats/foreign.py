@@ -1,4 +1,4 @@
-"""Another tool's checkpoint as a `Source`. A format's reader need only return it `Parsed`."""
+"""Another tool's checkpoint as a `Source`. A format's reader need only return a `Parsed`."""
 
 import math
 import zipfile

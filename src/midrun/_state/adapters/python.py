@@ -1,4 +1,4 @@
-"""Python's and NumPy's random generators."""
+"""Python's and NumPy's RNG objects."""
 
 import random
 from typing import Any

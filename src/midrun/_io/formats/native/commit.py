@@ -185,8 +185,8 @@ def remove(folder: Folder) -> None:
 
 
 def _delete(folder: Folder, token: str, names: list[str], *, markers: bool = True) -> None:
-    if doomed := [name for name in names if name.startswith(token) and DATA_FILE.fullmatch(name)]:
-        folder.delete(*doomed)
+    if files := [name for name in names if name.startswith(token) and DATA_FILE.fullmatch(name)]:
+        folder.delete(*files)
         folder.sync()
     if markers:
         folder.delete(f"{token}.pending", f"{token}.trash")

@@ -1,4 +1,4 @@
-"""The manifest and the per-process indexes, and the names of a checkpoint's files."""
+"""The manifest and the per-rank indexes, and the names of a checkpoint's files."""
 
 import itertools
 import math
@@ -76,7 +76,7 @@ class Pack(Struct):
 
 class Index(Struct, omit_defaults=True):
     packs: list[Pack]
-    local: dict[str, Saved] = {}  # this process's value of each per-process node, by name
+    local: dict[str, Saved] = {}  # this process's value of each per-rank node, by name
     arrays: list[ArrayInfo] = []  # the arrays of those nodes, numbered -1, -2, ...
 
 

@@ -26,14 +26,14 @@ _THREADS = 16
 
 
 class _Scatter:
-    """Hands the blocks of one piece to the windows that overlap it."""
+    """Hands the blocks of one piece to the views that overlap it."""
 
     def __init__(self, cell: Slice, saved: str, wanted: str) -> None:
         self.cell, self.saved, self.wanted = cell, dtypes.to_numpy(saved), dtypes.to_numpy(wanted)
         self.views: list[tuple[Slice, ShardView]] = []
 
     def blocks(self, size: int) -> Iterator[int]:
-        """The numbers of those of this size that a window needs. By halving, so a slice costs by the slice."""
+        """The numbers of those of this size that a view needs. By halving, so a slice costs by the slice."""
         total = math.prod(slices.extent(self.cell)) * self.saved.itemsize
         if any(slices.contains(slice_, self.cell) for slice_, _ in self.views):
             yield from range(-(-total // size))
