@@ -102,7 +102,7 @@ def test_every_adapter_has_a_sample():
 
 
 def test_no_library_is_imported_for_its_adapter(path):
-    code = "import sys, midrun; midrun.save(sys.argv[1], {'n': 1}); midrun.load(sys.argv[1], {'n': 0}); print(*sys.modules)"
+    code = "import sys, midrun; midrun.save(sys.argv[1], [1]); midrun.load(sys.argv[1], [0]); print(*sys.modules)"
     imported = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True, check=True).stdout
     assert "midrun" in imported.split()
     assert not {"grain", *filter(None, adapters.ADAPTERS.values())} & set(imported.split())
@@ -124,8 +124,9 @@ def test_a_load_gives_the_saved_values_in_the_targets_type(sample, path):
 @each_sample
 def test_a_run_resumes_without_a_warning(sample, path):
     with midrun.Checkpointer(path) as ckpt:
-        state, _ = ckpt.resume({"x": sample.make(1, 3)})
-        ckpt.save(1, state)
+        state, _ = ckpt.resume({"x": sample.make(2, 3)})
+        midrun.save(path.parent / "trained", sample.make(1, 3))
+        ckpt.save(1, {"x": midrun.load(path.parent / "trained", state["x"])})
     with midrun.Checkpointer(path) as ckpt:
         state, step = ckpt.resume({"x": sample.make(2, 3)})
         assert not ckpt.save(step, state, force=True)  # since nothing differs from what is stored
