@@ -21,7 +21,6 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 import midrun
-from midrun._data import seeding
 from midrun._data.fingerprint import fingerprint
 
 
@@ -95,10 +94,7 @@ def test_two_loaders_shuffle_differently():
 
 
 @pytest.mark.parametrize("kind", ["shuffled", "workers", "lazy sampler", "stream", "stream, workers"])
-@pytest.mark.parametrize("raw", [True, False])
-def test_iterating_leaves_the_global_generators_alone(kind, raw, monkeypatch):
-    assert seeding._WORDS is not None
-    monkeypatch.setattr(seeding, "_WORDS", seeding._WORDS if raw else None)
+def test_iterating_leaves_the_global_generators_alone(kind):
     loader = of_kind(kind)
     np.random.seed(0)
     np.random.randn(), random.gauss()  # each leaves one cached

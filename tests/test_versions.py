@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 from torch.utils.data._utils.pin_memory import pin_memory
 
 import midrun
-from midrun._data import seeding, workers
-from midrun._introspect import fsdp
+from midrun._data import compat, workers
+from midrun._introspect.compat import hidden_gradients
 from midrun._recompute.torch import settings
 
 
@@ -34,13 +34,13 @@ def test_the_groups_of_fsdp2():
         _get_fsdp_state = object
 
     with is_refused("torch"):
-        fsdp.hidden_gradients(object.__new__(Sharded))
+        hidden_gradients(object.__new__(Sharded))
 
 
 def test_the_layout_of_a_generators_state(monkeypatch):
     monkeypatch.setattr(torch, "initial_seed", lambda: 0)
     with torch.random.fork_rng(), is_refused("torch"):
-        seeding.show_initial_seed(5)
+        compat.set_initial_seed(5)
 
 
 def test_the_job_of_jaxs(path, monkeypatch):

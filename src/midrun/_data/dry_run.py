@@ -1,8 +1,11 @@
-"""Reading from a dataset in a way that leaves no trace, to try a resume before any training is at stake.
+"""Reading from a dataset without leaving a trace, so that a resume can be tested before any training is at stake.
 
-Everything that the dataset can reach is put back afterwards: attributes, closures, class attributes and the globals
-of the user's code. What cannot be put back, such as a generator that is under way or a queue, is replaced meanwhile by
-a stand-in that stops the dry run as soon as it is touched.
+Everything that the dataset can reach is rolled back afterwards: attributes, closures, class attributes, the globals of
+the user's code, and the offsets of open files. What cannot be rolled back, such as a running Python generator or a
+queue, is replaced meanwhile by a tripwire that stops the dry run as soon as it is touched.
+
+The global RNGs are left to the caller. Effects outside Python objects, such as written files, are not undone, and of a
+long container only a sample of the items is followed.
 """
 
 import io
@@ -14,21 +17,23 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from midrun._data.attributes import is_holder
+from midrun._data.reachable import is_holder
 from midrun._introspect import rng
-from midrun._introspect.contents import Contents, is_large
+from midrun._introspect.contents import Contents
+from midrun._introspect.digests import is_large
 from midrun._introspect.kinds import Kind, is_library, kind_of
+from midrun._introspect.rollback import Accessor, RestorePoint, Variable, bind, value_of
 from midrun._introspect.walk import assign, globals_of, members, sample, walk
 
 
 class Irreversible(BaseException):
-    """The dataset was about to do what cannot be undone. No `Exception`, which the dataset might catch."""
+    """The dataset was about to do what cannot be undone. Not an `Exception`, which the dataset might catch."""
 
     def __init__(self, consumes: bool) -> None:
-        self.consumes = consumes  # otherwise it writes to an array that is too large to copy
+        self.consumes = consumes  # True if it read from a stream; False if it wrote to an array too large to copy
 
 
-class _StandIn:
+class _Tripwire:
     def _stop(self, *_: Any) -> NoReturn:
         raise Irreversible(consumes=True)
 
@@ -37,65 +42,92 @@ class _StandIn:
 
 @contextmanager
 def dry_run(*roots: Any) -> Iterator[Callable[[], None]]:
-    """Yields a function that goes back to the start, as leaving the block does. May raise `Irreversible`."""
-    variables: dict[tuple[int, str], tuple[Any, str, Any]] = {}  # globals and class attributes
+    """Undo what a `with` block does to `roots`. Yields a function that also does so, at any point in the block.
 
-    def expand(_: None, obj: Any) -> Iterator[tuple[None, Any]]:
-        if kind_of(obj) is Kind.CONTAINER:
-            yield from ((None, item) for _, item in sample(obj))
-        elif _has_members(obj):
-            yield from ((None, value) for value in members(obj).values())
-            for home, name, value in _variables(obj):
-                variables[id(home), name] = home, name, value
-                yield None, value
-
-    found = [obj for _, obj in walk([(None, root) for root in roots], expand) if _can_change(obj)]
-    files = {id(obj): (obj, place) for obj in found if (place := _place_in_file(obj)) is not None}
+    Raises:
+        Irreversible: if the block tries something that could not be undone.
+    """
+    objects, variables = _find_state(roots)
+    files = {id(obj): obj for obj in objects if _is_rewindable_file(obj)}
 
     def is_one_way(obj: Any) -> bool:
         is_log = isinstance(obj, io.IOBase) and (obj.closed or obj.writable())
         return kind_of(obj) is Kind.STREAM and id(obj) not in files and not is_log
 
-    with ExitStack() as stack:
-        for home, name, value in variables.values():
-            if is_one_way(value):
-                stack.callback(_set, home, name, value)
-                variables[id(home), name] = home, name, _StandIn()
-        for holder in found:
-            if isinstance(holder, dict | list) or _has_members(holder):
-                for key, value in list(sample(holder) if isinstance(holder, dict | list) else members(holder).items()):
-                    if is_one_way(value):
-                        with suppress(KeyError, TypeError):  # a default argument
-                            assign(holder, key, _StandIn())
-                            stack.callback(assign, holder, key, value)
-        large = [each for each in found if isinstance(each, np.ndarray) and is_large(each) and _can_lock(each)]
-        # A view can be unlocked only after the array that it is of.
-        for array in sorted(large, key=lambda each: each.base is None):
-            array.setflags(write=False)
-            stack.callback(partial(array.setflags, write=True))
-        kept = [Contents(obj) for obj in found if kind_of(obj) is not Kind.STREAM and not is_large(obj)]
-
-        def rewind() -> None:
-            for contents in kept:
-                contents.put_back()
-            for home, name, value in variables.values():
-                _set(home, name, value)
-            for file, place in files.values():
-                if not file.closed:
-                    file.seek(place)
-
-        rewind()
-        stack.callback(rewind)
+    with ExitStack() as cleanup:
+        _install_tripwires(objects, variables, is_one_way, cleanup)
+        _lock_large_arrays(objects, cleanup)
+        start = RestorePoint(
+            contents=[Contents(obj) for obj in objects if kind_of(obj) is not Kind.STREAM and not is_large(obj)],
+            variables=variables,
+            accessors=[Accessor(file.tell, partial(_seek, file)) for file in files.values()],
+        )
+        cleanup.callback(start.roll_back)
         try:
-            yield rewind
+            yield start.roll_back
         except ValueError as error:
             if "read-only" not in str(error):
                 raise
             raise Irreversible(consumes=False) from None
 
 
+def _find_state(roots: tuple[Any, ...]) -> tuple[list[Any], list[Variable]]:
+    """The mutable objects that `roots` lead to, and the globals and class attributes that their code uses."""
+    variables: dict[tuple[int, str], Variable] = {}
+
+    def expand(_: None, obj: Any) -> Iterator[tuple[None, Any]]:
+        if kind_of(obj) is Kind.CONTAINER:
+            yield from ((None, item) for _, item in sample(obj))
+        elif _has_members(obj):
+            yield from ((None, value) for value in members(obj).values())
+            for namespace, name in _variables_of(obj):
+                variables[id(namespace), name] = namespace, name
+                yield None, value_of(namespace, name)
+
+    objects = [obj for _, obj in walk([(None, root) for root in roots], expand) if _can_change(obj)]
+    return objects, list(variables.values())
+
+
+def _variables_of(obj: Any) -> Iterator[Variable]:
+    """The globals and class attributes of a function or an object, unless a library defines it."""
+    code = obj if isinstance(obj, types.FunctionType) else type(obj)
+    if is_library(code):
+        return
+    yield from ((namespace, name) for namespace, name in globals_of(code) if name in namespace)
+    for base in (base for base in getattr(code, "__mro__", ()) if not is_library(base)):
+        for name, value in vars(base).items():
+            if not name.startswith("__") and not hasattr(type(value), "__get__"):
+                yield base, name
+
+
+def _install_tripwires(
+    objects: list[Any], variables: list[Variable], is_one_way: Callable[[Any], bool], cleanup: ExitStack
+) -> None:
+    """Replace each reference to a stream that cannot be rewound, until `cleanup` closes."""
+    for holder in objects:
+        if isinstance(holder, dict | list) or _has_members(holder):
+            for key, value in list(sample(holder) if isinstance(holder, dict | list) else members(holder).items()):
+                if is_one_way(value):
+                    with suppress(KeyError, TypeError):  # a default argument cannot be assigned to
+                        assign(holder, key, _Tripwire())
+                        cleanup.callback(assign, holder, key, value)
+    for namespace, name in variables:
+        if is_one_way(value := value_of(namespace, name)):
+            bind(namespace, name, _Tripwire())
+            cleanup.callback(bind, namespace, name, value)
+
+
+def _lock_large_arrays(objects: list[Any], cleanup: ExitStack) -> None:
+    """Make the arrays that are too large to copy read-only, until `cleanup` closes."""
+    large = [each for each in objects if isinstance(each, np.ndarray) and is_large(each) and _can_lock(each)]
+    # Views first. They are then unlocked last, and NumPy unlocks a view only if its base is writable.
+    for array in sorted(large, key=lambda each: each.base is None):
+        array.setflags(write=False)
+        cleanup.callback(partial(array.setflags, write=True))
+
+
 def _can_lock(array: Any) -> bool:
-    """One that views foreign memory, such as a tensor's, could not be unlocked."""
+    """Whether it could be made writable again. A view of foreign memory, such as a tensor's, could not."""
     base = array if array.base is None else array.base
     return bool(array.flags.writeable and type(base) is np.ndarray and base.flags.owndata and base.flags.writeable)
 
@@ -112,25 +144,13 @@ def _can_change(obj: Any) -> bool:
     return kind_of(obj) in (Kind.CONTAINER, Kind.ARRAY, Kind.STREAM) or _has_members(obj)
 
 
-def _variables(obj: Any) -> Iterator[tuple[Any, str, Any]]:
-    code = obj if isinstance(obj, types.FunctionType) else type(obj)
-    if is_library(code):
-        return
-    yield from ((home, name, home[name]) for home, name in globals_of(code) if name in home)
-    for base in (base for base in getattr(code, "__mro__", ()) if not is_library(base)):
-        for name, value in vars(base).items():
-            if not name.startswith("__") and not hasattr(type(value), "__get__"):
-                yield base, name, value
-
-
-def _set(home: Any, name: str, value: Any) -> None:
-    if isinstance(home, dict):
-        home[name] = value
-    elif vars(home).get(name) is not value:
-        setattr(home, name, value)
-
-
-def _place_in_file(obj: Any) -> int | None:
+def _is_rewindable_file(obj: Any) -> bool:
     with suppress(OSError, ValueError):
-        return obj.tell() if isinstance(obj, io.IOBase) and not obj.writable() and obj.seekable() else None
-    return None
+        # `tell` raises in a text file that is being iterated over.
+        return isinstance(obj, io.IOBase) and not obj.writable() and obj.seekable() and obj.tell() is not None
+    return False
+
+
+def _seek(file: Any, offset: int) -> None:
+    if not file.closed:
+        file.seek(offset)

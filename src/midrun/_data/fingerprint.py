@@ -1,4 +1,4 @@
-"""Telling whether two batches are the same, without keeping one. Fingerprints are saved, so this is format."""
+"""Telling whether two batches are the same, without keeping either. Fingerprints are saved, so do not change them."""
 
 import math
 from collections import deque
@@ -18,9 +18,15 @@ Fingerprint = tuple[str, float]
 
 
 def fingerprint(batch: Any, *, exact: bool = False, levels: float = math.inf, brief: bool = False) -> Fingerprint:
-    """A digest of all but the floats, and a weighted sum of those: another machine may round them otherwise.
+    """A hash of everything except the floats, and a weighted sum of the floats.
 
-    With `exact`, the digest covers the floats too. With `brief`, it has only some elements of an array or list.
+    The floats are summed so that they can be compared with a tolerance: another machine may round differently.
+
+    Args:
+        batch: any nest of containers, arrays and objects.
+        exact: hash the floats too.
+        levels: how deep to look.
+        brief: use only some elements of each array or list, which is cheap enough to do for every batch.
     """
     digest, sums = xxhash.xxh3_64(), list[float]()
 
@@ -40,14 +46,14 @@ def fingerprint(batch: Any, *, exact: bool = False, levels: float = math.inf, br
         if is_a(item, "torch", "Tensor"):
             if str(item.layout) != "torch.strided" or item.is_nested or item.is_quantized:
                 continue
-            item = _some(item) if brief else item
+            item = _some_elements(item) if brief else item
             item = (item.float() if item.is_floating_point() and item.itemsize < 4 else item).numpy(force=True)
         if isinstance(item, str | bytes | int | None):
             digest.update(ascii(item).encode())
         elif exact and isinstance(item, set | frozenset):
             digest.update(ascii(sorted(map(repr, item))).encode())
         elif _is_numeric(item):
-            array = _some(np.asarray(item)) if brief else np.asarray(item)
+            array = _some_elements(np.asarray(item)) if brief else np.asarray(item)
             digest.update(repr(array.shape).encode())
             if array.dtype.kind in "fc" and brief:
                 total = float(np.abs(array).sum(dtype=np.float64))
@@ -61,6 +67,7 @@ def fingerprint(batch: Any, *, exact: bool = False, levels: float = math.inf, br
 
 
 def matches(batch: Any, saved: Fingerprint) -> bool:
+    """Whether a batch has the saved fingerprint, which the first release may have made."""
     return any(is_close(fingerprint(batch, levels=levels), saved) for levels in (math.inf, _FORMAT_1_LEVELS))
 
 
@@ -68,8 +75,8 @@ def is_close(a: Fingerprint, b: Fingerprint) -> bool:
     return a[0] == b[0] and math.isclose(a[1], b[1], rel_tol=1e-5)
 
 
-def _some(array: Any) -> Any:
-    """An odd stride, so that it does not keep to one column."""
+def _some_elements(array: Any) -> Any:
+    """Evenly spaced elements. The stride is odd, so that they do not all come from one column."""
     flat = array.reshape(-1)
     return flat[:: len(flat) // _BRIEF_ELEMENTS | 1]
 

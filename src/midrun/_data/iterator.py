@@ -1,4 +1,9 @@
-"""The iterators of a resumable loader, and what the way that they are used says about the end of an epoch."""
+"""The iterator of a resumable loader.
+
+A resumable loader continues its epoch from one iterator to the next, so it has to notice when the caller means the
+epoch to end. This module finds out whether an iterator belongs to a `for` loop, a `zip` or an `itertools.cycle`. It
+does so from the caller's frame and the garbage collector, so a hand-written equivalent of those goes unnoticed.
+"""
 
 import dis
 import gc
@@ -14,7 +19,7 @@ T = TypeVar("T")
 
 
 class LoaderIterator(Generic[T]):
-    """It has no position of its own, so one that was made before a load follows it."""
+    """The position is kept in the loader, so an iterator that was made before a load continues from the loaded one."""
 
     _newest: "weakref.ref[LoaderIterator[Any]] | None" = None
 
@@ -22,7 +27,8 @@ class LoaderIterator(Generic[T]):
         self._loader = loader
         self.taken_at: int | None = None  # the loader's count of batches when this last took one
         self.failed = self.done = False
-        # Those that one call has made, as `zip(a, b)` does.
+        # Iterators that one call makes together, as `zip(a, b)` does, are siblings. The caller's bytecode also shows
+        # whether a `for` loop is making this one.
         caller = sys._getframe(2)
         self._call = id(caller), caller.f_lasti
         self.is_for_loop = dis.opname[caller.f_code.co_code[caller.f_lasti]].startswith("GET_")
@@ -48,15 +54,15 @@ class LoaderIterator(Generic[T]):
             self.done = True
             for other in self._zipped():
                 other.done = True
-                other._loader._cut_short()
+                other._loader._abandon_epoch()
             raise
 
     def is_cycled(self) -> bool:
-        """It takes a scan of all objects."""
+        """Whether an `itertools.cycle` holds this iterator. Slow: it scans all objects."""
         return any(type(holder) is itertools.cycle for holder in gc.get_referrers(self))
 
     def _zipped(self) -> "list[LoaderIterator[Any]]":
-        """The other loaders of a `zip`, which ends with its shortest. Bare ones would start anew in the next."""
+        """The other iterators in the same `zip`. Their epochs end with this one's, as those of bare loaders would."""
         others = [other for other in self._siblings if not other.done]
         if others:
             for inputs in (obj.__reduce__()[1] for obj in gc.get_objects() if type(obj) is zip):

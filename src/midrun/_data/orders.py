@@ -1,4 +1,8 @@
-"""The indices of a map-style loader's pass, from any place in it on."""
+"""The order in which a map-style loader visits its samples, from any position in an epoch onwards.
+
+For torch's own samplers the order is computed from a seed, so a resume jumps to its position. Any other sampler is
+replayed from the start of the epoch. These orders are part of the checkpoint format.
+"""
 
 import copy
 import itertools
@@ -12,16 +16,17 @@ import xxhash
 from torch.utils import data
 
 from midrun._data.attributes import Attributes, Changes
-from midrun._data.choices import LISTS
 from midrun._data.fingerprint import fingerprint
-from midrun._data.seeding import OwnStream, derive
+from midrun._data.seeding import PrivateRNGs, derive_seed
+from midrun._data.selection import INDEX_LISTS
 from midrun._data.workers import only_next
 from midrun._distributed import job
 from midrun._errors import POSITION_ADVICE, StateMismatch
 from midrun._state.walk import Unsupported
 
-# By the class that defines `__iter__`. torchdata's twins have the same names, and are the same but for their state.
-_KNOWN = {
+# Keyed by the name of the class that defines `__iter__`. torchdata has samplers of the same names, which differ from
+# torch's only in having a state.
+_TORCH_SAMPLERS = {
     "SequentialSampler": data.SequentialSampler,
     "RandomSampler": data.RandomSampler,
     "SubsetRandomSampler": data.SubsetRandomSampler,
@@ -32,36 +37,48 @@ _KNOWN = {
 }
 
 
-class Step(NamedTuple):
+class IndexBatch(NamedTuple):
     indices: Any
-    taken: int  # the place after this batch
+    taken: int  # the position after this batch
     digest: str | None = None
 
 
-def order_of(loader: data.DataLoader[Any]) -> "Computed | Replayed":
-    batches: Any = loader.batch_sampler
-    if batches is not None and _known(batches) is not data.BatchSampler:
-        return Replayed(loader, batches, None)
-    sampler = loader.sampler if batches is None else batches.sampler
-    kind = Computed if isinstance(sampler, LISTS) or _known(sampler) not in (None, data.BatchSampler) else Replayed
-    return kind(loader, sampler, batches)
+class _Replay(NamedTuple):
+    """A custom sampler that has been run up to the current position."""
+
+    rngs: PrivateRNGs  # the global RNGs, as the sampler has left them
+    items: Iterator[Any]  # its remaining indices
+    digest: xxhash.xxh3_64  # of the indices so far
 
 
-def _known(sampler: Any) -> Any:
+def order_of(loader: data.DataLoader[Any]) -> "ComputedOrder | ReplayedOrder":
+    batch_sampler: Any = loader.batch_sampler
+    if batch_sampler is not None and _torch_sampler_class(batch_sampler) is not data.BatchSampler:
+        return ReplayedOrder(loader, batch_sampler, None)
+    sampler = loader.sampler if batch_sampler is None else batch_sampler.sampler
+    kind = (
+        ComputedOrder
+        if isinstance(sampler, INDEX_LISTS) or _torch_sampler_class(sampler) not in (None, data.BatchSampler)
+        else ReplayedOrder
+    )
+    return kind(loader, sampler, batch_sampler)
+
+
+def _torch_sampler_class(sampler: Any) -> Any:
     owner = next((kind for kind in type(sampler).__mro__ if "__iter__" in vars(kind)), object)
-    return _KNOWN.get(owner.__name__) if owner.__module__.startswith(("torch.utils.", "torchdata.")) else None
+    return _TORCH_SAMPLERS.get(owner.__name__) if owner.__module__.startswith(("torch.utils.", "torchdata.")) else None
 
 
-class Computed:
-    """For torch's own samplers, whose pass is a known function of a seed.
+class ComputedOrder:
+    """The order of one of torch's own samplers, which is a known function of a seed.
 
-    The place is the number of samples that all processes together have taken from one common order. So the rest
-    can be dealt out anew, to any number of processes in batches of any size.
+    The position, `taken`, is the number of samples that all processes together have taken from one common order. So the
+    rest of an epoch can be divided among any number of processes, in batches of any size.
     """
 
-    def __init__(self, loader: data.DataLoader[Any], sampler: Any, batches: data.BatchSampler | None) -> None:
-        self.sampler, self._batches = sampler, batches
-        self._kind = _known(sampler)
+    def __init__(self, loader: data.DataLoader[Any], sampler: Any, batch_sampler: data.BatchSampler | None) -> None:
+        self.sampler, self._batch_sampler = sampler, batch_sampler
+        self._kind = _torch_sampler_class(sampler)
         self.is_sharded = self._kind is data.DistributedSampler
         self.rank: int = sampler.rank if self.is_sharded else 0
         self._replicas: int = sampler.num_replicas if self.is_sharded else 1
@@ -71,9 +88,9 @@ class Computed:
         self._permutes = whole or (self.is_sharded and sampler.shuffle)
         self._is_random = self._permutes or hasattr(sampler, "generator")
         self._first_length, self.taken = self._length(), 0
-        self._pass_seed: int | None = None
+        self._epoch_seed: int | None = None
 
-    def facts(self) -> dict[str, Any]:
+    def invariants(self) -> dict[str, Any]:
         in_order = self.is_sharded or self._kind is data.SequentialSampler
         name = "a list" if self._kind is None else self._kind.__name__
         return {
@@ -83,24 +100,24 @@ class Computed:
         }
 
     def state(self) -> dict[str, Any]:
-        return {"taken": self.taken, "pass_seed": self._pass_seed if self.taken else None}
+        return {"taken": self.taken, "pass_seed": self._epoch_seed if self.taken else None}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.taken, self._pass_seed = state["taken"], state["pass_seed"]
+        self.taken, self._epoch_seed = state["taken"], state["pass_seed"]
 
-    def check(self, seed: int, epoch: int) -> None:
+    def require_resumable(self, seed: int, epoch: int) -> None:
         pass
 
-    def steps(self, seed: int, epoch: int) -> Iterator[Step]:
-        # Kept, so that a pass that one kind of sampler began can be finished by another.
+    def index_batches(self, seed: int, epoch: int) -> Iterator[IndexBatch]:
+        # The seed is saved, so that an epoch that one kind of sampler began can be finished by another.
         if not self.taken and self._is_random:
-            self._pass_seed = self.sampler.seed + epoch if self.is_sharded else derive(seed, epoch)
-        return self._deal(self._indices(), self.taken, *_batching(self._batches))
+            self._epoch_seed = self.sampler.seed + epoch if self.is_sharded else derive_seed(seed, epoch)
+        return self._in_batches(self._indices(), self.taken, *_batching(self._batch_sampler))
 
-    def advance(self, step: Step) -> None:
-        self.taken = step.taken
+    def advance(self, batch: IndexBatch) -> None:
+        self.taken = batch.taken
 
-    def finish(self) -> None:
+    def end_epoch(self) -> None:
         self.taken = 0
 
     def _length(self) -> int:
@@ -109,71 +126,78 @@ class Computed:
     def _indices(self) -> Any:
         if self._kind is None:
             return self.sampler
-        if self._pass_seed is None:
+        if self._epoch_seed is None:
             return range(self._length())
-        generator = torch.Generator().manual_seed(self._pass_seed)
+        generator = torch.Generator().manual_seed(self._epoch_seed)
         if self._permutes:
             return torch.randperm(self._length(), generator=generator, device="cpu").numpy()
         sampler = copy.copy(self.sampler)
         sampler.generator = generator
         return list(sampler)
 
-    def _deal(self, indices: Any, taken: int, batch_size: int | None, drop_last: bool) -> Iterator[Step]:
+    def _in_batches(self, indices: Any, taken: int, batch_size: int | None, drop_last: bool) -> Iterator[IndexBatch]:
         total, replicas, size = len(indices), self._replicas, batch_size or 1
-        rounds, odd = divmod(total - taken, replicas)
-        rounds += bool(odd) and not self.sampler.drop_last
+        rounds, left_over = divmod(total - taken, replicas)
+        rounds += bool(left_over) and not self.sampler.drop_last
         end = taken + (rounds - (rounds % size if drop_last else 0)) * replicas
         for first in range(taken, end, size * replicas):
             stop = min(first + size * replicas, end)
             if stop > total:  # `DistributedSampler` pads with the start of the order
-                batch = [int(indices[place % total]) for place in range(first + self.rank, stop, replicas)]
+                batch = [int(indices[position % total]) for position in range(first + self.rank, stop, replicas)]
             else:
                 part = indices[first + self.rank : stop : replicas]
                 batch = part.tolist() if isinstance(part, np.ndarray) else list(part)
-            yield Step(batch if batch_size else batch[0], min(stop, total))
+            yield IndexBatch(batch if batch_size else batch[0], min(stop, total))
 
 
-class Replayed:
-    """For any other sampler or batch sampler. A resume sets it back to the start of the pass, and runs through the
-    indices that were taken, loading none of them."""
+class ReplayedOrder:
+    """The order of a custom sampler or batch sampler.
+
+    On a resume, midrun replays the sampler from the start of the epoch, using the attributes that it had then, and
+    loads none of those samples. When it reaches the saved position, it switches to the attributes at the time of the
+    save. A digest of the indices confirms that the replay gave the same ones.
+    """
 
     is_sharded, rank = False, 0
 
-    def __init__(self, loader: data.DataLoader[Any], sampler: Any, batches: data.BatchSampler | None) -> None:
-        self.sampler, self._batches = sampler, batches
+    def __init__(self, loader: data.DataLoader[Any], sampler: Any, batch_sampler: data.BatchSampler | None) -> None:
+        self.sampler, self._batch_sampler = sampler, batch_sampler
         self._attributes = Attributes(sampler, partial(_is_dataset, loader.dataset, sampler), whole=True)
-        self._first_batch_size = None if batches is not None else getattr(sampler, "batch_size", None)
-        self._checked = self.taken = 0
+        self._first_batch_size = None if batch_sampler is not None else getattr(sampler, "batch_size", None)
+        self._tested_at = self.taken = 0
         self._asked = 0  # how many indices the sampler was asked for, which with workers is more than were taken
         self._digest: str | None = None  # of the indices that were taken
-        self._start: Changes | None = None  # the sampler, at the start of a pass that has begun
+        self._at_epoch_start: Changes | None = None  # the sampler's attributes; None between epochs
 
-    def facts(self) -> dict[str, Any]:
+    def invariants(self) -> dict[str, Any]:
         return {
-            "sampler": "custom" if self._batches is not None else "custom batches",
-            # It may shard in ways that cannot be seen.
+            "sampler": "custom" if self._batch_sampler is not None else "custom batches",
+            # The sampler may shard by rank in ways that cannot be seen.
             "processes": job.current().size,
             "sampler_batch_size": self._first_batch_size,
         }
 
     def state(self) -> dict[str, Any]:
-        attributes = {"start": self._start, "now": self._attributes.changes(), "deep": self._attributes.deep}
+        attributes = {"start": self._at_epoch_start, "now": self._attributes.changes(), "deep": self._attributes.deep}
         return {"taken": self.taken, "asked": self._asked, "digest": self._digest, "attributes": attributes}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.taken, self._asked, self._digest = state["taken"], state["asked"], state["digest"]
         self._attributes.deep = state["attributes"].get("deep", False)
         self._attributes.restore(state["attributes"]["now"])
-        self._start = state["attributes"]["start"]
+        self._at_epoch_start = state["attributes"]["start"]
 
-    def check(self, seed: int, epoch: int) -> None:
-        """Rehearse a resume each time that the place has doubled, so that it costs a pass at most two more."""
-        if self.taken <= 2 * self._checked:
+    def require_resumable(self, seed: int, epoch: int) -> None:
+        """Test a resume, but only if the position has doubled since the last test.
+
+        All the tests of an epoch then cost at most as much as running the sampler twice more.
+        """
+        if self.taken <= 2 * self._tested_at:
             return
         now = self._attributes.now()
         try:
             self._attributes.put_back()  # as in a new process, which has only what is saved
-            digest = self._replay(seed, epoch)[2].hexdigest()
+            digest = self._replay(seed, epoch).digest.hexdigest()
         finally:
             now.put_back()
         if digest != self._digest:
@@ -182,76 +206,76 @@ class Replayed:
                 "the start of the pass; keep its state as numbers, lists and arrays in attributes, draw from the "
                 "global generators or from one kept in an attribute, and change the sampler only between passes"
             )
-        self._checked = self.taken
+        self._tested_at = self.taken
 
-    def steps(self, seed: int, epoch: int) -> Iterator[Step]:
+    def index_batches(self, seed: int, epoch: int) -> Iterator[IndexBatch]:
         now = self._attributes.changes()
-        if self._start is None:
-            self._start = now
-        stream, items, digest = self._replay(seed, epoch)
+        if self._at_epoch_start is None:
+            self._at_epoch_start = now
+        rngs, items, digest = self._replay(seed, epoch)
         if self._asked:
-            with stream:
-                items = itertools.chain(_draw(items, self._asked - self.taken), items)
-            # What the training loop did to the sampler, or to something that they share.
-            self._attributes.settle(now)
+            with rngs:
+                items = itertools.chain(_take(items, self._asked - self.taken), items)
+            # Bring back what the training loop did in mid-epoch, to the sampler or to an object that both use.
+            self._attributes.restore_differences(now)
         if self.taken and digest.hexdigest() != self._digest:
             raise StateMismatch(
                 f"The sampler's first {self.taken} indices of epoch {epoch} are not those that were saved: their "
                 f"digest was {self._digest}, and is now {digest.hexdigest()}.\n{POSITION_ADVICE}"
             )
-        return self._deal(stream, items, digest, self.taken, *_batching(self._batches))
+        return self._in_batches(rngs, items, digest, self.taken, *_batching(self._batch_sampler))
 
-    def advance(self, step: Step) -> None:
-        self.taken, self._digest = step.taken, step.digest
+    def advance(self, batch: IndexBatch) -> None:
+        self.taken, self._digest = batch.taken, batch.digest
 
-    def finish(self) -> None:
-        self.taken = self._asked = self._checked = 0
-        self._digest = self._start = None
+    def end_epoch(self) -> None:
+        self.taken = self._asked = self._tested_at = 0
+        self._digest = self._at_epoch_start = None
 
-    def _replay(self, seed: int, epoch: int) -> tuple[OwnStream, Iterator[Any], xxhash.xxh3_64]:
-        assert self._start is not None
-        self._attributes.settle(self._start)
-        stream, digest = OwnStream(derive(seed, epoch, "sampler")), xxhash.xxh3_64()
-        with stream:
-            for sampler in _chain(self.sampler):
+    def _replay(self, seed: int, epoch: int) -> _Replay:
+        assert self._at_epoch_start is not None
+        self._attributes.restore_differences(self._at_epoch_start)
+        rngs, digest = PrivateRNGs(derive_seed(seed, epoch, "sampler")), xxhash.xxh3_64()
+        with rngs:
+            for sampler in _wrapped_samplers(self.sampler):
                 if hasattr(sampler, "set_epoch"):
                     sampler.set_epoch(epoch)
             items = only_next(iter(self.sampler))
             for item in itertools.islice(items, self.taken):
-                digest.update(_spell(item).encode())
-        return stream, items, digest
+                digest.update(_as_text(item).encode())
+        return _Replay(rngs, items, digest)
 
-    def _deal(
-        self, stream: OwnStream, items: Iterator[Any], digest: Any, taken: int, batch_size: int | None, drop_last: bool
-    ) -> Iterator[Step]:
+    def _in_batches(
+        self, rngs: PrivateRNGs, items: Iterator[Any], digest: Any, taken: int, batch_size: int | None, drop_last: bool
+    ) -> Iterator[IndexBatch]:
         size = batch_size or 1
         while True:
             self._asked = max(self._asked, taken + size)
-            with stream:
-                batch = _draw(items, size)
+            with rngs:
+                batch = _take(items, size)
             if not batch or (drop_last and len(batch) < size):
                 return
             taken += len(batch)
-            digest.update("".join(map(_spell, batch)).encode())
-            yield Step(batch if batch_size else batch[0], taken, digest.hexdigest())
+            digest.update("".join(map(_as_text, batch)).encode())
+            yield IndexBatch(batch if batch_size else batch[0], taken, digest.hexdigest())
             if len(batch) < size:
                 return
 
 
-def _batching(batches: data.BatchSampler | None) -> tuple[int | None, bool]:
-    return (None, False) if batches is None else (batches.batch_size, batches.drop_last)
+def _batching(batch_sampler: data.BatchSampler | None) -> tuple[int | None, bool]:
+    return (None, False) if batch_sampler is None else (batch_sampler.batch_size, batch_sampler.drop_last)
 
 
-def _draw(items: Iterator[Any], count: int) -> list[Any]:
+def _take(items: Iterator[Any], count: int) -> list[Any]:
     # A batch sampler may reuse its list.
     return [list(item) if type(item) is list else item for item in itertools.islice(items, count)]
 
 
-def _chain(sampler: Any) -> Iterator[Any]:
-    """A sampler and those that it wraps, innermost first, so that the outer `set_epoch` has the last word."""
+def _wrapped_samplers(sampler: Any) -> Iterator[Any]:
+    """A sampler and those that it wraps, innermost first, so that the outermost `set_epoch` is called last."""
     inner = getattr(sampler, "batch_sampler", None) or getattr(sampler, "sampler", None)
     if inner is not None and inner is not sampler:
-        yield from _chain(inner)
+        yield from _wrapped_samplers(inner)
     yield sampler
 
 
@@ -259,7 +283,7 @@ def _is_dataset(dataset: Any, sampler: Any, obj: Any) -> bool:
     return obj is not sampler and (obj is dataset or isinstance(obj, data.Dataset))
 
 
-def _spell(item: Any) -> str:
+def _as_text(item: Any) -> str:
     if isinstance(item, int | np.integer):
         return f"{item},"
-    return f"[{''.join(map(_spell, item))}]" if isinstance(item, list | tuple) else f"{fingerprint(item)[0]},"
+    return f"[{''.join(map(_as_text, item))}]" if isinstance(item, list | tuple) else f"{fingerprint(item)[0]},"

@@ -1,105 +1,85 @@
-"""Lending the global generators to the user's data code, fast enough to do for each batch."""
+"""Seeding the global RNGs for the user's data code, without disturbing those of the training loop.
 
-import ctypes
+With no workers, a dataset draws from the same global RNGs as the model's dropout. So their states are set aside before
+each batch and put back after it, which has to be fast. Another thread that draws meanwhile sees the dataset's RNGs.
+Only the RNGs of Python, NumPy and torch's CPU are covered.
+
+How seeds are derived is part of the checkpoint format: a change would give resumed runs other batches.
+"""
+
 import random
-import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
 
-from midrun._introspect.private import gone
-
-_States = tuple[Any, Any, Any, torch.Tensor]
-_SMALL = np.random.SFC64(0)
-_PYTHON: Any = random._inst
+from midrun._data import compat
 
 
-def _python_words() -> memoryview | None:
-    """The memory of the global `random`, if it is laid out as ever. `getstate` and `setstate` take 25 µs."""
-    _, words, _ = random.getstate()
-    expected = np.array(words[-1:] + words[:-1], np.uint32).tobytes()
-    if sys.implementation.name != "cpython" or type(_PYTHON).__basicsize__ < object.__basicsize__ + len(expected):
-        return None
-    memory = memoryview((ctypes.c_char * len(expected)).from_address(id(_PYTHON) + object.__basicsize__)).cast("B")
-    return memory if memory == expected else None
-
-
-_WORDS = _python_words()
-
-
-def derive(*parts: object) -> int:
+def derive_seed(*parts: object) -> int:
+    """A 64-bit seed that depends on all of `parts`."""
     return xxhash.xxh3_64_intdigest(repr(parts).encode())
 
 
-def seed_globals(python: int, numpy: int, cpu: int) -> None:
-    # Other bits for each, since all three are Mersenne Twisters and one seed would give them the same numbers.
+def seed_global_rngs(python: int, numpy: int, cpu: int) -> None:
+    # NumPy and torch get different bits of the seed. All three are Mersenne Twisters, and might otherwise give the same
+    # numbers.
     random.seed(python)
     np.random.seed(numpy >> 32)
     torch.default_generator.manual_seed(cpu & 0xFFFFFFFF)
 
 
-def show_initial_seed(seed: int) -> None:
-    """Set what `torch.initial_seed()` returns, and nothing else."""
-    state = torch.default_generator.get_state()
-    state.numpy()[:8].view(np.uint64)[0] = seed
-    torch.default_generator.set_state(state)
-    if torch.initial_seed() != seed:
-        raise gone("torch", "the seed at the start of a generator's state")
+class _GlobalStates(NamedTuple):
+    python: tuple[Any, ...]
+    numpy_bit_generator: Any  # the live object and not a copy, so it must be swapped out before anything draws
+    numpy_cached_normal: dict[str, Any]
+    torch_cpu: torch.Tensor
 
 
-class Loan:
-    """Whatever happens to the generators within a `with` block is undone. Seed them first thing in it."""
+class ForkedRNGs:
+    """Undoes whatever a `with` block does to the global RNGs. Seed them first thing in the block."""
 
     def __init__(self) -> None:
-        self._spare = np.random.MT19937(0)
+        self._scratch = np.random.MT19937(0)
 
     def __enter__(self) -> None:
-        self._outer = _take()
-        np.random.mtrand.set_bit_generator(self._spare)
+        self._outside = _get_states()
+        np.random.set_bit_generator(self._scratch)
 
     def __exit__(self, *_: object) -> None:
-        _put(self._outer)
+        _set_states(self._outside)
 
 
-class OwnStream(Loan):
-    """Each `with` block goes on drawing where the one before has stopped."""
+class PrivateRNGs:
+    """A second set of global RNGs, in force only within `with` blocks. Each block draws on where the last stopped."""
 
     def __init__(self, seed: int) -> None:
-        super().__init__()
-        super().__enter__()
-        seed_globals(seed, seed, seed)
-        self.__exit__()
+        with ForkedRNGs():
+            seed_global_rngs(seed, seed, seed)
+            self._inside = _get_states()
 
     def __enter__(self) -> None:
-        self._outer = _take()
-        _put(self._inner)
+        self._outside = _get_states()
+        _set_states(self._inside)
 
     def __exit__(self, *_: object) -> None:
-        self._inner = _take()
-        _put(self._outer)
+        self._inside = _get_states()
+        _set_states(self._outside)
 
 
-def _take() -> _States:
-    """NumPy's bit generator is kept whole, as copying its state takes 90 µs. So it must be swapped out at once."""
-    legacy: Any = np.random.mtrand._rand
-    bits, legacy._bit_generator = legacy._bit_generator, _SMALL
-    try:
-        rest = legacy.get_state(legacy=False)  # for the cached normal, which a swap drops
-    finally:
-        legacy._bit_generator = bits
-    python = random.getstate() if _WORDS is None else (bytes(_WORDS), _PYTHON.gauss_next)
-    return python, bits, rest, torch.default_generator.get_state()
+def _get_states() -> _GlobalStates:
+    return _GlobalStates(
+        random.getstate(),
+        np.random.get_bit_generator(),
+        compat.numpy_cached_normal(),
+        torch.default_generator.get_state(),
+    )
 
 
-def _put(states: _States) -> None:
-    python, bits, rest, cpu = states
-    if _WORDS is None:
-        random.setstate(python)
-    else:
-        _WORDS[:], _PYTHON.gauss_next = python
-    np.random.mtrand.set_bit_generator(bits)
-    if rest["has_gauss"]:
-        np.random.set_state(rest | bits.state)
-    torch.default_generator.set_state(cpu)
+def _set_states(states: _GlobalStates) -> None:
+    random.setstate(states.python)
+    np.random.set_bit_generator(states.numpy_bit_generator)  # this drops the cached normal
+    if states.numpy_cached_normal["has_gauss"]:
+        np.random.set_state(states.numpy_cached_normal | states.numpy_bit_generator.state)
+    torch.default_generator.set_state(states.torch_cpu)

@@ -1,4 +1,12 @@
-"""One worker's share of a pass over an iterable dataset."""
+"""One worker's stream of batches from an iterable dataset. With no workers, the main process has the only stream.
+
+At the start of a run, the stream tests in a dry run how it could be resumed, and picks a resume strategy. From then on
+it seeds the global RNGs for each batch, and reports its progress along with that batch. After a load it catches up: it
+restores the dataset's state if there is a usable one, and reads on from there to the saved position.
+
+The test covers only the first few batches, and samples are compared only at the first and the last batch. A change to
+the data between those two goes unnoticed.
+"""
 
 import copy
 import itertools
@@ -12,217 +20,247 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from midrun._data.attributes import Attributes, Changes, differing, holders, is_data
+from midrun._data import compat
+from midrun._data.attributes import Attributes, Changes, differing, is_plain_data
 from midrun._data.dry_run import Irreversible, dry_run
 from midrun._data.fingerprint import Fingerprint, fingerprint, is_close, matches
-from midrun._data.seeding import Loan, derive, seed_globals, show_initial_seed
+from midrun._data.reachable import holders
+from midrun._data.seeding import ForkedRNGs, derive_seed, seed_global_rngs
 from midrun._data.workers import Fetcher, only_next
 
-# How a lane gets back to its place, as its trial has shown.
-BY_STATE, BY_REPLAY, DESPITE_STATE, NO_WAY = "state", "replay", "lossy", "none"
+# The resume strategies, by which a stream gets back to its position. These strings are saved.
+BY_STATE = "state"  # load the dataset's `state_dict`
+BY_REPLAY = "replay"  # it has none, so read the epoch again from its start
+REPLAY_DESPITE_STATE = "lossy"  # the same, because its `state_dict` does not bring back the same batches
+UNRESUMABLE = "none"  # neither works
 
-_TRIAL_BATCHES = 4
-# Hugging Face's shuffle leaves its buffer out of the state, which a short trial can miss.
-_LOSSY = {"BufferShuffledExamplesIterable"}
+_TEST_BATCHES = 4
 
-# A batch in a list, or no batch; and news for the lane's record, which the main process keeps.
+# "states" has the `state_dict` of the dataset or its iterator; "epoch" and "count" say when that was taken.
+WorkerState = dict[str, Any]
+# A list of one batch or none, and updates to the worker's progress. Three other keys are messages for the main process:
+# "changed" (the data is not what it was), "unconfirmed" (the last batch came out differently) and "ended".
 Answer = tuple[list[Any], dict[str, Any]]
 
 
-class Start(NamedTuple):
-    """The first task of a pass."""
+class EpochStart(NamedTuple):
+    """The first task of an epoch, or the first after a load."""
 
     seed: int
     epoch: int
-    record: dict[str, Any]
+    progress: dict[str, Any]
     resumed: bool
-    attributes: Changes | None  # as they were at the start of the pass
-    now: Changes | None = None  # and at its place, if the training loop can reach the dataset
+    attributes_at_start: Changes | None  # the dataset's, at the start of the epoch
+    attributes_now: Changes | None  # and at its position. None in a worker, whose dataset the loop cannot reach
 
 
-def new_record() -> dict[str, Any]:
-    """`mark` is the dataset's own state, with the epoch and count at which it was taken; `earlier` is the one
-    before. `first` and `last` are the fingerprints of those batches."""
+def new_progress() -> dict[str, Any]:
+    """The progress of a worker that has read nothing. Its keys are saved.
+
+    - "count": the batches that it has given in this epoch.
+    - "way": its resume strategy, once that is known.
+    - "first", "last": the fingerprints of its first and its latest batch in this epoch.
+    - "mark", "earlier": its latest `WorkerState`, and the one before.
+    - "attributes": for a persistent worker, its dataset's attributes at the end of the last epoch.
+    """
     return {"count": 0} | dict.fromkeys(["way", "first", "last", "mark", "earlier", "attributes"])
 
 
-class Lane(Fetcher):
-    """A task is a `Start`, True for the next batch, or False to do nothing."""
+class WorkerStream(Fetcher):
+    """A task is an `EpochStart`, True for the next batch, or False to do nothing."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.dataset, self._collate = loader.dataset, loader.collate_fn
-        self._size, self._drop_last, self._persistent = loader.batch_size, loader.drop_last, loader.persistent_workers
-        self._mark_every = getattr(loader, "snapshot_every_n_steps", None) or 1
+        self._batch_size, self._drop_last, self._persistent = (
+            loader.batch_size,
+            loader.drop_last,
+            loader.persistent_workers,
+        )
+        self._state_every = getattr(loader, "snapshot_every_n_steps", None) or 1
         self._in_worker = bool(loader.num_workers)
-        self._loan: AbstractContextManager[None] = nullcontext() if self._in_worker else Loan()
-        self._salts: tuple[int, ...] = ()
+        self._forked_rngs: AbstractContextManager[None] = nullcontext() if self._in_worker else ForkedRNGs()
+        self._base_seeds: tuple[int, ...] = ()
         self.attributes = Attributes((self.dataset, self._collate))
 
-    def __getitem__(self, task: Start | bool) -> tuple[list[Any], SimpleNamespace]:
-        """The news is wrapped, since `pin_memory` goes through containers, and up to torch 2.9 makes tuples lists."""
-        if isinstance(task, Start):
+    def __getitem__(self, task: EpochStart | bool) -> tuple[list[Any], SimpleNamespace]:
+        """The updates come in an object, since `pin_memory` would convert the containers and tensors in a dict."""
+        if isinstance(task, EpochStart):
             self._answers = self._run(task)
-        with self._loan:
-            batch, news = next(self._answers, ([], {})) if task else ([], {})
-        return batch, SimpleNamespace(**news)
+        with self._forked_rngs:
+            batch, updates = next(self._answers, ([], {})) if task else ([], {})
+        return batch, SimpleNamespace(**updates)
 
-    def _run(self, start: Start) -> Iterator[Answer]:
+    def _run(self, start: EpochStart) -> Iterator[Answer]:
         if not self._in_worker:
-            self._salts = (start.seed,) * 3
-        elif not self._salts:
-            _unshare_epochs(self.dataset)
-            # Drawn, so that generators which `worker_init_fn` seeds alike in all workers stay alike.
-            self._salts = (
+            self._base_seeds = (start.seed,) * 3
+        elif not self._base_seeds:
+            # Otherwise one worker's resume test, or its catching up, would change the epoch of the others.
+            for holder in holders(self.dataset).values():
+                compat.unshare_epoch(holder)
+            # These are drawn from the global RNGs. If `worker_init_fn` seeds one of those alike in all workers, it then
+            # stays alike.
+            self._base_seeds = (
                 random.getrandbits(62),
                 int(np.random.randint(2**31)),
                 int(torch.randint(2**62, (), device="cpu")),
             )
-        record, epoch = start.record, start.epoch
-        way, expected = (record["way"], None) if record["way"] else self._trial(epoch)
-        reading, found = self._catch_up(start) if start.resumed else (self._open(epoch), {})
-        if reading is None:
+        progress, epoch = start.progress, start.epoch
+        strategy, expected = (progress["way"], None) if progress["way"] else self._test_resume(epoch)
+        reader, findings = self._catch_up(start) if start.resumed else (self._open(epoch), {})
+        if reader is None:
             yield [], {"changed": True}
             return
-        way = found.get("way", way)
-        for batch in reading:
-            news: dict[str, Any] = {"count": reading.count, "last": fingerprint(batch, brief=True), **found}
-            found = {}
-            if reading.count == 1:
+        strategy = findings.get("way", strategy)
+        for batch in reader:
+            updates: dict[str, Any] = {"count": reader.count, "last": fingerprint(batch, brief=True), **findings}
+            findings = {}
+            if reader.count == 1:
                 first = fingerprint(batch)
-                news |= {"first": first, "way": way if expected in (None, first) else NO_WAY}
-            # After its end a dataset may show the state of the next pass, or one that gives an empty pass.
-            if way == BY_STATE and not reading.ended and reading.count % self._mark_every == 0:
-                news["mark"] = reading.mark()
-            yield [batch], news
+                updates |= {"first": first, "way": strategy if expected in (None, first) else UNRESUMABLE}
+            # Take no state after the end: it may be that of the next epoch, or one that gives an empty epoch.
+            if strategy == BY_STATE and not reader.ended and reader.count % self._state_every == 0:
+                updates["mark"] = reader.worker_state()
+            yield [batch], updates
         yield [], {"ended": self.attributes.changes() if self._persistent else None}
 
-    def _open(self, epoch: int, mark: dict[str, Any] | None = None) -> "_Reading":
-        return _Reading(self, epoch, mark)
+    def _open(self, epoch: int, state: WorkerState | None = None) -> "_EpochReader":
+        return _EpochReader(self, epoch, state)
 
-    def _catch_up(self, start: Start) -> tuple["_Reading | None", dict[str, Any]]:
-        """The reading, or None if the data is not what it was; and news of how that went.
+    def _catch_up(self, start: EpochStart) -> tuple["_EpochReader | None", dict[str, Any]]:
+        """A reader at the saved position, or None if the data has changed; and updates that say how it went.
 
-        A state may be wrong where the trial did not look, as after the first shard. So the last batch is read again,
-        from the mark before it, and compared. If that fails, the pass is read from its start. If that fails too, the
-        data has changed or the loop steers it from out of sight, and the saved state is all there is to go by.
+        A `state_dict` may be wrong where the resume test did not look, such as after the first shard. So this starts
+        from the state before the last batch, reads that batch again, and compares it. If it differs, the epoch is read
+        from its start. If it differs then too, either the data has changed or the training loop influences the dataset
+        in a way that cannot be seen. The latest saved state is then all there is to go by.
         """
-        record, mark = start.record, start.record["mark"]
-        if mark is not None and (mark["epoch"], mark["count"]) == (start.epoch, record["count"]):
-            earlier = record.get("earlier")
-            if earlier is None or earlier["epoch"] < start.epoch:  # the trial has tested a pass's first mark
-                return self._from(start, mark), {}
-            mark = earlier
-        if record.get("last") is None:  # at the start of a pass, or in format 1
-            return self._from(start, mark), {}
-        if mark is None:
-            reading = self._from(start, None)
-            return reading, {} if reading is None or reading.confirms(record["last"]) else {"unconfirmed": True}
-        before, initial = self.attributes.now(), self._state()
-        for origin, news in ((mark, {}), (None, {"way": DESPITE_STATE, "mark": None, "earlier": None})):
-            if (reading := self._from(start, origin)) and reading.confirms(record["last"]):
-                return reading, news
+        progress, state = start.progress, start.progress["mark"]
+        if state is not None and (state["epoch"], state["count"]) == (start.epoch, progress["count"]):
+            earlier = progress.get("earlier")
+            if earlier is None or earlier["epoch"] < start.epoch:  # the resume test has covered an epoch's first state
+                return self._resume_from(start, state), {}
+            state = earlier
+        if progress.get("last") is None:  # at the start of an epoch, or in a checkpoint of the first release
+            return self._resume_from(start, state), {}
+        if state is None:
+            reader = self._resume_from(start, None)
+            return reader, {} if reader is None or reader.confirms(progress["last"]) else {"unconfirmed": True}
+        before, initial = self.attributes.now(), self._dataset_state()
+        for origin, updates in ((state, {}), (None, {"way": REPLAY_DESPITE_STATE, "mark": None, "earlier": None})):
+            if (reader := self._resume_from(start, origin)) and reader.confirms(progress["last"]):
+                return reader, updates
             before.put_back()
             if initial is not None:
                 self.dataset.load_state_dict(initial)
-        return self._from(start, record["mark"]), {"unconfirmed": True}
+        return self._resume_from(start, progress["mark"]), {"unconfirmed": True}
 
-    def _from(self, start: Start, mark: dict[str, Any] | None) -> "_Reading | None":
-        if mark is not None and mark["epoch"] < start.epoch:
-            # What a dataset carries into the next pass, it does as the last one ends.
-            for _ in self._open(mark["epoch"], mark):
+    def _resume_from(self, start: EpochStart, state: WorkerState | None) -> "_EpochReader | None":
+        """Read from `state`, or from the start of the epoch, up to the saved position. None if the data has changed."""
+        if state is not None and state["epoch"] < start.epoch:
+            # Read the earlier epoch to its end, which is when a dataset prepares for the next one.
+            for _ in self._open(state["epoch"], state):
                 pass
-            mark = None
-        reading = self._read_up_to(start, mark, start.attributes)
-        if reading is None or start.attributes is None or start.now is None or not start.record["count"]:
-            return reading
-        # What is left is the training loop's doing: to the dataset, or to something that they share.
-        if mark is None:
-            reading.is_steered = bool(differing(start.now, self.attributes.changes()))
-            self.attributes.settle(start.now)
-        elif foreign := self._untouched(start.attributes, start.now):
-            next(reading, None)  # a generator function changes nothing before this
-            foreign &= self._untouched(start.attributes, start.now)
-            kept = {name: change for name, change in start.attributes.items() if name not in foreign}
-            kept |= {name: start.now[name] for name in foreign & start.now.keys()}
-            if reading := self._read_up_to(start, start.record["mark"] if foreign else mark, kept):
-                reading.is_steered = bool(foreign)
-        return reading
+            state = None
+        reader = self._read_up_to(start, state, start.attributes_at_start)
+        if (
+            reader is None
+            or start.attributes_at_start is None
+            or start.attributes_now is None
+            or not start.progress["count"]
+        ):
+            return reader
+        # Attributes that reading did not reproduce were changed by the training loop, so take their saved values.
+        if state is None:
+            reader.is_changed_by_loop = bool(differing(start.attributes_now, self.attributes.changes()))
+            self.attributes.restore_differences(start.attributes_now)
+        elif set_by_loop := self._not_reproduced(start.attributes_at_start, start.attributes_now):
+            next(reader, None)  # an `__iter__` that uses `yield` changes nothing before its first item
+            set_by_loop &= self._not_reproduced(start.attributes_at_start, start.attributes_now)
+            kept = {name: change for name, change in start.attributes_at_start.items() if name not in set_by_loop}
+            kept |= {name: start.attributes_now[name] for name in set_by_loop & start.attributes_now.keys()}
+            if reader := self._read_up_to(start, start.progress["mark"] if set_by_loop else state, kept):
+                reader.is_changed_by_loop = bool(set_by_loop)
+        return reader
 
-    def _state(self) -> Any:
+    def _dataset_state(self) -> Any:
         with suppress(Exception):  # some have no state until they are iterated over
             return copy.deepcopy(self.dataset.state_dict()) if _is_stateful(self.dataset) else None
         return None
 
-    def _untouched(self, then: Changes, now: Changes) -> set[str]:
+    def _not_reproduced(self, then: Changes, now: Changes) -> set[str]:
+        """The attributes that differ between `then` and `now`, but here still have their values of `then`."""
         return differing(then, now) - differing(then, self.attributes.changes())
 
-    def _read_up_to(self, start: Start, mark: dict[str, Any] | None, attributes: Changes | None) -> "_Reading | None":
+    def _read_up_to(
+        self, start: EpochStart, state: WorkerState | None, attributes: Changes | None
+    ) -> "_EpochReader | None":
         if attributes is not None:
             self.attributes.restore(attributes)
-        reading, count = self._open(start.epoch, mark), start.record["count"]
-        for batch in itertools.islice(reading, count - reading.count):
-            if reading.count == 1 and not matches(batch, start.record["first"]):
+        reader, count = self._open(start.epoch, state), start.progress["count"]
+        for batch in itertools.islice(reader, count - reader.count):
+            if reader.count == 1 and not matches(batch, start.progress["first"]):
                 return None
-            reading.last = batch
-        return reading if reading.count == count else None
+            reader.last = batch
+        return reader if reader.count == count else None
 
-    def _trial(self, epoch: int) -> tuple[str, Fingerprint | None]:
-        """Try resumes within the first few batches, and undo that. Returns the way, and the first batch to expect."""
+    def _test_resume(self, epoch: int) -> tuple[str, Fingerprint | None]:
+        """Try resumes within the first batches, in a dry run. Returns the strategy, and the first batch to expect."""
         try:
             with dry_run(self.dataset, self._collate) as rewind:
                 return self._try_resumes(epoch, rewind)
         except Irreversible as stopped:
-            return BY_STATE if _is_stateful(self.dataset) else NO_WAY if stopped.consumes else BY_REPLAY, None
+            return BY_STATE if _is_stateful(self.dataset) else UNRESUMABLE if stopped.consumes else BY_REPLAY, None
 
     def _try_resumes(self, epoch: int, rewind: Callable[[], None]) -> tuple[str, Fingerprint | None]:
-        before, initial = self.attributes.now(), self._state()
+        before, initial = self.attributes.now(), self._dataset_state()
 
-        def resumes(mark: dict[str, Any]) -> bool:
+        def resumes(state: WorkerState) -> bool:
             rewind()
             with suppress(Exception):  # some cannot load their own state
-                rest, _ = self._sample(self._open(epoch, mark))
-                return rest == prints[mark["count"] :] and self._next_pass(epoch) == following
+                rest, _ = self._read_first_batches(self._open(epoch, state))
+                return rest == fingerprints[state["count"] :] and self._first_of_next_epoch(epoch) == following
             return False
 
         try:
-            prints, marks = self._sample(self._open(epoch))
-            following = self._next_pass(epoch) if marks else None
-            lossy = any(type(holder).__name__ in _LOSSY for holder in holders(self.dataset).values())
-            exact = not lossy and is_data(marks) and all(map(resumes, marks))
+            fingerprints, states = self._read_first_batches(self._open(epoch))
+            following = self._first_of_next_epoch(epoch) if states else None
+            # A short test can miss a shuffle buffer that the state leaves out, so look for the known one.
+            lossy = any(map(compat.has_unsaved_buffer, holders(self.dataset).values()))
+            exact = not lossy and is_plain_data(states) and all(map(resumes, states))
         finally:
             if initial is not None:  # for state that is out of sight, as in a library's compiled code
                 self.dataset.load_state_dict(initial)
-        if marks:
-            return BY_STATE if exact else DESPITE_STATE, next(iter(prints), None)
-        # A checkpoint has the attributes, but no cursor that is kept in a closure or a global.
+        if states:
+            return BY_STATE if exact else REPLAY_DESPITE_STATE, next(iter(fingerprints), None)
+        # Roll back only what a checkpoint could: the attributes, but no cursor in a closure or a global.
         before.put_back()
-        repeats = self._sample(self._open(epoch))[0][:1] == prints[:1]
-        return BY_REPLAY if repeats else NO_WAY, next(iter(prints), None)
+        repeats = self._read_first_batches(self._open(epoch))[0][:1] == fingerprints[:1]
+        return BY_REPLAY if repeats else UNRESUMABLE, next(iter(fingerprints), None)
 
-    def _next_pass(self, epoch: int) -> Fingerprint | None:
-        """Its first batch. A dataset that is not told the epoch may apply a loaded state to every later pass."""
+    def _first_of_next_epoch(self, epoch: int) -> Fingerprint | None:
+        """A dataset that is not told the epoch may apply a loaded state to every later epoch. This batch shows that."""
         return None if hasattr(self.dataset, "set_epoch") else fingerprint(next(self._open(epoch + 1), None))
 
-    def _sample(self, reading: "_Reading") -> tuple[list[Fingerprint], list[dict[str, Any]]]:
-        """The first batches, and the marks between them."""
-        prints, marks = [], []
-        for batch in reading:
-            prints.append(fingerprint(batch))
-            if not reading.owners or reading.ended or reading.count == _TRIAL_BATCHES:
+    def _read_first_batches(self, reader: "_EpochReader") -> tuple[list[Fingerprint], list[WorkerState]]:
+        """The fingerprints of the first batches, and the worker states between them."""
+        fingerprints, states = [], []
+        for batch in reader:
+            fingerprints.append(fingerprint(batch))
+            if not reader.stateful or reader.ended or reader.count == _TEST_BATCHES:
                 break
-            marks.append(reading.mark())
-        return prints, marks
+            states.append(reader.worker_state())
+        return fingerprints, states
 
 
-class _Reading:
-    """The collated batches of one pass, from its start or from a mark."""
+class _EpochReader:
+    """The collated batches of one epoch, from its start or from a worker state."""
 
-    def __init__(self, lane: Lane, epoch: int, mark: dict[str, Any] | None) -> None:
-        self._lane, self._epoch, dataset = lane, epoch, lane.dataset
-        self.count, self.ended = 0 if mark is None else mark["count"], False
+    def __init__(self, stream: WorkerStream, epoch: int, state: WorkerState | None) -> None:
+        self._stream, self._epoch, dataset = stream, epoch, stream.dataset
+        self.count, self.ended = 0 if state is None else state["count"], False
         self.last: Any = None  # the batch that `_read_up_to` has ended on
-        self.is_steered = False  # by the training loop, so that its last batch may come out otherwise
-        states = {} if mark is None else copy.deepcopy(mark["states"])
+        self.is_changed_by_loop = False  # if so, its last batch may rightly come out differently
+        states = {} if state is None else copy.deepcopy(state["states"])
         self._seed("open")
         if hasattr(dataset, "set_epoch"):
             dataset.set_epoch(epoch)
@@ -232,42 +270,36 @@ class _Reading:
         if "iterator" in states:
             self._samples.load_state_dict(states["iterator"])
         candidates = {"dataset": dataset} | ({} if self._samples is dataset else {"iterator": self._samples})
-        self.owners = {role: owner for role, owner in candidates.items() if _is_stateful(owner)}
+        self.stateful = {role: obj for role, obj in candidates.items() if _is_stateful(obj)}
 
-    def __iter__(self) -> "_Reading":
+    def __iter__(self) -> "_EpochReader":
         return self
 
     def __next__(self) -> Any:
-        lane, size = self._lane, self._lane._size or 1
+        stream, size = self._stream, self._stream._batch_size or 1
         self._seed(self.count)
         samples = [] if self.ended else list(itertools.islice(only_next(self._samples), size))
         self.ended = len(samples) < size
-        if not samples or (self.ended and lane._drop_last):
+        if not samples or (self.ended and stream._drop_last):
             raise StopIteration
         self.count += 1
-        return lane._collate(samples if lane._size else samples[0])
+        return stream._collate(samples if stream._batch_size else samples[0])
 
     def confirms(self, last: Fingerprint) -> bool:
+        """Whether the last batch that was read again has the saved fingerprint."""
         batch, self.last = self.last, None
-        return self.is_steered or is_close(fingerprint(batch, brief=True), last)
+        return self.is_changed_by_loop or is_close(fingerprint(batch, brief=True), last)
 
-    def mark(self) -> dict[str, Any]:
-        states = {role: copy.deepcopy(owner.state_dict()) for role, owner in self.owners.items()}
+    def worker_state(self) -> WorkerState:
+        states = {role: copy.deepcopy(obj.state_dict()) for role, obj in self.stateful.items()}
         return {"epoch": self._epoch, "count": self.count, "states": states}
 
-    def _seed(self, place: object) -> None:
-        seed_globals(*(derive(salt, self._epoch, place) for salt in self._lane._salts))
-        if self._lane._in_worker:
-            # Workers derive a common order from it.
-            show_initial_seed(get_worker_info().seed)  # type: ignore[union-attr]
+    def _seed(self, position: object) -> None:
+        seed_global_rngs(*(derive_seed(base_seed, self._epoch, position) for base_seed in self._stream._base_seeds))
+        if self._stream._in_worker:
+            # Datasets derive an order that all workers share from `torch.initial_seed()`, so keep torch's value.
+            compat.set_initial_seed(get_worker_info().seed)  # type: ignore[union-attr]
 
 
 def _is_stateful(obj: Any) -> bool:
     return callable(getattr(obj, "state_dict", None)) and callable(getattr(obj, "load_state_dict", None))
-
-
-def _unshare_epochs(dataset: Any) -> None:
-    """Hugging Face keeps the epoch in shared memory, where one worker's trial or catching up would change another's."""
-    for holder in holders(dataset).values():
-        if isinstance(epoch := getattr(holder, "_epoch", None), torch.Tensor) and epoch.is_shared():
-            epoch.data = epoch.clone()

@@ -1,4 +1,8 @@
-"""Running a loader's tasks: in this process, or on the workers of an inner `DataLoader`."""
+"""Running a loader's tasks, in this process or on workers.
+
+The user's `DataLoader` is never iterated over. An inner one with the same worker options is, whose "indices" are tasks
+and whose "dataset" is a `Fetcher` that carries them out. So torch still does the processes, prefetching and pinning.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -8,9 +12,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from midrun import _signals
-from midrun._data.seeding import derive
+from midrun._data import compat
+from midrun._data.seeding import derive_seed
 
-_PASSED_ON = (
+_INHERITED_OPTIONS = (
     "num_workers",
     "pin_memory",
     "timeout",
@@ -27,14 +32,14 @@ class Fetcher(Dataset[Any]):
 
 
 class Workers:
-    """Task `n` of a pass goes to worker `n % count`, and the results come in order."""
+    """Task `n` of an epoch goes to worker `n % count`, and the results come back in order."""
 
     def __init__(self, loader: DataLoader[Any], fetcher: Fetcher) -> None:
         self._loader, self._fetcher = loader, fetcher
         self.count: int = loader.num_workers
         self.persistent: bool = loader.persistent_workers
         self._inner: DataLoader[Any] | None = None
-        self._tasks = _Tasks()
+        self._tasks = _TaskSampler()
 
     def run(self, tasks: Iterator[Any], seed: int, epoch: int) -> Iterator[Any]:
         if not self.count and not self._loader.pin_memory:
@@ -45,20 +50,21 @@ class Workers:
                 batch_size=None,
                 sampler=self._tasks,
                 collate_fn=_unchanged,
-                worker_init_fn=_Starter(self._loader.worker_init_fn, _signals.listening()),
-                # It seeds the workers. Without it `iter()` would draw from the global one, and shift dropout masks.
-                generator=torch.Generator().manual_seed(derive(seed, "workers", self.persistent or epoch)),
-                **{option: getattr(self._loader, option) for option in _PASSED_ON},
+                worker_init_fn=_WorkerInit(self._loader.worker_init_fn, _signals.listening()),
+                # This seeds the workers. Without it, `iter()` would draw from the global RNG and so shift dropout
+                # masks.
+                generator=torch.Generator().manual_seed(derive_seed(seed, "workers", self.persistent or epoch)),
+                **{option: getattr(self._loader, option) for option in _INHERITED_OPTIONS},
             )
         self._tasks.coming = tasks
         return iter(self._inner)
 
-    def dismiss(self) -> None:
-        """The next pass starts new workers, even if they are persistent."""
-        self._inner, self._tasks = None, _Tasks()
+    def shut_down(self) -> None:
+        """Let the workers go, even if they are persistent. The next `run` starts new ones."""
+        self._inner, self._tasks = None, _TaskSampler()
 
 
-class _Tasks:
+class _TaskSampler:
     """The inner loader's sampler."""
 
     coming: Iterator[Any]
@@ -67,24 +73,27 @@ class _Tasks:
         return self.coming
 
 
-class _Starter:
+class _WorkerInit:
     """Runs first in each worker."""
 
-    def __init__(self, worker_init_fn: Callable[[int], None] | None, shielded: bool) -> None:
-        self._worker_init_fn, self._shielded = worker_init_fn, shielded
+    def __init__(self, worker_init_fn: Callable[[int], None] | None, outlives_preemption: bool) -> None:
+        self._worker_init_fn, self._outlives_preemption = worker_init_fn, outlives_preemption
 
     def __call__(self, worker: int) -> None:
-        if self._shielded:
+        if self._outlives_preemption:
             _signals.outlive_preemption()
         info: Any = get_worker_info()
-        # The user's code expects its own dataset here.
-        object.__setattr__(info, "dataset", info.dataset.dataset)
+        # `get_worker_info().dataset` is the `Fetcher`, but the user's code expects its own dataset.
+        compat.set_worker_dataset(info.dataset.dataset)
         if self._worker_init_fn is not None:
             self._worker_init_fn(worker)
 
 
 def only_next(iterator: Iterator[Any]) -> Iterator[Any]:
-    """`islice` and `for` call `iter` again, which would make a dataset that is its own iterator start over."""
+    """The same items, without another call of `iterator.__iter__`.
+
+    `islice` and `for` make that call, at which a dataset that is its own iterator would start over.
+    """
     return map(next, itertools.repeat(iterator))
 
 

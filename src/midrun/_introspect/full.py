@@ -1,4 +1,8 @@
-"""Comparing all of a dataset's long container, large array or DataFrame, of which the walkers follow only a sample."""
+"""Comparing the whole of a dataset's long container, large array or DataFrame.
+
+The walkers follow only a sample of such an object, so that a save stays quick. A `FullDigest` notices changes outside
+that sample. It can only tell that something has changed, and cannot put it back.
+"""
 
 import pickle
 import sys
@@ -9,19 +13,20 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from midrun._introspect.contents import Contents, digest, is_large
+from midrun._introspect import compat
+from midrun._introspect.digests import digest, is_large, rng_digest
 from midrun._introspect.kinds import Kind, is_shared, is_table, kind_of
 from midrun._introspect.walk import members
 
-# Work is counted in bytes of an array that could be hashed in the same time.
+# The cost of hashing is estimated in one unit: the bytes of an array that could be hashed in the same time.
 _QUICK, _PER_PICKLED_BYTE, _PER_OBJECT, _PER_CELL = 16 << 20, 16, 32 << 10, 1000
 
 
 class FullDigest:
-    """A digest of everything below `obj`, but for the objects whose ids are in `stop`.
+    """A digest of everything that `obj` holds, without looking inside the objects whose ids are in `stop`.
 
-    If that takes a millisecond or two, `is_same` compares it. Otherwise `is_same` only knows what `compare` has
-    found, which a save calls in the background.
+    If hashing takes only a millisecond or two, `is_same` hashes again at each call. Otherwise `is_same` just reports
+    what `compare` has found, and a save calls `compare` in the background.
     """
 
     def __init__(self, obj: Any, stop: Collection[int] = ()) -> None:
@@ -33,7 +38,7 @@ class FullDigest:
         return self._matches() if self._is_quick else not self.has_changed
 
     def compare(self) -> bool:
-        """True if it finds a change that `is_same` has not known of."""
+        """Do the slow comparison. True if it finds a change that `is_same` did not know of yet."""
         if self._is_quick or self.has_changed:
             return False
         self.has_changed = not self._matches()
@@ -47,7 +52,7 @@ class FullDigest:
 
 
 class _Hasher(pickle.Pickler):
-    """The pickler goes through built-in containers at C's speed. Nothing is unpickled."""
+    """Hashes by pickling, because the pickler goes through built-in containers at C speed. Nothing is unpickled."""
 
     def __init__(self, stop: Collection[int]) -> None:
         super().__init__(self)
@@ -75,12 +80,12 @@ class _Hasher(pickle.Pickler):
             return digest(_row_hashes(obj)), tuple(map(repr, getattr(obj, "columns", ())))
         match kind_of(obj):
             case Kind.ARRAY if is_large(obj) and not _is_in_memory(obj):
-                return getattr(obj, "_version", None)
+                return None if isinstance(obj, np.ndarray) else compat.tensor_version(obj)
             case Kind.ARRAY:
                 self._work += obj.nbytes if is_large(obj, 0) else 0
                 return digest(obj)
             case Kind.RNG:
-                return Contents(obj, copies=False)._digest
+                return rng_digest(obj)
             case Kind.CONTAINER | Kind.OBJECT if id(obj) not in self._stop and not is_shared(members(obj).values()):
                 self._queue.append(dict(members(obj)))
             case Kind.OPAQUE if isinstance(obj, np.generic):
@@ -100,7 +105,11 @@ def _row_hashes(table: Any) -> Any:
 
 
 def _is_in_memory(array: Any) -> bool:
-    """Otherwise it may be a huge file, or overlapping windows. A tensor does not say, but counts its writes."""
+    """Whether it is a NumPy array that owns its memory, and so is safe to read in full.
+
+    Any other array may be a huge mapped file, or overlapping windows onto a smaller one. A tensor does not tell, so its
+    version counter is used instead.
+    """
     if not isinstance(array, np.ndarray):
         return False
     owner = array

@@ -45,7 +45,7 @@ def is_a(obj: Any, module: str, name: str) -> bool:
 
 
 def is_table(obj: Any) -> bool:
-    """pandas keeps the values out of sight, in compiled objects."""
+    """Whether it is a pandas table, whose values are hidden inside compiled objects."""
     return is_a(obj, "pandas", "DataFrame") or is_a(obj, "pandas", "Series")
 
 
@@ -94,7 +94,7 @@ def is_library(code: Any) -> bool:
 
 
 def is_transformer_engines(obj: Any) -> bool:
-    """By its bases' homes, since Transformer Engine's own list of its classes lacks some."""
+    """Whether its class or a base comes from Transformer Engine, whose own list of its classes is incomplete."""
     return "transformer_engine" in _packages_of(obj.__class__)
 
 
@@ -116,9 +116,9 @@ def _is_installed(package: str) -> bool:
 
 
 def is_shared(values: Iterable[Any]) -> bool:
-    """Whether the object with these attribute values has a lock or a thread, as loggers and caches do.
+    """Whether an object with these attribute values holds a lock or a thread, as loggers and caches do.
 
-    Other threads may be using it, so it is neither put back nor taken for training state.
+    Other threads may be using such an object, so midrun neither rolls it back nor treats it as training state.
     """
     return any(isinstance(value, _THREADING) for value in values)
 

@@ -1,4 +1,8 @@
-"""The order of a dataset's files. `os.listdir`, `glob` and sets give another on another disk or in another process."""
+"""Detecting that a dataset lists its files in another order.
+
+`os.listdir`, `glob` and sets may give another order on another disk or in another process. A saved position would then
+point at other samples.
+"""
 
 import os
 import re
@@ -17,9 +21,10 @@ _FILE = re.compile(r".*[^\s.]\.[A-Za-z]\w{0,11}|[^\s]*/[^\s]+")
 
 
 def file_order(dataset: Any, length: int | None) -> str | None:
-    """A digest of how each list of file names is ordered, which stays the same if the files move. None with no list.
+    """A digest of the order of each list of file names in a dataset, or None if it has no such list.
 
-    A list of other strings counts if it has one for each sample, as a list of ids does.
+    Only the order counts, so the digest stays the same if the files move. A list of other strings is included if it has
+    `length` items, one for each sample, as a list of ids does.
     """
     digests = set()
     for _, obj in walk([(None, dataset)], _inside):
@@ -48,6 +53,6 @@ def _inside(_: None, obj: Any) -> Iterable[tuple[None, Any]]:
 
 
 def _name(item: Any) -> str | None:
-    """Of a file, or of a record such as (file, label)."""
+    """The file name in a list's item, which is a name or a record such as (file, label)."""
     parts = item.values() if type(item) is dict else item[:1] if isinstance(item, tuple | list) else [item]
     return next((str(part) for part in parts if isinstance(part, str | os.PathLike)), None)

@@ -1,4 +1,7 @@
-"""Other libraries' private names. One that has gone is an error, and never a feature that is skipped in silence."""
+"""Looking up other libraries' private names, for the `compat` modules.
+
+A name that a library has dropped is an error. It must never turn into a feature that is silently skipped.
+"""
 
 import sys
 from typing import Any
@@ -7,7 +10,7 @@ from midrun._errors import CheckpointError
 
 
 def private(library: str, owner: Any, *names: str) -> Any:
-    """The first of these attributes that an object has, or a module that is given by its name."""
+    """The first of the attributes `names` that `owner` has. `owner` is an object, or the name of an imported module."""
     holder = sys.modules.get(owner) if isinstance(owner, str) else owner
     for name in names:
         if hasattr(holder, name):
@@ -17,6 +20,7 @@ def private(library: str, owner: Any, *names: str) -> Any:
 
 
 def gone(library: str, what: str) -> CheckpointError:
+    """The error for something private that this version of `library` lacks."""
     version = getattr(sys.modules.get(library), "__version__", "in use")
     return CheckpointError(
         f"midrun needs {what}, which {library} {version} does not have. Install a version of {library} that "

@@ -1,4 +1,4 @@
-"""One handle for the random number generators of Python, NumPy and torch. Their states are saved, so this is format."""
+"""One interface to the RNGs of Python, NumPy and torch. Their states are saved as given here, so do not change them."""
 
 import random
 import sys
@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_BITS = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
+from midrun._introspect import compat
+
+_BIT_GENERATORS = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
 
 
 class RNGHandle(NamedTuple):
-    """Of one generator. Its state is made of plain values and arrays, and shares nothing with it."""
+    """Reads, sets and seeds one RNG. A state is made of plain values and arrays, and is a copy."""
 
     get: Callable[[], Any]
     set: Callable[[Any], Any]
@@ -19,44 +21,45 @@ class RNGHandle(NamedTuple):
 
 
 def handle(obj: Any) -> RNGHandle | None:
-    """None for anything but a generator."""
+    """The handle of an RNG, or None if `obj` is no RNG."""
     if isinstance(obj, random.Random) and not isinstance(obj, random.SystemRandom):
         return RNGHandle(lambda: _pack(obj.getstate()), lambda state: obj.setstate(_unpack(state)), obj.seed)
     if isinstance(obj, np.random.RandomState):
         return RNGHandle(
             lambda: obj.get_state(legacy=False),
             obj.set_state,
-            lambda seed: obj.set_state(dict(type(obj._bit_generator)(seed).state)),
+            lambda seed: obj.set_state(dict(type(compat.bit_generator_of(obj))(seed).state)),
         )
     if isinstance(obj, np.random.Generator | np.random.BitGenerator):
-        return _modern(getattr(obj, "bit_generator", obj))
-    is_torchs = isinstance(obj, getattr(sys.modules.get("torch"), "Generator", ()))
-    return RNGHandle(obj.get_state, obj.set_state, obj.manual_seed) if is_torchs else None
+        return _bit_generator_handle(getattr(obj, "bit_generator", obj))
+    is_torch = isinstance(obj, getattr(sys.modules.get("torch"), "Generator", ()))
+    return RNGHandle(obj.get_state, obj.set_state, obj.manual_seed) if is_torch else None
 
 
-def handle_of(generator: Any) -> RNGHandle:
-    found = handle(generator)
+def handle_of(obj: Any) -> RNGHandle:
+    """The handle of an object that is known to be an RNG."""
+    found = handle(obj)
     assert found is not None
     return found
 
 
-def is_global(generator: Any) -> bool:
-    torchs = getattr(sys.modules.get("torch"), "default_generator", None)
-    return any(generator is each for each in (random._inst, np.random.mtrand._rand, torchs))
+def is_global(obj: Any) -> bool:
+    torch_default = getattr(sys.modules.get("torch"), "default_generator", None)
+    return any(obj is each for each in (compat.PYTHON_RNG, compat.NUMPY_RNG, torch_default))
 
 
 def from_state(state: Any) -> Any:
-    """A new generator, of the kind that has such a state."""
-    generator: Any
+    """A new RNG with this state. Its type follows from the shape of the state."""
+    obj: Any
     if not isinstance(state, dict):
-        generator = sys.modules["torch"].Generator()
+        obj = sys.modules["torch"].Generator()
     elif "bit_generator" not in state:
-        generator = random.Random()
+        obj = random.Random()
     else:
         kind = np.random.RandomState if "has_gauss" in state else np.random.Generator
-        generator = kind(_BITS[state["bit_generator"]]())
-    handle_of(generator).set(state)
-    return generator
+        obj = kind(_BIT_GENERATORS[state["bit_generator"]]())
+    handle_of(obj).set(state)
+    return obj
 
 
 def _pack(state: tuple[Any, ...]) -> dict[str, Any]:
@@ -68,7 +71,7 @@ def _unpack(state: dict[str, Any]) -> tuple[Any, ...]:
     return state["version"], tuple(state["words"].tolist()), state["gauss"]
 
 
-def _modern(bits: Any) -> RNGHandle:
+def _bit_generator_handle(bits: Any) -> RNGHandle:
     def get() -> Any:
         # `spawn` draws on the seed sequence, not on the state.
         sequence = getattr(bits.seed_seq, "state", None)

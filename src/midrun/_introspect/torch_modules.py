@@ -4,15 +4,7 @@ from collections.abc import Iterator
 
 from torch.nn import Module
 
-# By class name, since importing their homes takes seconds: the attribute that holds the real module.
-_WRAPPERS = {
-    "OptimizedModule": "_orig_mod",
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "JittableModule": "_model",
-}
-# These hide that attribute from their `state_dict` themselves.
-_HIDDEN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+from midrun._introspect.compat import ATTRIBUTES_NOT_IN_KEYS, WRAPPED_MODULE_ATTRIBUTES, submodules_of
 
 
 def plain_names(module: Module) -> Iterator[tuple[str, Module]]:
@@ -25,11 +17,13 @@ def plain_names(module: Module) -> Iterator[tuple[str, Module]]:
 def members(module: Module, prefix: str = "", plain: str = "") -> Iterator[tuple[str, str, Module]]:
     """Each module, with the prefix of its keys in the `state_dict` and that prefix without wrappers."""
     yield prefix, plain, module
-    if not module._modules:
+    if not (children := submodules_of(module)):
         return
     bases = (base for base in type(module).__mro__ if base.__module__.startswith(("torch.", "torchax.")))
-    inner = next((_WRAPPERS[base.__name__] for base in bases if base.__name__ in _WRAPPERS), None)
-    for attribute, child in module._modules.items():
+    inner = next(
+        (WRAPPED_MODULE_ATTRIBUTES[base.__name__] for base in bases if base.__name__ in WRAPPED_MODULE_ATTRIBUTES), None
+    )
+    for attribute, child in children.items():
         if child is not None:
-            step = "" if attribute in _HIDDEN else f"{attribute}."
-            yield from members(child, prefix + step, plain if attribute == inner else plain + step)
+            part = "" if attribute in ATTRIBUTES_NOT_IN_KEYS else f"{attribute}."
+            yield from members(child, prefix + part, plain if attribute == inner else plain + part)

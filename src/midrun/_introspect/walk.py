@@ -24,9 +24,10 @@ LONG = 1000  # see `sample`
 def walk(
     roots: Iterable[tuple[C, Any]], expand: Expand[C], seen: dict[int, Any] | None = None, *, depth_first: bool = False
 ) -> Iterator[tuple[C, Any]]:
-    """Each object once; by default breadth first, so by its shortest path. Numbers and strings are passed over.
+    """Yield each object that `expand` leads to, once, with its context. Numbers and strings are skipped.
 
-    `seen` holds the objects by id, and may be shared between walks.
+    The default order is breadth first, so each object is found by its shortest path. `seen` holds the visited objects
+    by id, and may be shared between walks.
     """
     seen = {} if seen is None else seen
     queue = deque(roots)
@@ -42,7 +43,7 @@ def walk(
 
 
 def walk_tree(context: C, root: Any, expand: Expand[C], *, cuts_cycles: bool = True) -> Iterator[tuple[C, Any]]:
-    """Everything in order, depth first. An object comes once for each path to it; only a cycle is cut."""
+    """Yield everything depth first, scalars included. Unlike in `walk`, an object comes once for each path to it."""
     stack: list[tuple[Any, Iterator[tuple[C, Any]]]] = [(None, iter([(context, root)]))]
     above: set[int] = set()
     while stack:
@@ -56,7 +57,7 @@ def walk_tree(context: C, root: Any, expand: Expand[C], *, cuts_cycles: bool = T
 
 
 def nested(value: Any, items: Callable[[Any], Iterable[tuple[Any, Any]]] | None = None) -> Iterator[Any]:
-    """A value and all that is in its containers, at any depth. `items` may choose among a container's, as `sample`."""
+    """Yield a value and all that its containers hold, at any depth. `items` may limit that, as `sample` does."""
 
     def inside(_: Any, obj: Any) -> Iterable[tuple[Any, Any]]:
         return () if kind_of(obj) is not Kind.CONTAINER else items(obj) if items else members(obj).items()
@@ -65,8 +66,11 @@ def nested(value: Any, items: Callable[[Any], Iterable[tuple[Any, Any]]] | None 
 
 
 def members(obj: Any) -> Mapping[Any, Any]:
-    """A container's items, a function's closure, a partial's arguments or an object's attributes. Runs no code of
-    the object's own. The result may be the live dict, so change it only through `assign` and `remove`."""
+    """A container's items, a function's closure, a partial's arguments or an object's attributes.
+
+    No code of the object's own is run. The result may be the live dict, so change it only through `assign` and
+    `remove`.
+    """
     if isinstance(obj, dict):
         return obj if type(obj) is dict else dict(_base(obj).items(obj))
     if isinstance(obj, list | tuple | set | deque):
@@ -81,7 +85,9 @@ def members(obj: Any) -> Mapping[Any, Any]:
     attributes: dict[str, Any] = getattr(obj, "__dict__", {})
     if not (declared := slots(obj)):
         return attributes
-    return attributes | {name: value for name, slot in declared.items() for value in _slot_value(slot, obj)}
+    return attributes | {
+        name: value for name, descriptor in declared.items() for value in _value_in_slot(descriptor, obj)
+    }
 
 
 def assign(obj: Any, key: Any, value: Any) -> None:
@@ -92,8 +98,8 @@ def assign(obj: Any, key: Any, value: Any) -> None:
         _cells(obj)[key].cell_contents = value
     elif isinstance(obj, functools.partial):
         obj.keywords[key] = value
-    elif slot := slots(obj).get(key):
-        slot.__set__(obj, value)
+    elif descriptor := slots(obj).get(key):
+        descriptor.__set__(obj, value)
     else:
         vars(obj)[key] = value
 
@@ -101,16 +107,16 @@ def assign(obj: Any, key: Any, value: Any) -> None:
 def remove(obj: Any, key: Any) -> None:
     if isinstance(obj, types.FunctionType):
         del _cells(obj)[key].cell_contents
-    elif slot := slots(obj).get(key):
-        slot.__delete__(obj)
+    elif descriptor := slots(obj).get(key):
+        descriptor.__delete__(obj)
     else:
         del (obj if isinstance(obj, dict) else obj.keywords if isinstance(obj, functools.partial) else vars(obj))[key]
 
 
 def set_items(container: Any, items: Any) -> None:
-    """Give a container these items and no others, by the built-in type's methods: a subclass may refuse changes."""
+    """Replace a container's items. This uses the built-in type's methods, since a subclass may refuse changes."""
     if type(container) is dict and list(container) == list(items):
-        container.update(items)  # never empty, for another thread that reads an object's attributes
+        container.update(items)  # without clearing it, since another thread may be reading these attributes
         return
     base = _base(container)
     base.clear(container)
@@ -122,9 +128,10 @@ def set_items(container: Any, items: Any) -> None:
 
 
 def sample(container: Any) -> Iterable[tuple[Any, Any]]:
-    """The `members` of a container, or of a long one about `LONG` of them, evenly spread.
+    """The `members` of a container; or, if it has more than `LONG`, about that many, evenly spaced.
 
-    For the records of a dataset, which are alike and may be millions. `FullDigest` notices a change among the rest.
+    This is meant for the records of a dataset, which are alike and may number millions. `FullDigest` notices a change
+    among the rest.
     """
     step = -(-len(container) // LONG) if is_sampled(container) else 1
     if isinstance(container, list | tuple) and step > 1:
@@ -134,7 +141,7 @@ def sample(container: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def is_sampled(container: Any) -> bool:
-    """Not if its items are datasets, iterators or generators, since each of those may have state of its own."""
+    """Whether `sample` skips items. It never skips datasets, iterators or RNGs, as each may have state of its own."""
     if len(container) <= LONG:
         return False
     first = next(iter(dict.values(container)) if isinstance(container, dict) else _base(container).__iter__(container))
@@ -142,7 +149,7 @@ def is_sampled(container: Any) -> bool:
 
 
 def globals_of(code: Any) -> list[tuple[dict[str, Any], str]]:
-    """The global variables that the `functions_of` it use."""
+    """The global variables that a function or a class's methods use, as (namespace, name)."""
     return [(each.__globals__, name) for each in functions_of(code) for name in _global_names(each.__code__)]
 
 
@@ -181,8 +188,8 @@ def _is_filled(cell: types.CellType) -> bool:
     return True
 
 
-def _slot_value(slot: Any, obj: Any) -> list[Any]:
+def _value_in_slot(descriptor: Any, obj: Any) -> list[Any]:
     try:
-        return [slot.__get__(obj)]
+        return [descriptor.__get__(obj)]
     except AttributeError:
         return []

@@ -18,9 +18,10 @@ import xxhash
 
 from midrun import _signals
 from midrun._data.api import resumable
-from midrun._data.attributes import Attributes, held_generators
+from midrun._data.attributes import Attributes
 from midrun._data.dry_run import Irreversible, dry_run
 from midrun._data.fingerprint import fingerprint
+from midrun._data.reachable import held_rngs
 from midrun._errors import warn
 from midrun._integrations.keras import compat
 from midrun._integrations.keras.parts import Fact, of_dataset
@@ -213,7 +214,7 @@ def _adopt(dataset: Any, seed: tuple[int, int], shielded: bool) -> None:
     if shielded:
         _signals.outlive_preemption()
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    _worker.update(dataset=dataset, seed=seed, held=held_generators(dataset))
+    _worker.update(dataset=dataset, seed=seed, held=held_rngs(dataset))
 
 
 def _end_with_parent() -> None:

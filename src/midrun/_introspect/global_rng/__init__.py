@@ -1,4 +1,4 @@
-"""The global random number generators of every library in use. Their names and states are saved, so they are format."""
+"""The global RNGs of every library in use. Their names and states are saved, so do not change them."""
 
 import importlib
 from collections.abc import Callable
@@ -12,14 +12,14 @@ States = dict[str, Any]  # by the RNG's name, as plain values and NumPy arrays
 
 @dataclass(frozen=True)
 class GlobalRNGs:
-    """One library's. `set` and `seed` are given every library's names, and take their own."""
+    """The global RNGs of one library. `set` and `seed` are given the entries of all libraries, and pick their own."""
 
     get: Callable[[], States]
     set: Callable[[States], None]
     seed: Callable[[dict[str, int]], None]
-    # For a library with one RNG on each device: the names of those that this process trains on;
+    # Only for a library with one RNG on each device: the names of the RNGs of the devices that this process uses.
     devices_in_use: Callable[[], list[str]] = list
-    # and the states under the names of the devices in use now, given those that were in use at the save, if known.
+    # Renames the saved states to the devices in use now. It is given those in use at the save, or None if unknown.
     move: Callable[[States, list[str] | None], States] = lambda states, devices: states
 
 

@@ -1,14 +1,11 @@
 """Python's and NumPy's global RNGs."""
 
-import random
 from typing import Any
 
-import numpy as np
-
-from midrun._introspect import rng
+from midrun._introspect import compat, rng
 from midrun._introspect.global_rng import GlobalRNGs
 
-_GLOBAL = {"python": rng.handle_of(random._inst), "numpy": rng.handle_of(np.random.mtrand._rand)}
+_GLOBAL = {"python": rng.handle_of(compat.PYTHON_RNG), "numpy": rng.handle_of(compat.NUMPY_RNG)}
 
 
 def get_rng_states() -> dict[str, Any]:

@@ -1,21 +1,32 @@
-"""torch's random generators, on the CPU and on the accelerator."""
+"""torch's global RNGs, on the CPU and on the accelerator."""
 
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from midrun._errors import warn
+from midrun._introspect.compat import tree_leaves, without_dispatch_modes
 from midrun._introspect.global_rng import GlobalRNGs, xla
 
 
 def get_device_states(*args: Any) -> tuple[list[torch.device], list[Any]]:
-    """The devices of the tensors in `args`, at any depth, and their generators' states: tensors, or for XLA an int.
+    """Get the RNG state of each device on which one of the given tensors lies.
 
-    The CPU and meta are left out.
+    This is the function of that name in `torch_xla.utils.checkpoint`, for any mix of device types. The CPU and the meta
+    device are left out; use `torch.get_rng_state()` for the CPU.
+
+    Args:
+        *args: tensors, which may be nested in lists, tuples and dicts. Other values are ignored.
+
+    Returns:
+        A list of the devices, and a list of their RNG states. A state is a tensor, or for XLA an int.
+
+    Example:
+        >>> import midrun, torch
+        >>> midrun.torch.get_device_states(torch.ones(2), {"mask": torch.ones(2)})  # both are on the CPU
+        ([], [])
     """
     tensors = (leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor))
     devices = [device for device in dict.fromkeys(t.device for t in tensors) if device.type not in ("cpu", "meta")]
@@ -23,7 +34,26 @@ def get_device_states(*args: Any) -> tuple[list[torch.device], list[Any]]:
 
 
 def set_device_states(devices: Sequence[torch.device | str | int], states: Sequence[Any]) -> None:
-    """Set what `get_device_states` gave. A bare index is of the accelerator."""
+    """Set the RNG states that `get_device_states` returned.
+
+    Args:
+        devices: the devices. A bare index means that device of the accelerator.
+        states: one state for each device.
+
+    Raises:
+        ValueError: if the two lists differ in length.
+        TypeError: if a state is of the wrong type for its device. No state is set then.
+
+    Example:
+        >>> import midrun, torch
+        >>> x = torch.ones(4, device="cuda" if torch.cuda.is_available() else "cpu")
+        >>> cpu_state, (devices, states) = torch.get_rng_state(), midrun.torch.get_device_states(x)
+        >>> first = torch.rand_like(x)
+        >>> torch.set_rng_state(cpu_state)
+        >>> midrun.torch.set_device_states(devices, states)
+        >>> torch.equal(torch.rand_like(x), first)
+        True
+    """
     if len(devices) != len(states):
         raise ValueError(
             f"There are {len(devices)} devices and {len(states)} states. Pass what get_device_states gave."
@@ -71,7 +101,7 @@ def set_rng_states(states: dict[str, Any]) -> None:
 
 
 def devices_in_use() -> list[str]:
-    """Those that hold tensors, since a script need not make its device the current one."""
+    """The RNG names of the devices that hold tensors. A script need not make its device the current one."""
     kind, backend = _accelerator()
     if backend is None or not hasattr(backend, "memory_allocated") or not backend.is_available():
         return []
@@ -81,23 +111,26 @@ def devices_in_use() -> list[str]:
     return [f"torch.{kind}:{index}" for index in used or [backend.current_device()]]
 
 
-def move_rng_states(states: dict[str, Any], then: list[str] | None) -> dict[str, Any]:
-    """A restart may see its GPU under another index. Devices that it lacks, and that were idle, do not matter."""
+def move_rng_states(states: dict[str, Any], used_at_save: list[str] | None) -> dict[str, Any]:
+    """Rename the saved states to the devices in use now, since a restart may see its GPU under another index.
+
+    The states of devices that were idle, and that this machine lacks, are dropped.
+    """
     now = devices_in_use()
     saved = [name for name in states if now and name.startswith(now[0].partition(":")[0] + ":")]
-    if then is None:  # format 1. A CUDA generator's state ends with the count of the numbers that it has given.
-        then = [name for name in saved if states[name][-8:].any()] or saved
-    if not saved or not then or not set(then) <= set(saved):
+    if used_at_save is None:  # format 1 does not say, but a CUDA RNG's state ends with a count of the numbers drawn
+        used_at_save = [name for name in saved if states[name][-8:].any()] or saved
+    if not saved or not used_at_save or not set(used_at_save) <= set(saved):
         return states
-    if len(then) != len(now):
-        if not set(now) <= set(then):
-            warn(f"the run used {', '.join(then)}, and now uses {', '.join(now)}; random numbers may differ.")
+    if len(used_at_save) != len(now):
+        if not set(now) <= set(used_at_save):
+            warn(f"the run used {', '.join(used_at_save)}, and now uses {', '.join(now)}; random numbers may differ.")
         return states
     count = _accelerator()[1].device_count()
     present = {
         name: state for name, state in states.items() if name not in saved or int(name.partition(":")[2]) < count
     }
-    return present | {new: states[old] for old, new in zip(then, now, strict=True)}
+    return present | {new: states[old] for old, new in zip(used_at_save, now, strict=True)}
 
 
 def seed_rngs(seeds: dict[str, int]) -> None:
@@ -106,13 +139,13 @@ def seed_rngs(seeds: dict[str, int]) -> None:
     for device in xla.devices_in_use() if "torch.xla" in seeds else ():
         xla.set_state(device, [seeds["torch.xla"]] * 2)
     kind, backend = _accelerator()
-    # A process uses one device, and which one may have changed.
+    # Seed all devices alike: a process uses one, and its index may have changed.
     if on_devices := [seed for name, seed in sorted(seeds.items()) if name.startswith(f"torch.{kind}:")]:
         getattr(backend, "manual_seed_all", backend.manual_seed)(on_devices[0])
 
 
 def _as_numpy(state: torch.Tensor) -> Any:
-    with _disable_current_modes():  # a mode of the user's would see a detach
+    with without_dispatch_modes():  # a mode of the user's would see a detach
         return state.numpy()
 
 

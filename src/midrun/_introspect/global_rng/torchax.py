@@ -11,7 +11,7 @@ from midrun._introspect.global_rng import GlobalRNGs
 
 
 def get_rng_states() -> dict[str, Any]:
-    """The key is this thread's. It starts typed, and `manual_seed` makes it raw; jit tells the two apart."""
+    """This thread's key. It is a typed key at first and a raw one after `manual_seed`, and jit tells the two apart."""
     key = torchax.default_env().param.prng
     if isinstance(key, jax.core.Tracer):
         raise UnsupportedState(

@@ -15,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
-from midrun._introspect.contents import digest
+from midrun._introspect.digests import digest
 
 _SMALL = 64 << 10
 _FEW = 64  # distant arrays; more are a log

@@ -12,7 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from midrun._errors import table, warn
-from midrun._introspect.contents import deep_digest, overwrite
+from midrun._introspect.contents import overwrite
+from midrun._introspect.digests import deep_digest
 from midrun._introspect.kinds import SCALARS, Kind, is_a, kind_of
 from midrun._introspect.walk import assign, members, remove
 from midrun._io import names, values

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from midrun._errors import UnsupportedState
-from midrun._introspect.contents import digest
+from midrun._introspect.digests import digest
 from midrun._introspect.kinds import SCALARS, Kind, kind_of
 from midrun._state import adapters, nodes
 from midrun._state.nodes import Array, Node

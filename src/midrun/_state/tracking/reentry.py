@@ -10,7 +10,7 @@ from typing import Any
 
 from midrun._errors import warn
 from midrun._introspect import global_rng
-from midrun._introspect.contents import deep_digest, is_large
+from midrun._introspect.digests import deep_digest, is_large
 from midrun._introspect.kinds import Kind, kind_of
 from midrun._state import adapters, nodes
 from midrun._state.nodes import Array, Node, Plain

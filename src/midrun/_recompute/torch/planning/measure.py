@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from midrun._errors import RecomputeMismatch
-from midrun._introspect import fsdp
+from midrun._introspect.compat import hidden_gradients
 from midrun._introspect.torch_modules import plain_names
 from midrun._recompute import api
 from midrun._recompute.options import Options, thread
@@ -139,7 +139,7 @@ def _without_unreduced_gradients(modules: list[Any]) -> Iterator[None]:
     """FSDP2 keeps its own while sync is off."""
 
     def pending() -> list[tuple[Any, str]]:
-        return [place for module in modules for place in fsdp.hidden_gradients(module)]
+        return [place for module in modules for place in hidden_gradients(module)]
 
     if pending():
         raise ValueError("FSDP2 holds gradients that it has not reduced yet. Plan between optimizer steps.")

@@ -12,7 +12,7 @@ from torch.nn import Module
 
 from midrun._array.info import ArrayInfo
 from midrun._errors import warn
-from midrun._introspect import fsdp
+from midrun._introspect.compat import hidden_gradients
 from midrun._introspect.torch_modules import members, plain_names
 from midrun._io import names
 from midrun._io.tree import Branch
@@ -75,7 +75,7 @@ class _ModuleNode(Group):
         self._keys, self._metadata, self._members = keys, metadata, members
 
     def on_save(self, step: int | None) -> None:
-        if "torch.distributed.fsdp" in sys.modules and any(fsdp.hidden_gradients(each) for _, _, each in self._members):
+        if "torch.distributed.fsdp" in sys.modules and any(hidden_gradients(each) for _, _, each in self._members):
             if step is not None:
                 raise Unsupported(
                     "has gradients that FSDP2 is accumulating out of sight; save only after a synchronized backward"
