@@ -74,6 +74,12 @@ def test_short_reads_and_writes(path, monkeypatch):
     assert_same(through(path, STATE), STATE)
 
 
+def test_reading_without_preadv(path, monkeypatch):
+    monkeypatch.delattr(os, "preadv")
+    monkeypatch.setattr(files, "_DIRECT", 0)
+    assert_same(through(path, STATE), STATE)
+
+
 @pytest.mark.parametrize(
     ("link", "flock"), [(errno.EPERM, errno.ENOSYS), (errno.EACCES, 524)], ids=["FUSE", "Cray DVS"]
 )
@@ -172,3 +178,8 @@ def test_a_reader_is_not_misled_by_a_cached_miss(path):
         # The cache expires a moment later.
         threading.Timer(0.3, missing.clear).start()
         assert midrun.load(path) == 2
+
+
+def test_windows_is_refused_at_import():
+    code = "import sys; sys.platform = 'win32'; import midrun"
+    assert "ImportError: midrun supports Linux and macOS" in python(code, status=1).stderr

@@ -2,7 +2,11 @@
 
 import importlib as _importlib
 import os as _os
+import sys as _sys
 from typing import Any as _Any
+
+if _sys.platform == "win32":
+    raise ImportError("midrun supports Linux and macOS, and not Windows. On Windows, run it in WSL.")
 
 from midrun._checkpoint.api import load, open, save
 from midrun._checkpoint.checkpointer import Checkpointer

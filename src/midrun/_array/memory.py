@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 
 PAGE = 4096
-# Below this, a copy costs less than letting go of the GIL.
+# Below this, a copy costs less than releasing the GIL.
 SMALL = 1 << 16
 
 _HUGE_PAGE = 2 << 20
@@ -17,18 +17,18 @@ _MADV_WIPEONFORK = 18
 
 
 def round_up(size: int) -> int:
+    """Round a size up to whole pages."""
     return size + -size % PAGE
 
 
 def allocate(size: int) -> memoryview:
+    """Return zeroed, page-aligned memory of at least `size` bytes. On Linux a forked child sees it as zeros."""
     size = round_up(max(size, 1))
-    if sys.platform == "win32":
-        return memoryview(mmap.mmap(-1, size))
-    # Whole huge pages: direct I/O to scattered small ones splits into many requests, and takes twice as long.
+    # Align to huge pages: direct I/O on scattered small pages splits into many requests, and takes twice as long.
     slack = 2 * _HUGE_PAGE if size >= _HUGE_PAGE // 2 else 0
     memory = mmap.mmap(-1, size + slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if sys.platform == "linux":
-        # Without the second, each fork of a loader's workers would make every page copy-on-write.
+        # Without WIPEONFORK, forking a loader's workers would make every page copy-on-write.
         for advice in (_MADV_HUGEPAGE, _MADV_WIPEONFORK):
             with suppress(OSError):
                 memory.madvise(advice)
@@ -43,6 +43,7 @@ class Scratch(threading.local):
     _view: memoryview | None = None
 
     def get(self, size: int) -> memoryview:
+        """Return this thread's buffer, grown to at least `size` bytes. The next call may return the same memory."""
         if self._view is None or len(self._view) < size:
             self._view = allocate(size)
         return self._view
@@ -56,6 +57,6 @@ def copy(target: memoryview, source: memoryview) -> None:
     if len(source) < SMALL:
         target[:] = source
     else:
-        # NumPy's vector loop lets go of the GIL, and beats the `rep movsb` that memcpy uses at these sizes.
+        # NumPy's vector loop releases the GIL, and beats the `rep movsb` that memcpy uses at these sizes.
         values = np.frombuffer(source, np.uint8)
         np.maximum(values, values, out=np.frombuffer(target, np.uint8))

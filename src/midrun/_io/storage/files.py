@@ -1,12 +1,17 @@
-"""Large local files: direct I/O where it works and pays, ordinary I/O otherwise."""
+"""Reading and writing large local files.
+
+Direct I/O (`O_DIRECT`) bypasses the page cache, which saves a copy and leaves the cache to the training data. It needs
+page-aligned offsets, sizes and addresses, so a file is written in whole pages and then truncated to its size. Where the
+file system refuses direct I/O, and on macOS, the same code runs with ordinary I/O.
+"""
 
 import ctypes
 import errno
+import fcntl
 import mmap
 import os
 import stat
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -16,20 +21,16 @@ from midrun._array import memory
 from midrun._errors import StorageRefusal
 from midrun._io.storage.folder import Folder
 
-if sys.platform != "win32":
-    import fcntl
-
 OPEN_FILES = 64  # at a time, in one save or load
 
-_DIRECT = getattr(os, "O_DIRECT", 0)
-_SAMPLES = 16
-_BINARY = getattr(os, "O_BINARY", 0)
+_DIRECT = getattr(os, "O_DIRECT", 0)  # macOS has none
+_SAMPLES = 16  # pages of a file to test for being cached
 UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, 524}  # Linux's internal ENOTSUPP
 
 
 @contextmanager
-def needs(call: str) -> Iterator[None]:
-    """Around what no checkpoint can do without."""
+def required_call(call: str) -> Iterator[None]:
+    """Wrap a system call that saving cannot do without. If the file system lacks it, the error says what to do."""
     try:
         yield
     except OSError as error:
@@ -44,8 +45,9 @@ def needs(call: str) -> Iterator[None]:
 
 
 def sync(descriptor: int) -> None:
+    """Make an open file or folder durable."""
     if sys.platform == "darwin":
-        # There, fsync leaves the data in the drive's cache.
+        # On macOS, fsync leaves the data in the drive's cache.
         with suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
             return
@@ -53,7 +55,7 @@ def sync(descriptor: int) -> None:
 
 
 def require_regular(status: os.stat_result, path: str) -> os.stat_result:
-    """A pipe or a device in a file's place would never end."""
+    """Return `status`, or raise unless it is a regular file's: reading a pipe or a device might never end."""
     if not stat.S_ISREG(status.st_mode):
         raise FileNotFoundError(errno.ENOENT, "Not a regular file", path)
     return status
@@ -61,9 +63,8 @@ def require_regular(status: os.stat_result, path: str) -> os.stat_result:
 
 class _File:
     def __init__(self, path: str, flags: int) -> None:
-        self._descriptor = os.open(path, flags | _BINARY, 0o666)
+        self._descriptor = os.open(path, flags, 0o666)
         self._direct = False
-        self._seeking = threading.Lock()
 
     def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, -1
@@ -71,14 +72,14 @@ class _File:
             os.close(descriptor)
 
     def _set_direct(self, direct: bool) -> None:
-        if sys.platform != "win32" and _DIRECT:
-            # A file system may refuse here, or only at the first transfer.
+        if _DIRECT:
+            # A file system may refuse direct I/O here, or only at the first transfer.
             with suppress(OSError):
                 fcntl.fcntl(self._descriptor, fcntl.F_SETFL, _DIRECT if direct else 0)
                 self._direct = direct
 
     def _transfer(self, call: Callable[[memoryview, int], int], view: memoryview, offset: int, least: int) -> int:
-        """Move at least `least` bytes, unless the file ends first."""
+        """Repeat the read or write `call` until `least` bytes have moved or the file ends. Returns the count."""
         done = 0
         while done < least:
             direct = self._direct
@@ -103,7 +104,8 @@ class FileWriter(_File):
         super().__init__(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         self._size = size
         try:
-            # A full disk shows at once, and writes that do not extend the file can run side by side.
+            # Reserve the space: a full disk then fails at once, and the writes can run in parallel, since none of
+            # them extends the file.
             if _can_reserve(self._descriptor):
                 os.posix_fallocate(self._descriptor, 0, memory.round_up(size))
         except OSError as error:
@@ -113,24 +115,21 @@ class FileWriter(_File):
         self._set_direct(True)
 
     def write(self, offset: int, view: memoryview) -> None:
-        """The offset and the view's address and length are whole pages."""
-        with needs("a write at an offset (pwrite)"):
+        """The offset, and the view's address and length, must be multiples of the page size."""
+        with required_call("a write at an offset (pwrite)"):
             written = self._transfer(self._write_once, view, offset, len(view))
         if written < len(view):
             raise OSError(errno.EIO, "The file system accepted no bytes")
 
     def finish(self) -> None:
-        with needs("ftruncate"):
+        """Cut off the padding, make the file durable, and close it."""
+        with required_call("ftruncate"):
             os.ftruncate(self._descriptor, self._size)
         sync(self._descriptor)
         self.close()
 
     def _write_once(self, view: memoryview, offset: int) -> int:
-        if hasattr(os, "pwrite"):
-            return os.pwrite(self._descriptor, view, offset)
-        with self._seeking:
-            os.lseek(self._descriptor, offset, os.SEEK_SET)
-            return os.write(self._descriptor, view)
+        return os.pwrite(self._descriptor, view, offset)
 
 
 class FileReader(_File):
@@ -139,40 +138,42 @@ class FileReader(_File):
     def __init__(self, path: str) -> None:
         self._size = require_regular(os.stat(path), path).st_size
         super().__init__(path, os.O_RDONLY)
-        # Cached bytes go fastest straight into their targets; others, around the cache into `scratch`.
+        # A cached file is read fastest straight into its targets. Any other is read by direct I/O into `scratch`.
         self.cached = not _DIRECT or _in_page_cache(self._descriptor)
         if not self.cached:
             self._set_direct(True)
 
     def read_into(self, offset: int, target: memoryview) -> None:
-        """For a file that is `cached`."""
+        """Fill `target`. Only for a file that is `cached`, since the target need not be aligned."""
         if self._transfer(self._read_once, target, offset, len(target)) < len(target):
             raise EOFError
 
     def read(self, start: int, stop: int, scratch: memory.Scratch) -> memoryview:
+        """Return the bytes as a view of `scratch`, valid until this thread's next read."""
         if stop > self._size:
             raise EOFError
-        lead = start % memory.PAGE
-        end = lead + stop - start
+        padding = start % memory.PAGE
+        end = padding + stop - start
         buffer = scratch.get(max(end, Folder.batch + memory.PAGE) if end > memory.SMALL else end)
-        if self._transfer(self._read_once, buffer[: memory.round_up(end)], start - lead, end) < end:
+        if self._transfer(self._read_once, buffer[: memory.round_up(end)], start - padding, end) < end:
             raise EOFError
-        return buffer[lead:end]
+        return buffer[padding:end]
 
     def _read_once(self, view: memoryview, offset: int) -> int:
         if hasattr(os, "preadv"):
             return os.preadv(self._descriptor, [view], offset)
-        with self._seeking:
-            os.lseek(self._descriptor, offset, os.SEEK_SET)
-            data = os.read(self._descriptor, len(view))
+        data = os.pread(self._descriptor, len(view), offset)  # a Python that was built for macOS 10 has no preadv
         view[: len(data)] = data
         return len(data)
 
 
 def _can_reserve(descriptor: int) -> bool:
-    """Where the file system has no `fallocate`, glibc's `posix_fallocate` writes a byte to each page instead."""
-    if sys.platform != "linux" or not hasattr(os, "posix_fallocate"):
-        return hasattr(os, "posix_fallocate")
+    """Whether reserving space is cheap.
+
+    Where the file system has no `fallocate`, glibc's `posix_fallocate` writes a byte to each page instead.
+    """
+    if not hasattr(os, "posix_fallocate"):  # as on macOS
+        return False
     refused = _fallocate()(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(1))
     return not refused or ctypes.get_errno() not in UNSUPPORTED
 

@@ -3,7 +3,6 @@
 import errno
 import os
 import shutil
-import sys
 from collections.abc import Iterator, MutableSequence, Sequence
 from contextlib import suppress
 from functools import partial
@@ -16,6 +15,7 @@ from midrun._io.storage.folder import Folder, Upload
 from midrun._io.storage.lock import Lock
 
 _THREADS = 8
+# The errors by which a file system says that it cannot make a hard link.
 _NO_LINKS = files.UNSUPPORTED | {errno.EPERM, errno.EACCES, errno.EMLINK, errno.EXDEV}
 
 
@@ -87,7 +87,7 @@ class LocalFolder(Folder):
                 os.mkdir(self.path)
                 parent.sync()
                 return True
-            # Another host has made it, or for a moment a process that asked whether it is shared.
+            # Either another host has made it, or `network.is_there` in another process, which removes it again.
             if not network.is_there(self.path):
                 os.makedirs(self.path, exist_ok=True)
         # Whoever made it may have failed or died before the sync.
@@ -102,7 +102,7 @@ class LocalFolder(Folder):
             try:
                 size = sum(upload.size for upload in group)
                 _threads.run(self._writes(group, writers), min(_THREADS, 1 + size // self.batch))
-                # Only now: a sync flushes the whole device, and holds up every write behind it.
+                # Sync only after all the writes: a sync flushes the whole device, and would hold up the others.
                 for writer in writers:
                     writer.finish()
             finally:
@@ -110,7 +110,7 @@ class LocalFolder(Folder):
                     writer.close()
 
     def _writes(self, uploads: Sequence[Upload], writers: MutableSequence[files.FileWriter]) -> Iterator[_threads.Job]:
-        """One thread at a time draws the next chunk here, while the others wait for the disk."""
+        """Yield a job for each chunk. One thread at a time runs this, while the others wait for the disk."""
         scratch = memory.Scratch()
         for upload in uploads:
             writers.append(files.FileWriter(self._at(upload.name), upload.size))
@@ -121,7 +121,7 @@ class LocalFolder(Folder):
         if os.path.islink(path := self._at(name)) or (os.path.exists(path) and not os.path.isfile(path)):
             self.delete(name)
         with (
-            files.needs("writing to a file that exists" if "r" in mode else "creating a file"),
+            files.required_call("writing to a file that exists" if "r" in mode else "creating a file"),
             open(path, mode) as file,
         ):
             if data:
@@ -132,10 +132,11 @@ class LocalFolder(Folder):
     def publish(self, marker: str, name: str, data: bytes, replaces: object) -> None:
         self.write(marker, data, "r+b")
         if replaces is not None:
-            # Whoever published meanwhile has taken our marker away, or is about to find ours in place.
+            # A rename replaces whatever is there. That is safe, because a writer that has published meanwhile has
+            # either taken our marker away, so that this fails, or will find our file in place of its own.
             self.rename(marker, name)
         else:
-            try:
+            try:  # unlike a rename, a link fails if the name exists
                 os.link(self._at(marker), self._at(name))
             except OSError as error:
                 if error.errno not in _NO_LINKS:
@@ -171,7 +172,7 @@ class LocalFolder(Folder):
         return False
 
     def rename(self, marker: str, name: str) -> None:
-        with files.needs("rename"):
+        with files.required_call("rename"):
             os.replace(self._at(marker), self._at(name))
 
     def delete(self, *names: str) -> None:
@@ -184,8 +185,6 @@ class LocalFolder(Folder):
             (os.unlink if self.is_link() else os.rmdir)(self.path)
 
     def sync(self) -> None:
-        if sys.platform == "win32":
-            return
         descriptor = os.open(self.path, os.O_RDONLY)
         try:
             files.sync(descriptor)
@@ -196,7 +195,8 @@ class LocalFolder(Folder):
             os.close(descriptor)
 
     def lock(self, name: str) -> Lock:
-        # Not through a link; and removing it could remove the lock that a rival has just put in its place.
+        # If the name is a link, use another name. Locking through it would write outside the folder, and deleting
+        # it could delete the lock that another writer has just put in its place.
         return self.lock(f"{name}_") if os.path.islink(self._at(name)) else Lock(self._at(name))
 
     def _readable(self, name: str) -> str:

@@ -1,16 +1,13 @@
 """An exclusive lock that dies with its process."""
 
 import errno
+import fcntl
 import os
-import sys
 from contextlib import suppress
 
 from midrun._io.storage.files import UNSUPPORTED
 
-if sys.platform != "win32":
-    import fcntl
-
-_held: set["Lock"] = set()
+_open_locks: set["Lock"] = set()
 
 
 class Lock:
@@ -18,10 +15,9 @@ class Lock:
 
     def __init__(self, path: str) -> None:
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        _held.add(self)
+        _open_locks.add(self)
         try:
-            if sys.platform != "win32":
-                fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno not in UNSUPPORTED | {errno.ENOLCK}:
                 self._close()
@@ -31,23 +27,22 @@ class Lock:
         return True
 
     def release(self) -> None:
-        if self in _held and sys.platform != "win32":
-            # A child that was forked a moment ago may not have closed its copy yet.
+        if self in _open_locks:
+            # Closing is not enough: a child that was forked a moment ago may still have the descriptor open.
             with suppress(OSError):
                 fcntl.flock(self._descriptor, fcntl.LOCK_UN)
         self._close()
 
     def _close(self) -> None:
-        if self in _held:
-            _held.remove(self)
+        if self in _open_locks:
+            _open_locks.remove(self)
             os.close(self._descriptor)
 
 
-def _disown() -> None:
-    # A loader's workers outlive a killed trainer by seconds, and must not lock out its restart.
-    for lock in list(_held):
+def _close_in_child() -> None:
+    """A loader's workers outlive a killed trainer by seconds. If they kept its lock, the restart would be refused."""
+    for lock in list(_open_locks):
         lock._close()
 
 
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_disown)
+os.register_at_fork(after_in_child=_close_in_child)
