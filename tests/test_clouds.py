@@ -3,11 +3,13 @@
 import json
 import ssl
 import subprocess
+from pathlib import Path
 
 import azurite
 import proxy as proxies
 import pytest
-from support import make_run, resumed, through
+import tensorstore
+from support import ROOT, assert_same, make_run, resumed, through
 
 import midrun
 from bench import seaweed
@@ -15,7 +17,7 @@ from midrun._io.storage import folder_at
 
 
 def options_of(url):
-    return folder_at(url)._connection._cloud.options
+    return folder_at(url)._connection.cloud.options
 
 
 @pytest.fixture
@@ -139,3 +141,23 @@ def test_azure_settings(azure_endpoint, tmp_path, monkeypatch, way):
     for name, value in settings.items():
         monkeypatch.setenv(f"AZURE_STORAGE_{name.upper()}", value)
     assert through(f"az://{azurite.CONTAINER}/{tmp_path.name}", 5) == 5
+
+
+def test_an_orbax_checkpoint_is_read_from_the_profiles_endpoint(server, url, aws_config, monkeypatch):
+    sample, prefix = ROOT / "tests/samples/orbax", url.split("/", 3)[3]
+    for file in filter(Path.is_file, sample.rglob("*")):
+        key = f"{prefix}/{file.relative_to(sample)}"
+        server.client().put_object(Bucket=seaweed.BUCKET, Key=key, Body=file.read_bytes())
+    endpoint = server.environment["AWS_ENDPOINT_URL"]
+    aws_config(f"[default]\nregion = eu-west-1\nendpoint_url = {endpoint}\n")
+    monkeypatch.delenv("AWS_ENDPOINT_URL"), monkeypatch.delenv("AWS_REGION")
+    expected, real = midrun.load(sample), tensorstore.open
+
+    def open_on_loopback(spec, **options):
+        # Before any request, so that none can leave this machine.
+        assert (spec["kvstore"].get("endpoint"), spec["kvstore"].get("aws_region")) == (endpoint, "eu-west-1")
+        return real(spec, **options)
+
+    monkeypatch.setattr(tensorstore, "open", open_on_loopback)
+    assert options_of(url)["endpoint"] == endpoint
+    assert_same(midrun.load(url), expected)

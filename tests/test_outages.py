@@ -2,6 +2,8 @@
 
 import collections
 import shutil
+import socket
+import threading
 import time
 
 import numpy as np
@@ -40,11 +42,55 @@ def test_a_30_second_outage_in_mid_save_costs_only_time(url, proxy, monkeypatch)
     assert_same(midrun.load(url, step=100), state)
 
 
+@pytest.mark.parametrize(("state", "failure"), [(LARGE, "Error uploading"), (numbered(2), "Error performing PUT")])
+def test_a_server_that_freezes_in_mid_save(url, proxy, caplog, state, failure):
+    make_run(url, [1])
+    frozen, thawed = threading.Event(), threading.Event()
+
+    def intercept(request):
+        if request.command == "PUT" and ".safetensors" in request.path:
+            frozen.set()
+        if frozen.is_set() and not thawed.is_set():
+            thawed.wait(100)
+            return "drop"
+
+    proxy.intercept = intercept
+    ckpt, started = midrun.Checkpointer(url, timeout=2), time.monotonic()
+    try:
+        ckpt.save(2, state)
+        with pytest.raises(midrun.CheckpointError, match=rf"{failure} \S+\.safetensors .*did not answer") as caught:
+            ckpt.close()
+    finally:
+        thawed.set()
+    assert time.monotonic() - started < 45  # about 7 s; with no limit on a stall it is minutes
+    assert "DELETE" not in str(caught.value)
+    assert ".safetensors has had no answer" in caplog.text
+    assert resumed(url) == 1
+
+
+@pytest.mark.parametrize("state", [LARGE, numbered(1)], ids=["in parts", "in one request"])
+def test_an_upload_that_is_slower_than_the_timeout_is_not_failed(url, proxy, state):
+    # To the client, a body that takes long to arrive is an answer that takes long to come.
+    proxy.intercept = lambda request: time.sleep(2.5 * (request.command == "PUT" and ".safetensors" in request.path))
+    with midrun.Checkpointer(url, timeout=2) as ckpt:
+        ckpt.save(1, state)
+    assert_same(midrun.load(url), state)
+
+
+def test_a_mistyped_port_is_named_as_a_refused_connection(monkeypatch):
+    with socket.socket() as unused:  # bound, so that nothing else can listen there
+        unused.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{unused.getsockname()[1]}")
+        with pytest.raises(midrun.CheckpointError, match="Connection refused.*endpoint is right") as caught:
+            midrun.Checkpointer("s3://bucket/run", timeout=0.5).steps()
+    assert "retries" not in str(caught.value) and "retry_timeout" not in str(caught.value)
+
+
 @pytest.fixture
 def outlasts_obstore(monkeypatch):
     """Then any outage is one that obstore's own retries do not cover."""
-    monkeypatch.setattr(connection, "_SHORT", 0.001)
-    monkeypatch.setattr(connection, "_LONG", 0.001)
+    monkeypatch.setattr(connection, "_OBSTORE_RETRY", 0.001)
+    monkeypatch.setattr(connection, "_OBSTORE_RETRY_MULTIPART", 0.001)
 
 
 def test_each_kind_of_request_is_tried_again(url, proxy, outlasts_obstore, caplog):

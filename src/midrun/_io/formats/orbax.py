@@ -1,4 +1,9 @@
-"""Orbax's checkpoints, v0 and v1, through tensorstore alone."""
+"""Reading Orbax's checkpoints, v0 and v1, without importing Orbax.
+
+An Orbax step is a folder of *items*, each a pytree or a JSON value. A pytree's structure is in its `_METADATA` file,
+and each of its arrays is a zarr array, which tensorstore reads on demand. Items with other handlers are reported as
+unreadable. In a bucket, tensorstore gets midrun's endpoint and region, but finds the credentials by itself.
+"""
 
 import json
 import os
@@ -13,17 +18,17 @@ from midrun._io.formats.files import Malformed
 from midrun._io.formats.foreign import Parsed, check_chunks, lazy_array, nested
 from midrun._io.storage import Folder
 
-_STEP, _ITEM = "_CHECKPOINT_METADATA", "_METADATA"
+_STEP_METADATA, _ITEM_METADATA = "_CHECKPOINT_METADATA", "_METADATA"
 _EMPTY: dict[str, Any] = {"None": None, "Dict": {}, "List": [], "Tuple": (), "NamedTuple": ()}
 _UNNAMED = ("default", "pytree", "state")  # what Orbax calls an item that was given no name
 
 
 def is_orbax(names: list[str]) -> bool:
-    return _STEP in names or _ITEM in names
+    return _STEP_METADATA in names or _ITEM_METADATA in names
 
 
 def steps(folder: Folder, names: list[str]) -> dict[int, Folder]:
-    """Those of a `CheckpointManager`, ascending."""
+    """The step folders of a `CheckpointManager`'s directory, in ascending order."""
     found = [(*name.rpartition("_")[::2], name) for name in sorted(names) if "tmp" not in name]
     prefixes = Counter(prefix for prefix, last, _ in found if last.isdecimal())
     # A run has one prefix. Others are copies, such as backup_20240101.
@@ -36,15 +41,15 @@ def steps(folder: Folder, names: list[str]) -> dict[int, Folder]:
 def read(folder: Folder, step: int | None = None) -> Parsed:
     folder.check_readable()
     names = folder.list()
-    head = json.loads(folder.read(_STEP)) if _STEP in names else {}
+    head = json.loads(folder.read(_STEP_METADATA)) if _STEP_METADATA in names else {}
     if "orbax-checkpoint-tmp" in os.path.basename(folder.path) or not head.get("commit_timestamp_nsecs", True):
         raise CheckpointNotFound(f"Orbax has not finished its save to {folder}. Wait for it, or use another step.")
     unreadable = []
-    if _ITEM in names:
-        state = _item(folder)
+    if _ITEM_METADATA in names:
+        state = _read_item(folder)
     else:
         listed = {name: folder.child(name).list() for name in sorted(names)}
-        state = {name: _item(folder.child(name)) for name, files in listed.items() if _ITEM in files}
+        state = {name: _read_item(folder.child(name)) for name, files in listed.items() if _ITEM_METADATA in files}
         for name, files in listed.items():
             for file in {"metadata", "data.json"}.intersection(files) if name not in (*state, "metrics") else ():
                 state[name] = json.loads(folder.child(name).read(file))
@@ -66,8 +71,9 @@ def read(folder: Folder, step: int | None = None) -> Parsed:
     )
 
 
-def _item(folder: Folder) -> Any:
-    tensorstore, metadata = extra("tensorstore", folder), json.loads(folder.read(_ITEM))
+def _read_item(folder: Folder) -> Any:
+    """One pytree, with lazy arrays as its leaves."""
+    tensorstore, metadata = extra("tensorstore", folder), json.loads(folder.read(_ITEM_METADATA))
     strings = json.loads(folder.read("_strings.json")) if folder.has("_strings.json") else {}
     context, keys, pending = tensorstore.Context(), _key_types(folder), []
     for entry in metadata["tree_metadata"].values():
@@ -77,11 +83,11 @@ def _item(folder: Folder) -> Any:
             pending.append((path, kind, name, None))
             continue
         if metadata.get("use_ocdbt", folder.has("manifest.ocdbt")):
-            store = {"driver": "ocdbt", "base": _store(folder.path), "path": f"{name}/"}
+            store = {"driver": "ocdbt", "base": _kvstore(folder), "path": f"{name}/"}
         elif ".." in name.split("/") or name.startswith("/"):
             raise Malformed(f"it names the folder {name!r}, which is outside its own")
         else:
-            store = _store(f"{folder.path}/{name}")
+            store = _kvstore(folder.child(name))
         # Otherwise a chunk that is missing would read as zeros.
         complete = {"fill_missing_data_reads": not metadata.get("store_array_data_equal_to_fill_value")}
         spec = {"driver": "zarr3" if metadata.get("use_zarr3") else "zarr", "kvstore": store} | complete
@@ -110,7 +116,9 @@ def _array(store: Any, origin: str) -> Any:
     )
 
 
-def _store(path: str) -> dict[str, Any]:
+def _kvstore(folder: Folder) -> dict[str, Any]:
+    """The folder, as the spec of a tensorstore key-value store."""
+    path = folder.path
     scheme, is_url, rest = path.partition("://")
     if not is_url:
         return {"driver": "file", "path": f"{path}/"}
@@ -119,13 +127,14 @@ def _store(path: str) -> dict[str, Any]:
             f"{path} is Orbax's, which midrun reads only from a folder, gs:// or s3://. Copy it there."
         )
     bucket, _, prefix = rest.partition("/")
-    endpoint = os.environ.get("AWS_ENDPOINT_URL") if scheme == "s3" else None
     store = {"driver": "gcs" if scheme == "gs" else "s3", "bucket": bucket, "path": f"{prefix}/"}
-    return store | ({"endpoint": endpoint, "aws_region": os.environ.get("AWS_REGION", "us-east-1")} if endpoint else {})
+    if (address := folder.s3_address()) is not None:
+        store |= {"aws_region": address.region} | ({"endpoint": address.endpoint} if address.endpoint else {})
+    return store
 
 
 def _key_types(folder: Folder) -> dict[str, str]:
-    """Of the arrays that are JAX's random keys."""
+    """By name, the implementation of each array that holds JAX random keys."""
     home = folder.child("array_metadatas")
     entries = json.loads(home.read("process_0"))["array_metadatas"] if home.has("process_0") else []
     extras = {(array := entry["array_metadata"])["param_name"]: array.get("ext_metadata") or {} for entry in entries}

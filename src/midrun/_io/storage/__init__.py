@@ -1,4 +1,7 @@
-"""Where bytes are kept. Knows nothing of what they mean."""
+"""Where bytes are kept: local folders and cloud buckets, behind one interface (`folder.py`).
+
+Nothing here knows what the bytes mean.
+"""
 
 import os
 import re
@@ -17,6 +20,7 @@ __all__ = ["TIMEOUT", "Folder", "LocalFolder", "PathLike", "folder_at", "split"]
 
 
 def folder_at(path: PathLike, timeout: float = TIMEOUT, *, writes: bool = False) -> Folder:
+    """Return the folder at a path or URL, which need not exist. A bucket's requests are retried for `timeout` s."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"The path comes first, as a str or a Path; got {type(path).__name__}.")
     text = os.fsdecode(path)
@@ -38,7 +42,7 @@ def folder_at(path: PathLike, timeout: float = TIMEOUT, *, writes: bool = False)
         return bucket_at(text, timeout)
     if "://" in text:
         raise CheckpointError(f"{text} is a URL that midrun cannot reach. Pass a path, or s3://, gs:// or az://.")
-    # What was written to such a folder by mistake can still be read.
+    # `Path` turns s3://a into s3:/a. Refuse to write there, but read a folder of that name if one exists.
     if (url := _MANGLED_URL.search(text)) and (writes or not os.path.exists(full)):
         raise ValueError(
             f"{text} looks like the URL {url[1]}://{url[2]} after it lost a slash, as it does in Path, abspath or "
@@ -48,7 +52,7 @@ def folder_at(path: PathLike, timeout: float = TIMEOUT, *, writes: bool = False)
 
 
 def _absolute(path: str) -> str:
-    # After a link, ".." is the parent of its target.
+    """Like `abspath`, except that ".." after a link means the parent of the link's target, as it does to the system."""
     through, dots, rest = f"{path}/".rpartition("/../")
     return os.path.abspath(os.path.join(os.path.realpath(f"{through}/.."), rest.lstrip("/")) if dots else path)
 
@@ -56,4 +60,4 @@ def _absolute(path: str) -> str:
 def split(path: Folder) -> tuple[Folder, str]:
     """The folder that holds a path, and its name there."""
     parent, name = os.path.split(path.path.rstrip("/"))
-    return folder_at(parent), name
+    return path.parent_in_bucket() or folder_at(parent), name

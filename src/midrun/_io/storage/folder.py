@@ -12,15 +12,20 @@ class Upload(NamedTuple):
 
     name: str
     size: int
-    # In order: each chunk's offset and size, and page-aligned memory that starts with it and runs to a page's end.
+    # Yields (offset, size, memory) in the file's order. The memory is page-aligned, and padded to whole pages.
     chunks: Callable[[Scratch], Iterator[tuple[int, int, memoryview]]]
-    steady: bool  # otherwise a chunk's memory is reused when the same thread draws the next
+    steady: bool  # whether chunks stay valid; if not, a thread's next chunk overwrites its last
+
+
+class S3Address(NamedTuple):
+    region: str
+    endpoint: str | None  # without the bucket's name; None for Amazon's ordinary one
 
 
 class RangeReader(Protocol):
     """A file, read from any number of threads. Raises `EOFError` if it ends early."""
 
-    cached: bool  # whether `read_into` is the faster way
+    cached: bool  # whether `read_into` is faster than `read`
 
     def read(self, start: int, stop: int, scratch: Scratch) -> memoryview: ...
     def read_into(self, offset: int, target: memoryview) -> None: ...
@@ -35,9 +40,13 @@ class LockHandle(Protocol):
 
 
 class Folder(ABC):
-    """File contents are durable when a call returns; new, renamed and deleted names after `sync`.
+    """A folder on a file system, or a prefix in a bucket.
 
-    No file is read through a link that leads out of the folder, and none is written through any link.
+    A file's contents are durable when the call that writes it returns. New, renamed and deleted names are durable after
+    `sync`. No file is read through a link that leads out of the folder, and none is written through any link.
+
+    A *marker* is an empty file that stands for a save in progress. `publish` turns it into the manifest, so another
+    writer can cancel the save by renaming the marker.
     """
 
     atomic_markers = True  # whether `publish` is sure to fail once its marker has been renamed
@@ -56,11 +65,17 @@ class Folder(ABC):
         return self.version(name) is not None
 
     def await_listed(self, name: str) -> bool:
-        """After a miss: whether the name is listed after all, and can now be read. Writes nothing."""
+        """For a file that was not found: if the folder lists it, wait until it can be read, and return True.
+
+        A network file system caches failed look-ups; see `network.py`. This writes nothing.
+        """
         return False
 
     def await_shared(self, name: str) -> bool:
-        """Whether a file that another host has just made is here, however this host caches. If so it can be read."""
+        """Whether a file that another host has just made exists, whatever this host has cached.
+
+        If it does, wait until it can be read.
+        """
         return self.has(name)
 
     def list_each(self, folders: Sequence[str]) -> dict[str, Sequence[str]]:
@@ -82,7 +97,7 @@ class Folder(ABC):
 
     @abstractmethod
     def version(self, name: str) -> object:
-        """What `publish` needs to replace the file; None if there is no such file."""
+        """A token for the file's present version, to pass to `publish`. None if there is no such file."""
 
     @abstractmethod
     def read(self, name: str) -> bytes: ...
@@ -106,25 +121,35 @@ class Folder(ABC):
 
     @abstractmethod
     def rename(self, marker: str, name: str) -> None:
-        """Of an empty file."""
+        """Rename a marker."""
 
     @abstractmethod
     def copy(self, name: str, target: "Folder") -> None:
-        """To another folder of the same storage."""
+        """Copy a file to another folder of the same storage."""
 
     @abstractmethod
     def share(self, name: str, target: "Folder", new_name: str) -> bool:
-        """The same with no bytes passing through this process; False where that cannot be done."""
+        """Copy a file by a hard link, or on the server. Returns False where that cannot be done."""
 
     @abstractmethod
     def delete(self, *names: str) -> None:
-        """Names that are not there are fine."""
+        """Delete files. Those that do not exist are ignored."""
 
     @abstractmethod
     def lock(self, name: str) -> LockHandle:
-        """Either raises `BlockingIOError` if another writer is alive, or takes the lock from it."""
+        """Become the only writer. If there is another, a file system raises `BlockingIOError`; a bucket takes over."""
 
-    # Only a file system has folders as things of their own.
+    # Only buckets override these.
+
+    def parent_in_bucket(self) -> "Folder | None":
+        """The folder above, over the same connection. None for a local folder, or the top of a bucket."""
+        return None
+
+    def s3_address(self) -> S3Address | None:
+        """Where requests go, for another library that must reach the same bucket. None if this is not in S3."""
+        return None
+
+    # Only file systems override these: a bucket has neither real folders nor links.
 
     def exists(self) -> bool:
         return bool(self.list())
@@ -133,14 +158,14 @@ class Folder(ABC):
         return False
 
     def followed(self) -> "Folder":
-        """Where this path leads, if it is a link that reading from the folder above would refuse."""
+        """If this is a link that leads out of its parent folder, its target. Otherwise this folder."""
         return self
 
     def check_not_dangling(self) -> None:  # noqa: B027
         """Refuse a path that is, or lies below, a link to nothing."""
 
     def check_readable(self) -> None:  # noqa: B027
-        """Refuse, at any depth, the files that `read` would. For those that another library will open."""
+        """Raise if `read` would refuse any file at any depth. Call it before another library opens the folder."""
 
     def create(self) -> bool:
         """Make the folder and its parents, durably. False if there was nothing to make."""

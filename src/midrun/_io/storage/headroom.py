@@ -8,7 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE")
-# For each version of cgroups: the folder, the limit, the use, and the part of that which is only cache.
+# For cgroups v2 and v1: the subfolder, the files with the limit and the usage, and the field of memory.stat that
+# counts reclaimable cache.
 _CGROUPS = {
     "": ("", "memory.max", "memory.current", "inactive_file"),
     "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
@@ -16,7 +17,10 @@ _CGROUPS = {
 
 
 def for_staging(held: int, root: Path = Path("/")) -> int:
-    """Three quarters of this process's share, counting the `held` bytes as free. Unbounded where nothing tells."""
+    """How many bytes of staging memory this process may use, given that it has `held` bytes of it already.
+
+    That is three quarters of its share of the free memory. Without /proc, as on macOS, there is no limit.
+    """
     counts = (re.match(r"\d+", os.environ.get(name, "")) for name in _LOCAL_RANKS)
     ranks = max(1, next((int(count[0]) for count in counts if count), 1))
     share = min(_free(root), default=sys.maxsize) // ranks
@@ -31,6 +35,7 @@ def _address_space(root: Path) -> Iterator[int]:
 
 
 def _free(root: Path) -> Iterator[int]:
+    """Yield the free bytes under each limit that applies: the machine's, and each cgroup's."""
     with suppress(OSError):
         yield _field(root / "proc/meminfo", "MemAvailable:", sys.maxsize) * 1024
         for line in (root / "proc/self/cgroup").read_text().splitlines():

@@ -1,4 +1,4 @@
-"""Symbolic links. Those in a path that the user gave are theirs; those inside a checkpoint may be a stranger's."""
+"""Symbolic links. One in a path that the user gave is trusted. One inside a checkpoint is not, and must stay inside."""
 
 import os
 from pathlib import Path
@@ -7,20 +7,20 @@ from midrun._errors import DanglingLink, OutsideLink
 
 
 def leads_out(path: str, folder: str) -> bool:
-    """Whether `path` is a link to something that exists, and is not the folder's own."""
+    """Whether `path` is a link to something that exists outside `folder`."""
     if not os.path.islink(path) or not os.path.exists(path):
         return False
-    homes = [real := Path(os.path.realpath(folder))]
-    # Hugging Face's cache: models--name/snapshots/revision has links to the blobs of that model, or of all.
-    # Only to files, since a folder there could hold further links.
+    allowed = [real := Path(os.path.realpath(folder))]
+    # In Hugging Face's cache, models--name/snapshots/revision links to a `blobs` folder: the model's, or a shared one.
+    # Allow that for files only, since a linked folder could hold further links.
     for above in real.parents if os.path.isfile(path) else ():
         if above.name == "snapshots" and "--" in above.parent.name:
-            homes += [above.parent / "blobs", above.parent.parent / "blobs"]
-    return not any(map(Path(os.path.realpath(path)).is_relative_to, homes))
+            allowed += [above.parent / "blobs", above.parent.parent / "blobs"]
+    return not any(map(Path(os.path.realpath(path)).is_relative_to, allowed))
 
 
 def confined(path: str, folder: str) -> str:
-    """The path to open."""
+    """Return the real path to open, or raise if it is outside `folder`."""
     if leads_out(path, folder):
         raise OutsideLink(
             f"{path} is a link to {os.path.realpath(path)}, outside the checkpoint's folder. If you trust it, make a "
@@ -30,7 +30,7 @@ def confined(path: str, folder: str) -> str:
 
 
 def check_not_dangling(path: str) -> None:
-    """Of the path and the folders above it."""
+    """Raise if the path, or a folder above it, is a link to nothing."""
     for each in (Path(path), *Path(path).parents):
         if os.path.exists(each):
             return

@@ -13,12 +13,12 @@ _LONGEST_CACHE = 180  # seconds
 
 
 def is_listed(path: str) -> bool:
-    """Whether the path exists, or its folder lists it; if so it is visible on return. Writes nothing."""
+    """Whether the path exists or its folder lists it. If so, wait until it is visible. Writes nothing."""
     return _wait(path, lambda: os.path.basename(path) in _list_above(path))
 
 
 def is_there(path: str) -> bool:
-    """The same by the server's word, since the listing may be cached too."""
+    """Like `is_listed`, but asks the server by trying to create the path, since the listing may be cached too."""
 
     def is_taken() -> bool:
         try:
@@ -36,6 +36,7 @@ def is_there(path: str) -> bool:
 
 
 def _wait(path: str, is_expected: Callable[[], bool]) -> bool:
+    """Wait for the path to become visible, for as long as `is_expected` says that it should."""
     deadline = time.monotonic() + _LONGEST_CACHE
     while _is_missing(path):
         if not is_expected() or time.monotonic() > deadline:
@@ -46,7 +47,7 @@ def _wait(path: str, is_expected: Callable[[], bool]) -> bool:
 
 
 def _is_missing(path: str) -> bool:
-    """Any other error is for the call that follows to raise."""
+    """Errors other than "not found" count as present: the caller's next use of the path will raise them."""
     try:
         os.lstat(path)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Sending a process's checkpoints somewhere else than it asks, as `midrun check` does with the script's."""
+"""Sending a process's checkpoints to another folder than it asks for. `midrun check` does so with the script's."""
 
 from collections.abc import Callable
 
