@@ -207,7 +207,7 @@ def test_one_thread_at_a_time_uses_another_accelerator():
 
 def test_a_restore_into_meta_waits_for_its_copies(path, monkeypatch):
     settled = []
-    monkeypatch.setattr(tensor, "settle", lambda values: settled.append(values.data_ptr()))
+    monkeypatch.setattr(tensor, "wait_for_copies", lambda values: settled.append(values.data_ptr()))
     assert [through(path, torch.ones(2), torch.empty(2, device="meta")).data_ptr()] == settled
 
 

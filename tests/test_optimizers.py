@@ -1,16 +1,16 @@
 """torch optimizers, gradients, schedulers and the loss scaler."""
 
 import copy
+import re
 import warnings
 
 import pytest
 import torch
-from support import assert_same, through
+from support import assert_same, python, through
 from torch import nn, optim
 from torch.optim import lr_scheduler as lr
 
 import midrun
-from midrun._state.adapters.torch import optimizer as adapter
 
 X = torch.randn(8, 3, generator=torch.Generator().manual_seed(0))
 
@@ -113,14 +113,21 @@ def test_an_absent_gradient_restores_as_none(path):
     assert [p.grad for p in through(path, train(build()), target)["model"].parameters()] == [None, None]
 
 
-def test_large_gradients_are_mentioned_once(path, monkeypatch):
-    monkeypatch.setattr(adapter._OptimizerNode, "warned", False)
-    weight = torch.zeros(17 << 20, requires_grad=True)
-    weight.grad = torch.zeros_like(weight)
-    with pytest.warns(UserWarning, match="68 MiB of gradients.*zero_grad") as caught:
-        for _ in range(2):
-            midrun.save(path, optim.SGD([weight]), overwrite=True)
-    assert len(caught) == 1 and caught[0].filename == __file__
+def test_large_gradients_are_mentioned_once(path):
+    """In a process of its own, since it is once in each."""
+    code = """
+        import sys, warnings, midrun, torch
+        weight = torch.zeros(17 << 20, requires_grad=True)
+        weight.grad = torch.zeros_like(weight)
+        optimizer = torch.optim.SGD([weight])
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            for _ in range(2):
+                midrun.save(sys.argv[1], optimizer, overwrite=True)
+        [warning] = caught
+        assert warning.category is UserWarning and warning.filename == sys._getframe().f_code.co_filename
+        print(warning.message)
+    """
+    assert re.search("68 MiB of gradients.*zero_grad", python(code, path).stdout)
 
 
 def test_a_meta_model_listed_after_its_optimizer(path):

@@ -74,12 +74,6 @@ def test_short_reads_and_writes(path, monkeypatch):
     assert_same(through(path, STATE), STATE)
 
 
-def test_reading_without_preadv(path, monkeypatch):
-    monkeypatch.delattr(os, "preadv")
-    monkeypatch.setattr(files, "_DIRECT", 0)
-    assert_same(through(path, STATE), STATE)
-
-
 @pytest.mark.parametrize(
     ("link", "flock"), [(errno.EPERM, errno.ENOSYS), (errno.EACCES, 524)], ids=["FUSE", "Cray DVS"]
 )

@@ -54,7 +54,7 @@ def test_the_job_of_jaxs(path, monkeypatch):
 def test_a_fact_of_grains(path, monkeypatch):
     import grain
 
-    from midrun._state.adapters.grain import facts
+    from midrun._state.adapters.grain import compat
 
     batching = type(grain.MapDataset.range(4).batch(2))
 
@@ -63,7 +63,7 @@ def test_a_fact_of_grains(path, monkeypatch):
         self.renamed = vars(self).pop("_batch_size")
 
     monkeypatch.setattr(batching, "__init__", renamed)
-    monkeypatch.setattr(facts, "_check_visible", facts._check_visible.__wrapped__)
+    monkeypatch.setattr(compat, "_check_attributes", compat._check_attributes.__wrapped__)
     with is_refused("grain"):
         midrun.save(path, iter(grain.MapDataset.range(4).to_iter_dataset()))
 

@@ -101,7 +101,6 @@ def run(folder, data, *, own=True, callbacks=list, make=small, epochs=3, kill=No
         else:
             history = model.fit(callbacks=[checkpoint, *others], **arguments)
     except Killed:
-        checkpoint._close()
         return None
     return values(model), history.history, history.epoch
 
@@ -405,3 +404,14 @@ def test_a_longer_run_takes_the_marker_back(tmp_path):
     run(tmp_path / "run", DATA["arrays"], epochs=1, marker=tmp_path / "done")
     run(tmp_path / "run", DATA["arrays"], kill={"batch": 1}, marker=tmp_path / "done")
     assert not (tmp_path / "done").exists()
+
+
+def test_outside_fit_the_callback_says_what_to_use(tmp_path):
+    with pytest.raises(RuntimeError, match="is for model.fit.*Checkpointer"):
+        keras.callbacks.CallbackList([Checkpoint(tmp_path)], model=small()).on_train_begin()
+
+
+def test_model_fit_refuses_a_validation_generator_before_any_training(tmp_path):
+    with pytest.raises(midrun.UnsupportedState, match="have no position"):
+        run(tmp_path, lambda: ARRAYS | {"validation_data": generator(), "validation_steps": 1}, own=False, unit="step")
+    assert midrun.Checkpointer(tmp_path).steps() == []

@@ -1,6 +1,7 @@
 """Keras objects in a state, and `load_model`. Run on each backend."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import re
@@ -331,14 +332,16 @@ def test_what_load_model_refuses(path):
         midrun.keras.load_model(path)
 
 
-def test_a_config_is_read_in_safe_mode(path, monkeypatch):
-    from midrun._state.adapters.keras import model as adapter
+def test_a_config_is_read_in_safe_mode(path):
+    @dataclasses.dataclass
+    class LikeAModel:
+        config: str
+        weights: dict
 
     model = keras.Sequential([keras.Input((8,)), layers.Lambda(lambda x: x), layers.Dense(2)])
     with warnings.catch_warnings(action="ignore"):
         text = json.dumps(keras.saving.serialize_keras_object(model))
-    monkeypatch.setattr(adapter, "_config", lambda _: text)
-    midrun.save(path, model)
+    midrun.save(path, LikeAModel(text, {}))
     with pytest.raises((ValueError, TypeError), match="safe_mode"):
         midrun.keras.load_model(path)
 

@@ -1,7 +1,8 @@
-"""The steps of `fit`'s epochs, from any batch on.
+"""Feeding batches to `fit`, starting from any batch of an epoch.
 
-Keras starts each epoch at its first batch and has no way to say otherwise, so these stand in for a private method of
-its `EpochIterator`. A step is (first batch, last batch, an iterator that gives its data).
+Keras always starts an epoch at its first batch. So the callback replaces the method of Keras's `EpochIterator` that
+yields an epoch's executions with a feed's `executions`. Under `model.fit` that is a `KerasFeed`, which changes nothing
+about the run, but can resume only arrays. Under `midrun.keras.fit` it is a `MidrunFeed`, which reads the data itself.
 """
 
 import itertools
@@ -9,105 +10,136 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
-from keras.src.trainers.data_adapters import data_adapter_utils
 
+from midrun._data.attributes import Attributes
 from midrun._errors import warn
 from midrun._integrations.keras import compat
-from midrun._integrations.keras.parts import Fact, Opaque
-from midrun._integrations.keras.sources import Source, array_facts
+from midrun._integrations.keras.compat import Execution
+from midrun._integrations.keras.data import (
+    ArrayData,
+    GrainData,
+    ResumableData,
+    TorchLoaderData,
+    array_invariants,
+    map_batch,
+)
+from midrun._integrations.keras.fit_state import LazyState, MustMatch
+from midrun._integrations.keras.py_dataset import PyDatasetData
 from midrun._introspect import global_rng
-from midrun._introspect.private import private
 
-Step = tuple[int, int, Iterator[Any]]
+
+def resumable_data(adapter: Any, attributes: Attributes | None) -> ResumableData | None:
+    """The data behind one of Keras's data adapters. None for generators and tf.data, which have no position."""
+    if compat.is_arrays(adapter):
+        return ArrayData(adapter)
+    if compat.is_py_dataset(adapter) and attributes is not None:
+        return PyDatasetData(adapter, attributes)
+    if (loader := compat.torch_loader(adapter)) is not None:
+        return TorchLoaderData(loader)
+    if (dataset := compat.grain_dataset(adapter)) is not None:
+        return GrainData(dataset)
+    return None
 
 
 class KerasFeed:
-    """Keras reads the data as it would without midrun. Only the order of arrays can then be brought back."""
+    """Lets Keras read the data as it would without midrun.
 
-    def __init__(self, epochs: Any) -> None:
-        self._epochs, self._adapter = epochs, epochs.data_adapter
-        self._steps = private("keras", epochs, "_enumerate_iterator")
-        self._at_start: dict[str, Any] = {}  # the global generators, where they shuffle
-        self.exact = type(self._adapter).__name__ == "ArrayDataAdapter"
-        if self.exact and compat.IS_RECENT:
-            self.exact = epochs.steps_per_epoch in (None, self._adapter.num_batches)
-        elif self.exact:  # it would draw ahead of the batch that is trained on
-            self.exact = epochs.steps_per_epoch is None and self._adapter._shuffle != "batch"
+    To resume, it restores what Keras shuffles by, and skips the batches that were trained on. `exact` says whether
+    that gives the same batches as an unbroken run.
+    """
+
+    def __init__(self, epoch_iterator: Any) -> None:
+        self._epoch_iterator, self._adapter = epoch_iterator, epoch_iterator.data_adapter
+        self._keras_executions = compat.keras_executions(epoch_iterator)
+        self._rngs_at_epoch_start: dict[str, Any] = {}  # only before Keras 3.16
+        steps_per_epoch = epoch_iterator.steps_per_epoch
+        if not compat.is_arrays(self._adapter):
+            self.exact = False
+        elif compat.AT_LEAST_3_16:
+            self.exact = steps_per_epoch in (None, self._adapter.num_batches)
+        else:  # with either setting, Keras draws random numbers ahead of the batch that it trains on
+            self.exact = steps_per_epoch is None and compat.array_settings(self._adapter).shuffle != "batch"
 
     def state(self) -> Any:
-        facts = array_facts(self._adapter) if self.exact else {}
-        return {"read_by": Fact("keras"), "shuffles": Opaque(self._shuffles, self._set_shuffles)} | facts
+        state = {"read_by": MustMatch("keras"), "shuffles": LazyState(self._shuffle_state, self._set_shuffle_state)}
+        return state | (array_invariants(self._adapter) if self.exact else {})
 
-    def _shuffles(self) -> Any:
-        """What the order follows from: a count of epochs that starts anew in each `fit`, or the generators."""
-        if not compat.IS_RECENT:
-            return self._at_start
-        return private("keras", self._adapter, "_epoch") if self.exact else getattr(self._adapter, "_epoch", 0)
+    def _shuffle_state(self) -> Any:
+        """What decides the epoch's order: a count of epochs, or before Keras 3.16 the global RNGs."""
+        return compat.shuffle_count(self._adapter) if compat.AT_LEAST_3_16 else self._rngs_at_epoch_start
 
-    def _set_shuffles(self, saved: Any) -> None:
-        if isinstance(saved, int) != compat.IS_RECENT:
+    def _set_shuffle_state(self, saved: Any) -> None:
+        if isinstance(saved, int) != compat.AT_LEAST_3_16:
             warn("the run was saved with a Keras that shuffles in another way, so the data comes in another order.")
-        elif compat.IS_RECENT:
-            self._adapter._epoch = saved
+        elif compat.AT_LEAST_3_16:
+            compat.set_shuffle_count(self._adapter, saved)
         else:
-            self._at_start = saved
+            self._rngs_at_epoch_start = saved
 
-    def steps(self, done: int) -> Iterator[Step]:
-        generators, size = global_rng.get_rng_states(), self._epochs.steps_per_execution
-        if not compat.IS_RECENT:
-            self._at_start = (done and self._at_start) or generators
-            global_rng.set_rng_states(self._at_start)
-        each = 1 if compat.IS_RECENT and keras.backend.backend() == "jax" else size
-        for first, *_, batches in self._steps():
+    def executions(self, done: int) -> Iterator[Execution]:
+        """Yield the rest of an epoch, of which `done` batches have been trained on."""
+        rng_states, size = global_rng.get_rng_states(), self._epoch_iterator.steps_per_execution
+        if not compat.AT_LEAST_3_16:
+            self._rngs_at_epoch_start = (done and self._rngs_at_epoch_start) or rng_states
+            global_rng.set_rng_states(self._rngs_at_epoch_start)
+        items_per_execution = 1 if compat.AT_LEAST_3_16 and keras.backend.backend() == "jax" else size
+        for first, *_, data in self._keras_executions():
             if first >= done:
-                yield first, first + size - 1, batches
+                yield Execution(first, first + size - 1, data)
                 continue
-            list(itertools.islice(batches, each))
+            list(itertools.islice(data, items_per_execution))
             if first + size >= done:
-                global_rng.set_rng_states(generators)  # the order, or the seed of torch's loader, has been drawn
+                # While skipping, Keras has drawn the order or a torch loader's seed. Go on from the restored RNGs.
+                global_rng.set_rng_states(rng_states)
 
 
-class OwnFeed:
-    """Takes from a `Source` exactly the batches that are trained on. To Keras it is also the data adapter."""
+class MidrunFeed:
+    """Reads exactly the batches that are trained on, none ahead, so that the data's position is always right.
+
+    It also takes the place of Keras's data adapter, with the current execution's batches as all of its data. That way
+    Keras still converts them and moves them to the device.
+    """
 
     exact = True
 
-    def __init__(self, epochs: Any, source: Source) -> None:
-        self._epochs, self._source, self._group = epochs, source, list[Any]()
-        epochs.data_adapter = self
+    def __init__(self, epoch_iterator: Any, data: ResumableData) -> None:
+        self._epoch_iterator, self._data, self._batches = epoch_iterator, data, list[Any]()
+        epoch_iterator.data_adapter = self
 
     def state(self) -> Any:
-        return {"read_by": Fact("midrun"), "source": self._source.state()}
+        return {"read_by": MustMatch("midrun"), "source": self._data.state()}
 
-    def steps(self, done: int) -> Iterator[Step]:
-        epochs, size, limit = self._epochs, self._epochs.steps_per_execution, self._epochs.steps_per_epoch
+    def executions(self, done: int) -> Iterator[Execution]:
+        """Yield the rest of an epoch, of which `done` batches have been trained on."""
+        size, limit = self._epoch_iterator.steps_per_execution, self._epoch_iterator.steps_per_epoch
         if not done:
-            self._source.begin_epoch()
-        batches = iter(self._source)
+            self._data.begin_epoch()
+        remaining = iter(self._data)
         for first in range(done, limit, size) if limit else itertools.count(done, size):
-            self._group = list(itertools.islice(batches, size))
-            if not self._group and not first:  # the pass had ended along with the epoch before
-                self._group = list(itertools.islice(batches := iter(self._source), size))
-                if not self._group:
+            self._batches = list(itertools.islice(remaining, size))
+            if not self._batches and not first:  # the previous epoch took the data's last batch, so start over
+                self._batches = list(itertools.islice(remaining := iter(self._data), size))
+                if not self._batches:
                     raise ValueError("The training data has no batches.")
-            if self._group:
-                yield first, first + size - 1, iter(epochs._get_iterator())
-            if len(self._group) < size:
-                if limit and first + len(self._group) < limit:
-                    epochs._interrupted_warning()
+            if self._batches:
+                yield Execution(first, first + size - 1, compat.backend_batches(self._epoch_iterator))
+            if len(self._batches) < size:
+                if limit and first + len(self._batches) < limit:
+                    compat.warn_out_of_data(self._epoch_iterator)
                 break
-        del batches  # which ends its workers
-        self._source.end_epoch()
+        del remaining  # which stops its workers
+        self._data.end_epoch()
+
+    # What Keras calls on a data adapter.
 
     def get_numpy_iterator(self) -> Iterator[Any]:
-        return (compat.map_batch(keras.ops.convert_to_numpy, batch) for batch in self._group)
+        return (map_batch(keras.ops.convert_to_numpy, batch) for batch in self._batches)
 
     def get_jax_iterator(self, super_batch: int | None = None) -> Any:
-        batches = data_adapter_utils.get_jax_iterator(self._group)
-        return data_adapter_utils.super_batch_iterator(batches, super_batch) if super_batch else batches
+        return compat.jax_batches(self._batches, super_batch)
 
     def get_torch_dataloader(self) -> Iterator[Any]:
-        return (compat.map_batch(keras.ops.convert_to_tensor, batch) for batch in self._group)
+        return (map_batch(keras.ops.convert_to_tensor, batch) for batch in self._batches)
 
     def on_epoch_end(self) -> None:
         pass

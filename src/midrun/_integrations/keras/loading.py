@@ -1,4 +1,4 @@
-"""One model out of a checkpoint, whatever else that holds."""
+"""Loading one Keras model out of a checkpoint, whatever else that holds."""
 
 import json
 from collections.abc import Iterator
@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import keras
-from keras.src.saving.serialization_lib import ObjectSharingScope
 
 from midrun._checkpoint.api import reading
 from midrun._errors import StateMismatch
@@ -17,6 +16,7 @@ from midrun._io.storage import PathLike
 from midrun._io.tree import Branch, Saved, Value
 from midrun._state import restore
 from midrun._state.adapters.keras import naming
+from midrun._state.adapters.keras.compat import ObjectSharingScope
 from midrun._state.adapters.keras.model import CONFIG, WEIGHTS, layer_node
 from midrun._state.nodes import Node
 from midrun._state.walk import Walker
@@ -34,24 +34,47 @@ def load_model(
     custom_objects: dict[str, Any] | None = None,
     name: str | None = None,
 ) -> Any:
-    """Return the Keras model in a checkpoint, or in a run's newest step or `step`.
+    """Load the Keras model from any checkpoint that holds one.
+
+    The callback's checkpoints hold the weights that training would go on from: not the averages of `use_ema`, or the
+    best weights that `EarlyStopping` puts back at the end.
 
     Args:
-        model: restore into this one. Otherwise it is rebuilt from its config, in Keras's safe mode.
-        optimizer: restore the optimizer too. A rebuilt model is then compiled.
-        iterations: if False, the restored optimizer's count starts at 0, and so does its schedule.
-        initial_epoch: whether the next `fit` goes on after the saved epoch. By default, if the optimizer is restored.
-        compile: compile a rebuilt model, even without its optimizer's state.
-        name: where the model is in the saved state, if there are several.
+        path: A checkpoint, or a run's directory.
+        step: The step of a run to load. By default, the newest.
+        model: Restore into this model. By default, one is rebuilt from the saved config, in Keras's safe mode.
+        optimizer: Restore the optimizer too. A rebuilt model is then compiled.
+        iterations: If False, the restored optimizer counts from 0, so that its schedule starts over.
+        initial_epoch: Whether the model's next `fit` starts after the saved epoch. By default it does if the callback
+            saved the checkpoint and `optimizer` is True. If True for any other checkpoint, its step counts as the
+            epoch.
+        compile: Compile a rebuilt model, with a fresh optimizer unless `optimizer` is True.
+        custom_objects: The user's classes and functions that the config names, by name.
+        name: Where the model is in the saved state, if there are several.
+
+    Returns:
+        `model`, or the rebuilt model.
+
+    Raises:
+        CheckpointNotFound: There is no such checkpoint or step.
+        StateMismatch: The checkpoint has no model, or several and no `name`; the weights do not fit `model`; or the
+            model cannot be rebuilt, as when it has a lambda or a torch module, and `model` was not given.
+        ValueError: `optimizer` is True, and the model has none.
+
+    Example:
+        >>> import keras, midrun.keras
+        >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, kernel_initializer="ones")])
+        >>> midrun.save("dense", {"model": model})
+        >>> midrun.keras.load_model("dense").get_weights()[0].tolist()
+        [[1.0], [1.0]]
     """
 
     def load(source: Source) -> Any:
-        saved = _find(source, name)
+        saved = _find_model(source, name)
         epoch = tree.descend(source.tree, "progress/epoch")
         target = _rebuild(_config(source, saved), compile or optimizer, custom_objects) if model is None else model
-        if model is None and len(set(map(id, target.variables))) > len(
-            {a for _, a in tree.leaves(saved.items[WEIGHTS]) if type(a) is int}
-        ):
+        saved_arrays = {leaf for _, leaf in tree.leaves(saved.items[WEIGHTS]) if type(leaf) is int}
+        if model is None and len(set(map(id, target.variables))) > len(saved_arrays):
             raise StateMismatch(
                 f"The model in {source.folder} shares weights that Keras rebuilds apart, as it does for a layer in two "
                 "inner models. Build it in code, and pass it as model=."
@@ -59,7 +82,7 @@ def load_model(
         if optimizer and not (optimizers := naming.optimizers(target)):
             raise ValueError("optimizer=True needs a model that has one. Compile it before the save, and before this.")
         only_model = source.replace(tree=saved if optimizer else Branch("record", {WEIGHTS: saved.items[WEIGHTS]}))
-        restore.Restore(only_model, restore.Matching()).into(target if optimizer else _Weights(target))
+        restore.Restore(only_model, restore.Matching()).into(target if optimizer else _WeightsOnly(target))
         if optimizer and not iterations:
             for _, each in optimizers:
                 for path, variable in naming.optimizer_variables(each, {}):
@@ -67,40 +90,51 @@ def load_model(
                         variable.assign(0)
         if optimizer if initial_epoch is None else initial_epoch:
             if type(epoch) is Value:
-                start_at(target, epoch.value)
+                compat.start_next_fit_at(target, epoch.value)
             elif initial_epoch:
-                start_at(target, source.step or 0)
+                compat.start_next_fit_at(target, source.step or 0)
         return target
 
     return reading(path, step, load)
 
 
 def load_config(path: PathLike, *, step: int | None = None, name: str | None = None) -> dict[str, Any]:
-    """The model's config, as `keras.saving.serialize_keras_object` gave it at the save."""
-    return reading(path, step, lambda source: _config(source, _find(source, name)))
+    """Read a saved Keras model's config, without building the model or reading its weights.
 
+    Args:
+        path: A checkpoint, or a run's directory.
+        step: The step of a run to read. By default, the newest.
+        name: Where the model is in the saved state, if there are several.
 
-def start_at(model: Any, epoch: int) -> None:
-    """For the next `fit` alone. Keras would keep it for good, and later fits would train nothing."""
+    Returns:
+        The config, as `keras.saving.serialize_keras_object` gave it at the save.
 
-    class Once(int):
-        def __bool__(self) -> bool:
-            model._initial_epoch = None
-            return epoch != 0
+    Raises:
+        CheckpointNotFound: There is no such checkpoint or step.
+        StateMismatch: The checkpoint has no model, or several and no `name`; or the model was saved with no config.
 
-    compat.replace(model, "_initial_epoch", Once(epoch))
+    Example:
+        >>> import keras, midrun.keras
+        >>> midrun.save("small", keras.Sequential([keras.Input((2,)), keras.layers.Dense(3)]))
+        >>> midrun.keras.load_config("small")["config"]["layers"][-1]["config"]["units"]
+        3
+    """
+    return reading(path, step, lambda source: _config(source, _find_model(source, name)))
 
 
 @dataclass
-class _Weights:
+class _WeightsOnly:
+    """A model as a target, without its optimizers."""
+
     model: Any
 
     @staticmethod
-    def _midrun_node(walker: Walker, weights: "_Weights", name: str) -> Node:
+    def _midrun_node(walker: Walker, weights: "_WeightsOnly", name: str) -> Node:
         return layer_node(walker, weights.model, name, with_optimizers=False)
 
 
 def _models(saved: Saved, name: str) -> Iterator[tuple[str, Branch]]:
+    """Yield the Keras models in a saved tree, with their names."""
     if type(saved) is Branch:
         if saved.kind == "record" and {CONFIG, WEIGHTS} <= saved.items.keys():
             yield name, saved
@@ -109,7 +143,7 @@ def _models(saved: Saved, name: str) -> Iterator[tuple[str, Branch]]:
                 yield from _models(child, names.join(name, segment))
 
 
-def _find(source: Source, name: str | None) -> Branch:
+def _find_model(source: Source, name: str | None) -> Branch:
     models = dict(_models(source.tree, ""))
     if name is None and len(models) == 1:
         [name] = models

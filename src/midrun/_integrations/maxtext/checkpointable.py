@@ -9,14 +9,37 @@ from midrun._arguments import whole_number
 from midrun._distributed import job
 from midrun._errors import PositionMismatch, UnsupportedState, table
 from midrun._integrations.maxtext import files
-from midrun._state.adapters.grain import host
-from midrun._state.adapters.grain.node import host_node
+from midrun._state.adapters.grain import iterators as grain_iterators
+from midrun._state.adapters.grain.node import iterators_node
+from midrun._state.adapters.grain.position import IncompatiblePosition
 from midrun._state.nodes import Node
 from midrun._state.walk import Unsupported, Walker
 
 
 class RoundRobin:
-    """Takes one batch from each iterator in turn. Unlike a plain list, it has a turn that can be saved."""
+    """An iterator that takes one batch from each of several iterators in turn, and whose turn is saved.
+
+    Use it when a job restarts on fewer hosts, so that each host has several shards to read. It ends when the iterator
+    whose turn it is ends.
+
+    Args:
+        iterators: Grain iterators, or wrappers that have one as `local_iterator`.
+
+    Raises:
+        ValueError: `iterators` is empty.
+
+    Example:
+        >>> import grain, midrun.grain
+        >>> def shards():
+        ...     data = grain.MapDataset.range(10)
+        ...     return midrun.grain.RoundRobin(iter(data[i::2].to_iter_dataset()) for i in range(2))
+        >>> batches = shards()
+        >>> [next(batches) for _ in range(3)]
+        [0, 1, 2]
+        >>> midrun.save("shards", batches)
+        >>> next(midrun.load("shards", shards()))
+        3
+    """
 
     def __init__(self, iterators: Iterable[Any]) -> None:
         self.data_iterator_list, self.data_iterator_index = list(iterators), 0
@@ -33,13 +56,34 @@ class RoundRobin:
 
 
 class GrainCheckpointable:
-    """This host's data iterators, as a `StatefulCheckpointable` of Orbax v1 or a part of a midrun state.
+    """This host's data iterators, as a `StatefulCheckpointable` of Orbax v1, or as a part of a midrun state.
+
+    With Orbax, the positions go in MaxText's files. A midrun state needs this wrapper only to pass the other arguments.
 
     Args:
-        data_iterator: an iterator, a wrapper of one, a list of those, or a remote wrapper.
-        step: where a remote wrapper files its position. A midrun `Checkpointer` gives its own.
-        expansion_factor_real_data: above 1, only one process in this many loads data. The others hold a placeholder.
-        loading_hosts: those that load, in the order of their shards; by default the first.
+        data_iterator: A Grain iterator, a wrapper that has one as `local_iterator`, a list or `RoundRobin` of those,
+            or a remote wrapper, which has `save_state(step)` and `restore_state(step)`. On a host that loads no data,
+            any placeholder.
+        step: The step under which a remote wrapper stores its position. A midrun `Checkpointer` passes its own.
+        expansion_factor_real_data: Above 1, only one process in this many loads data.
+        loading_hosts: The ranks that load data, in the order of their shards. By default, the first ones.
+
+    Raises:
+        TypeError: `expansion_factor_real_data` is not a number.
+        ValueError: No process would load data, or `loading_hosts` does not fit the factor and the job.
+
+    Example:
+        >>> import grain, midrun.grain
+        >>> def numbers():
+        ...     return iter(grain.MapDataset.range(10).to_iter_dataset())
+        >>> batches = numbers()
+        >>> next(batches), next(batches)
+        (0, 1)
+        >>> midrun.save("position", midrun.grain.GrainCheckpointable(batches))
+        >>> fresh = numbers()
+        >>> _ = midrun.load("position", midrun.grain.GrainCheckpointable(fresh))
+        >>> next(fresh)
+        2
     """
 
     def __init__(
@@ -50,45 +94,73 @@ class GrainCheckpointable:
         expansion_factor_real_data: float = -1,
         loading_hosts: Iterable[int] | None = None,
     ) -> None:
-        self._item, self._step = data_iterator, None if step is None else whole_number(step, "step", 0)
-        self._hosts = host.loading_hosts(expansion_factor_real_data, loading_hosts)
+        self._data_iterator, self._step = data_iterator, None if step is None else whole_number(step, "step", 0)
+        self._hosts = grain_iterators.loading_hosts(expansion_factor_real_data, loading_hosts)
 
     async def save(self, directory: Any) -> Awaitable[None]:
-        """Take the position now, and return what writes it."""
-        with _explained(directory):
-            here = self._host()
-            if here.remote is not None:
-                return asyncio.to_thread(host.finished, here.remote.save_state(self._remote_step()))
-            positions = here.capture()
-        texts, ours = files.texts_of(positions), job.current()
-        # A process that holds a placeholder knows only how many load.
+        """Take the position now, to be written in the background. Orbax calls this.
+
+        Args:
+            directory: Orbax's handle on the folder, which may not have been created yet.
+
+        Returns:
+            An awaitable that writes the files. On process 0 it also waits up to 10 minutes for the other hosts'.
+
+        Raises:
+            UnsupportedState: The data iterator has no position that can be saved.
+            ValueError: It is a remote wrapper, and `step` was not given.
+        """
+        with _public_errors(directory):
+            iterators = self._iterators()
+            if iterators.remote is not None:
+                return asyncio.to_thread(
+                    grain_iterators.wait_for_remote, iterators.remote.save_state(self._remote_step())
+                )
+            positions = iterators.positions()
+        texts, this_job = files.file_contents(positions), job.current()
+        # A process with a placeholder has no position to take the count from.
         count = positions[0].count if positions else len(self._hosts)
 
         async def write() -> None:
             folder = await directory.await_creation()
             for name, text in texts.items():
                 await asyncio.to_thread((folder / name).write_text, text)
-            if ours.rank == 0 and ours.size > 1:
+            if this_job.rank == 0 and this_job.size > 1:
                 await asyncio.to_thread(files.await_others, folder, count)
 
         return write()
 
     async def load(self, directory: Any) -> Awaitable[None]:
-        """Return what reads the position and restores it."""
+        """Prepare to restore the position. Orbax calls this.
+
+        Args:
+            directory: The folder with the files, which midrun, MaxText or Grain wrote.
+
+        Returns:
+            An awaitable that reads the position and restores the iterators in place.
+
+        Raises:
+            StateMismatch: From the awaitable, if the position does not fit. It is a `ValueError` too.
+            CorruptCheckpoint: From the awaitable, if a file cannot be parsed.
+        """
 
         async def read() -> None:
-            with _explained(directory):
-                here = self._host()
-                if here.remote is not None:
-                    host.finished(here.remote.restore_state(self._remote_step()))
+            with _public_errors(directory):
+                iterators = self._iterators()
+                if iterators.remote is not None:
+                    grain_iterators.wait_for_remote(iterators.remote.restore_state(self._remote_step()))
                 else:
-                    (await asyncio.to_thread(lambda: here.plan(files.Folder(directory, here))))()
+                    (
+                        await asyncio.to_thread(
+                            lambda: iterators.plan_restore(files.PositionFiles(directory, iterators))
+                        )
+                    )()
 
         return read()
 
-    def _host(self) -> host.Host:
+    def _iterators(self) -> grain_iterators.HostIterators:
         # Made each time, since a wrapper's `reset` replaces its iterator.
-        return host.Host(self._item, self._hosts)
+        return grain_iterators.HostIterators(self._data_iterator, self._hosts)
 
     def _remote_step(self) -> int:
         if self._step is None:
@@ -99,13 +171,37 @@ class GrainCheckpointable:
 
     @staticmethod
     def _midrun_node(walker: Walker, obj: "GrainCheckpointable", name: str) -> Node:
-        return host_node(obj, obj._host(), obj._step)
+        return iterators_node(obj, obj._iterators(), obj._step)
 
 
 def for_save(
     step: int, data_iterator: Any, expansion_factor_real_data: float, *, loading_hosts: Iterable[int] | None = None
 ) -> GrainCheckpointable:
-    """What to save under the key "iter"."""
+    """Wrap data iterators for an Orbax save. The arguments are those of MaxText's function of this name.
+
+    Args:
+        step: The step that is being saved.
+        data_iterator: As for `GrainCheckpointable`.
+        expansion_factor_real_data: Above 1, only one process in this many loads data. Pass -1 if all do.
+        loading_hosts: The ranks that load data, in the order of their shards. By default, the first ones.
+
+    Returns:
+        The `GrainCheckpointable` to save under the key `"iter"`.
+
+    Raises:
+        ValueError: No process would load data, or `loading_hosts` does not fit the factor and the job.
+
+    Example:
+        >>> import grain, midrun.grain
+        >>> def numbers():
+        ...     return iter(grain.MapDataset.range(10).to_iter_dataset())
+        >>> from pathlib import Path
+        >>> from orbax.checkpoint import v1 as ocp
+        >>> with ocp.training.Checkpointer(Path("saved").absolute()) as manager:
+        ...     _ = manager.save_checkpointables(4, {"iter": midrun.grain.for_save(4, numbers(), -1)})
+        >>> sorted(file.name for file in Path("saved/4/iter").iterdir())
+        ['midrun_0.json', 'process_0-of-1.json']
+    """
     return GrainCheckpointable(
         data_iterator, step=step, expansion_factor_real_data=expansion_factor_real_data, loading_hosts=loading_hosts
     )
@@ -119,25 +215,59 @@ def for_restore(
     *,
     loading_hosts: Iterable[int] | None = None,
 ) -> GrainCheckpointable:
-    """What to load the key "iter" into. A position that does not fit is refused now, before any weight is read."""
+    """Wrap data iterators for an Orbax load. The arguments are those of MaxText's function of this name.
+
+    If `checkpoint_manager.directory / str(step) / "iter"` exists, the position there is checked now, so that a mismatch
+    shows before any weight is read.
+
+    Args:
+        checkpoint_manager: Orbax's manager of the run. Only its `directory` is used.
+        step: The step that is being restored.
+        data_iterator: As for `GrainCheckpointable`.
+        expansion_factor_real_data: Above 1, only one process in this many loads data. Pass -1 if all do.
+        loading_hosts: The ranks that load data, in the order of their shards. By default, the first ones.
+
+    Returns:
+        The `GrainCheckpointable` to load the key `"iter"` into.
+
+    Raises:
+        StateMismatch: The saved position does not fit the iterators. It is a `ValueError` too.
+        CorruptCheckpoint: A position's file cannot be parsed.
+
+    Example:
+        >>> import grain, midrun.grain
+        >>> def numbers():
+        ...     return iter(grain.MapDataset.range(10).to_iter_dataset())
+        >>> from pathlib import Path
+        >>> from orbax.checkpoint import v1 as ocp
+        >>> batches, fresh = numbers(), numbers()
+        >>> next(batches)
+        0
+        >>> with ocp.training.Checkpointer(Path("restored").absolute()) as manager:
+        ...     _ = manager.save_checkpointables(1, {"iter": midrun.grain.for_save(1, batches, -1)})
+        ...     _ = manager.load_checkpointables(1, {"iter": midrun.grain.for_restore(manager, 1, fresh, -1)})
+        >>> next(fresh)
+        1
+    """
     checkpointable = for_save(step, data_iterator, expansion_factor_real_data, loading_hosts=loading_hosts)
     directory = checkpoint_manager.directory / str(step) / "iter"
-    with _explained(directory):
-        here = checkpointable._host()
+    with _public_errors(directory):
+        iterators = checkpointable._iterators()
         # Under another key or step format, the load itself checks.
         if directory.exists():
-            here.plan(files.Folder(directory, here))
+            iterators.plan_restore(files.PositionFiles(directory, iterators))
     return checkpointable
 
 
 @contextmanager
-def _explained(directory: Any) -> Iterator[None]:
+def _public_errors(directory: Any) -> Iterator[None]:
+    """Turn the adapter's internal errors into midrun's public ones."""
     try:
         yield
     except Unsupported as problem:
         raise UnsupportedState(f"The data iterator {problem}.") from None
-    except host.Misfit as misfit:
-        rows = table([(what or "position", problem) for what, problem in misfit.rows])
+    except IncompatiblePosition as mismatch:
+        rows = table([(what or "position", problem) for what, problem in mismatch.rows])
         raise PositionMismatch(
-            f"{directory} does not fit the data iterator; nothing was changed.\n{rows}\n{misfit.advice}"
+            f"{directory} does not fit the data iterator; nothing was changed.\n{rows}\n{mismatch.advice}"
         ) from None

@@ -1,4 +1,9 @@
-"""Positions as files in a folder, under MaxText's names. What those cannot hold goes in `midrun_<index>.json`."""
+"""Iterator positions as files in a folder, under MaxText's names, so that either can read what the other wrote.
+
+process_<index>-of-<count>.json    an ordinary iterator's state
+process_0.json                     an elastic iterator's state on process 0
+midrun_<index>.json                the whole `Position`, which MaxText ignores and midrun prefers
+"""
 
 import json
 import re
@@ -11,26 +16,27 @@ from midrun._distributed.channel import poll
 from midrun._errors import CheckpointError, CorruptCheckpoint, warn
 from midrun._io import values
 from midrun._io.storage import TIMEOUT
-from midrun._state.adapters.grain.host import Host, Misfit, Position
+from midrun._state.adapters.grain.iterators import HostIterators
+from midrun._state.adapters.grain.position import IncompatiblePosition, Position
 
-_ELASTIC = "process_0.json"
+_ELASTIC_FILE = "process_0.json"
 # With a float expansion factor, MaxText writes the count as "2.0".
-_STREAM = re.compile(r"process_(\d+)-of-(\d+)(?:\.0)?\.json")
-_ADDED = re.compile(r"midrun_(\d+)\.json")
+_MAXTEXT_FILE = re.compile(r"process_(\d+)-of-(\d+)(?:\.0)?\.json")
+_MIDRUN_FILE = re.compile(r"midrun_(\d+)\.json")
 
 
-def texts_of(positions: list[Position]) -> dict[str, str]:
-    """What this process writes, in order: an added file comes after the one that it adds to."""
-    texts, leads = {}, job.current().rank == 0
+def file_contents(positions: list[Position]) -> dict[str, str]:
+    """The files that this process writes, by name, in order. midrun's comes last, and so marks the pair complete."""
+    texts, is_rank_0 = {}, job.current().rank == 0
     for position in positions:
         state = position.state
         text = state.decode() if isinstance(state, bytes) else json.dumps(state, indent=4)
         if position.kind == "stream":
             texts[f"process_{position.index}-of-{position.count}.json"] = text
-        elif leads:
-            texts[_ELASTIC] = text
-        if leads or position.kind != "elastic":
-            # The state again, since JSON turns its integer keys into strings, which Grain then overlooks.
+        elif is_rank_0:
+            texts[_ELASTIC_FILE] = text
+        if is_rank_0 or position.kind != "elastic":
+            # This repeats the state, because plain JSON turns integer keys into strings, which Grain then ignores.
             texts[f"midrun_{position.index}.json"] = json.dumps(values.encode(msgspec.structs.asdict(position)))
     return texts
 
@@ -55,17 +61,17 @@ def await_others(directory: Any, count: int) -> None:
         )
 
 
-class Folder:
-    """The positions in a folder that midrun, MaxText or Grain wrote. It takes any kind of path."""
+class PositionFiles:
+    """The `SavedPositions` in a folder that midrun, MaxText or Grain wrote. `directory` is any `Path`-like object."""
 
-    def __init__(self, directory: Any, host: Host) -> None:
-        self._directory, self._host = directory, host
+    def __init__(self, directory: Any, iterators: HostIterators) -> None:
+        self._directory, self._iterators = directory, iterators
         self._names = sorted(path.name for path in directory.iterdir()) if directory.exists() else []
-        self._streams = {int(m[1]): (m[0], int(m[2])) for m in map(_STREAM.fullmatch, self._names) if m}
-        self._added = {int(m[1]): m[0] for m in map(_ADDED.fullmatch, self._names) if m}
+        self._maxtext_files = {int(m[1]): (m[0], int(m[2])) for m in map(_MAXTEXT_FILE.fullmatch, self._names) if m}
+        self._midrun_files = {int(m[1]): m[0] for m in map(_MIDRUN_FILE.fullmatch, self._names) if m}
 
     def first(self) -> Position | None:
-        return self.get(min(self._added or self._streams, default=0))
+        return self.get(min(self._midrun_files or self._maxtext_files, default=0))
 
     def get(self, index: int) -> Position | None:
         try:
@@ -76,27 +82,29 @@ class Folder:
             ) from None
 
     def _read(self, index: int) -> Position | None:
-        kind = self._host.kind
-        if index in self._added:
-            return msgspec.convert(values.decode(json.loads(self._text(self._added[index]))), Position)
-        if self._added:
+        kind = self._iterators.kind
+        if index in self._midrun_files:
+            return msgspec.convert(values.decode(json.loads(self._text(self._midrun_files[index]))), Position)
+        if self._midrun_files:
             return None
-        if index in self._streams:
-            name, count = self._streams[index]
-            # Grain's own save files elastic iterators this way too.
+        if index in self._maxtext_files:
+            name, count = self._maxtext_files[index]
+            # Grain's own checkpointing uses these names for elastic iterators too.
             return Position(kind, index, 1 if kind == "elastic" else count, self._state(name))
-        if _ELASTIC not in self._names or index:
+        if _ELASTIC_FILE not in self._names or index:
             return None
         if kind == "elastic shards":
             if job.current().size > 1:
                 advice = "MaxText saves only process 0's position of an ElasticIterator over an iterable dataset."
-                raise Misfit([("", "the other shards' positions were not saved")], f"{advice} Start the data afresh.")
+                raise IncompatiblePosition(
+                    [("", "the other shards' positions were not saved")], f"{advice} Start the data afresh."
+                )
             warn(f"{self._directory} has process 0's position alone. That is right only if one process saved it.")
-        return Position("elastic" if kind == "stream" else kind, 0, 1, self._state(_ELASTIC))
+        return Position("elastic" if kind == "stream" else kind, 0, 1, self._state(_ELASTIC_FILE))
 
     def _state(self, name: str) -> Any:
         text = self._text(name)
-        return text.encode() if self._host.keeps_bytes() else json.loads(text)
+        return text.encode() if self._iterators.has_bytes_state() else json.loads(text)
 
     def _text(self, name: str) -> str:
         return str((self._directory / name).read_text())

@@ -1,4 +1,8 @@
-"""State dicts for torchax, of the weights that the forward pass really uses."""
+"""State dicts for torchax, of the weights that the forward pass really uses.
+
+torchax's own `state_dict` reads a `JittableModule`'s inner module, which goes stale as soon as training replaces
+`params`. See `_state/adapters/torch/jittable.py`.
+"""
 
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -10,42 +14,74 @@ import torch
 import torchax
 import torchax.interop
 from jax.experimental import multihost_utils
-from torch.nn.modules.module import _IncompatibleKeys
-from torch.utils._mode_utils import no_dispatch
 
 from midrun._array import dtypes
+from midrun._integrations.torchax.compat import IncompatibleKeys, plain_torch
 from midrun._introspect.torch_modules import members
 from midrun._state.adapters.torch import jittable
+from midrun._state.adapters.torch.compat import buffers, inner_module, parameters
 from midrun._state.adapters.torch.tensor import DTYPES
 
-_INNER = "_model."
+_INNER_PREFIX = "_model."  # what torchax's own `state_dict` puts before the keys
 
 
 def cpu_state_dict(module: torch.nn.Module) -> dict[str, Any]:
-    """A copy of the weights as plain CPU tensors, under the unwrapped model's keys.
+    """Copy the weights in use to plain CPU tensors, which `torch.save` and safetensors accept.
 
-    Where they are sharded over several processes, each must call this.
+    If the weights are sharded over several processes, every process must call this.
+
+    Args:
+        module: A `JittableModule`, a module that holds some, or an unwrapped module on `"jax"`.
+
+    Returns:
+        A state dict under the unwrapped model's keys, which that model can load.
+
+    Example:
+        >>> import midrun.torchax, torch, torchax
+        >>> with torchax.default_env():
+        ...     model = torchax.interop.JittableModule(torch.nn.Linear(2, 1).to("jax"))
+        >>> {key: (tensor.device.type, *tensor.shape) for key, tensor in midrun.torchax.cpu_state_dict(model).items()}
+        {'weight': ('cpu', 1, 2), 'bias': ('cpu', 1)}
     """
-    return {key: _on_cpu(value) if torch.is_tensor(value) else value for key, value in _state(module).items()}
+    return {key: _on_cpu(value) if torch.is_tensor(value) else value for key, value in _live_state(module).items()}
 
 
 def load_state_dict(
     module: torch.nn.Module, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-) -> _IncompatibleKeys:
-    """Load into each tensor's present sharding. Keys may start with `_model.`. After an error nothing has changed.
+) -> Any:
+    """Load a state dict into the weights in use. Each tensor keeps its sharding.
 
-    With `assign`, tensors take the given dtypes, and those on `meta` become torchax tensors.
+    Args:
+        module: A `JittableModule`, a module that holds some, or an unwrapped module on `"jax"`.
+        state_dict: CPU or torchax tensors, under the unwrapped model's keys, with or without `_model.` before them.
+        strict: Whether a missing or unexpected key is an error.
+        assign: Take the given dtypes too, and fill a module that was built on `meta`.
+
+    Returns:
+        torch's named tuple of `missing_keys` and `unexpected_keys`. Missing keys are spelled like the given ones.
+
+    Raises:
+        RuntimeError: The state dict does not fit. The error lists every mismatch, and the module is unchanged.
+
+    Example:
+        >>> import midrun.torchax, torch, torchax
+        >>> with torchax.default_env():
+        ...     model = torchax.interop.JittableModule(torch.nn.Linear(2, 1).to("jax"))
+        >>> midrun.torchax.load_state_dict(model, {"weight": torch.ones(1, 2), "bias": torch.zeros(1)})
+        <All keys matched successfully>
+        >>> model.params["weight"].jax().tolist()
+        [[1.0, 1.0]]
     """
-    state, wrappers = _state(module), _wrappers(module)
-    spelled = {_plain(key, wrappers): key for key in state_dict}
-    prefix = _INNER if "" in wrappers and any(key != plain for plain, key in spelled.items()) else ""
-    keys = _IncompatibleKeys(
-        [prefix + key for key in state if key not in spelled],
-        [key for plain, key in spelled.items() if plain not in state],
+    state, wrappers = _live_state(module), _wrappers(module)
+    given_keys = {_plain_key(key, wrappers): key for key in state_dict}
+    prefix = _INNER_PREFIX if "" in wrappers and any(key != plain for plain, key in given_keys.items()) else ""
+    keys = IncompatibleKeys(
+        [prefix + key for key in state if key not in given_keys],
+        [key for plain, key in given_keys.items() if plain not in state],
     )
-    given = {plain: state_dict[key] for plain, key in spelled.items() if plain in state}
+    given = {plain: state_dict[key] for plain, key in given_keys.items() if plain in state}
     tensors = {key: value for key, value in given.items() if not key.endswith("_extra_state")}
-    problems = [f"{key}: {why}" for key, value in tensors.items() if (why := _objection(state[key], value, assign))]
+    problems = [f"{key}: {why}" for key, value in tensors.items() if (why := _mismatch(state[key], value, assign))]
     first: dict[int, str] = {}
     for key, value in () if problems else tensors.items():
         tied = first.setdefault(id(state[key]), key)
@@ -59,12 +95,12 @@ def load_state_dict(
         ]
     if problems:
         raise RuntimeError("\n  ".join(["The state dict does not fit the module; nothing was changed.", *problems]))
-    placed: dict[int, Any] = {}
+    loaded: dict[int, Any] = {}
     for key, value in tensors.items():
-        if id(state[key]) not in placed:
-            placed[id(state[key])] = _load(state[key], value, assign)
-        if placed[id(state[key])] is not state[key]:
-            _replace(module, key, placed[id(state[key])])
+        if id(state[key]) not in loaded:
+            loaded[id(state[key])] = _load(state[key], value, assign)
+        if loaded[id(state[key])] is not state[key]:
+            _replace(module, key, loaded[id(state[key])])
     for key in given.keys() - tensors.keys():
         _inner(module).get_submodule(key.rpartition(".")[0]).set_extra_state(given[key])
     for wrapper in wrappers.values():
@@ -73,19 +109,67 @@ def load_state_dict(
 
 
 class JittableModule(torchax.interop.JittableModule):  # type: ignore[misc]
-    """torchax's, with state dicts that hold the weights in use, under the unwrapped model's keys."""
+    """torchax's `JittableModule`, with state dicts of the weights in use, under the unwrapped model's keys.
+
+    It is for code that knows only torch, and calls `state_dict` and `load_state_dict`. midrun's own saving works with
+    torchax's class too.
+
+    Args:
+        m: The module to wrap.
+        extra_jit_args: Keyword arguments for `jax.jit`.
+        dedup_parameters: Whether a parameter that has several names is kept in `params` only once.
+
+    Example:
+        >>> import midrun.torchax, torch, torchax
+        >>> with torchax.default_env():
+        ...     model = midrun.torchax.JittableModule(torch.nn.Linear(2, 1).to("jax"))
+        >>> list(model.state_dict())
+        ['weight', 'bias']
+        >>> model.load_state_dict({"weight": torch.ones(1, 2), "bias": torch.zeros(1)})
+        <All keys matched successfully>
+        >>> model.cpu_state_dict()["weight"]
+        tensor([[1., 1.]])
+    """
 
     def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
+        """Return the weights in use, as torchax tensors, without copying them.
+
+        Args:
+            destination: A dict to add them to. By default, a new one.
+            prefix: What to put before each key.
+            keep_vars: Return the module's own tensor objects, and not detached ones over the same arrays.
+
+        Returns:
+            `destination`, with the weights under the unwrapped model's keys.
+        """
         destination = OrderedDict() if destination is None else destination
-        for key, value in _state(self).items():
+        for key, value in _live_state(self).items():
             detach = jittable.is_torchax(value) and not keep_vars
             destination[prefix + key] = torchax.interop.torch_view(value.jax()) if detach else value
         return destination
 
     def cpu_state_dict(self) -> dict[str, Any]:
+        """Copy the weights in use to the CPU, as `midrun.torchax.cpu_state_dict` does.
+
+        Returns:
+            Plain CPU tensors, under the unwrapped model's keys.
+        """
         return cpu_state_dict(self)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """Load a state dict into the weights in use, as `midrun.torchax.load_state_dict` does.
+
+        Args:
+            state_dict: CPU or torchax tensors, under the unwrapped model's keys, with or without `_model.` before them.
+            strict: Whether a missing or unexpected key is an error.
+            assign: Take the given dtypes too, and fill a module that was built on `meta`.
+
+        Returns:
+            torch's named tuple of `missing_keys` and `unexpected_keys`. Missing keys are spelled like the given ones.
+
+        Raises:
+            RuntimeError: The state dict does not fit. The error lists every mismatch, and the module is unchanged.
+        """
         return load_state_dict(self, state_dict, strict, assign)
 
     def _load_from_state_dict(
@@ -98,55 +182,58 @@ class JittableModule(torchax.interop.JittableModule):  # type: ignore[misc]
         unexpected: Any,
         errors: Any,
     ) -> None:
-        """As a part of another module."""
+        """torch calls this when a module that holds this one is loaded."""
         ours = {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}
         keys = load_state_dict(self, ours, False, metadata.get("assign_to_params_buffers", False))
         missing += [prefix + key for key in keys.missing_keys]
         unexpected += [prefix + key for key in keys.unexpected_keys]
-        # torch goes on to the inner module, which gets what it has already.
-        state.update(self._model.state_dict(prefix=prefix + _INNER, keep_vars=True))
+        # torch loads the inner module next. Give it the tensors that it has already, so that nothing is missing.
+        state.update(inner_module(self).state_dict(prefix=prefix + _INNER_PREFIX, keep_vars=True))
 
 
 def _inner(module: Any) -> Any:
-    return module._model if jittable.is_jittable(module) else module
+    return inner_module(module) if jittable.is_jittable(module) else module
 
 
 def _wrappers(module: torch.nn.Module) -> dict[str, Any]:
-    """By the prefix of their keys in the plain model."""
+    """The `JittableModule`s in a module, by the prefix of their keys in the unwrapped model."""
     return {plain: member for _, plain, member in members(module) if jittable.is_jittable(member)}
 
 
-def _plain(key: str, wrappers: dict[str, Any]) -> str:
-    return next((at + key.removeprefix(at + _INNER) for at in wrappers if key.startswith(at + _INNER)), key)
+def _plain_key(key: str, wrappers: dict[str, Any]) -> str:
+    return next(
+        (at + key.removeprefix(at + _INNER_PREFIX) for at in wrappers if key.startswith(at + _INNER_PREFIX)), key
+    )
 
 
-def _state(module: torch.nn.Module) -> dict[str, Any]:
-    """The inner module's keys say what is persistent."""
+def _live_state(module: torch.nn.Module) -> dict[str, Any]:
+    """The tensors in use. The keys come from the inner module's `state_dict`, which knows what is persistent."""
     wrappers = _wrappers(module)
     live = {at + key: tensor for at, each in wrappers.items() for key, tensor in jittable.live_tensors(each).items()}
-    state = {_plain(key, wrappers): value for key, value in _inner(module).state_dict(keep_vars=True).items()}
+    state = {_plain_key(key, wrappers): value for key, value in _inner(module).state_dict(keep_vars=True).items()}
     return {key: live.get(key, value) for key, value in state.items()}
 
 
 def _to_numpy(tensor: Any) -> Any:
-    """A copy."""
+    """A copy of the whole tensor, gathered from all processes if need be."""
     if hasattr(tensor, "jax"):
         array = tensor.jax()
         return np.array(array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True))
-    with no_dispatch(), torch._C.DisableTorchFunction():
+    with plain_torch():
         raw = tensor.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
         return raw.view(dtypes.to_numpy(str(tensor.dtype).removeprefix("torch."))).reshape(tensor.shape)
 
 
 def _on_cpu(tensor: Any) -> torch.Tensor:
     array = _to_numpy(tensor)
-    with no_dispatch(), torch._C.DisableTorchFunction():
+    with plain_torch():
         copy = torch.empty(array.shape, dtype=DTYPES[array.dtype.name], device="cpu")
         copy.reshape(-1).view(torch.uint8).numpy()[:] = array.reshape(-1).view(np.uint8)
         return copy
 
 
-def _objection(target: Any, value: Any, assign: bool) -> str | None:
+def _mismatch(target: Any, value: Any, assign: bool) -> str | None:
+    """Why `value` cannot be loaded into `target`, or None."""
     if not torch.is_tensor(value):
         return f"given a {type(value).__name__}, not a tensor"
     if value.shape != target.shape:
@@ -162,14 +249,14 @@ def _objection(target: Any, value: Any, assign: bool) -> str | None:
 
 
 def _load(target: Any, value: Any, assign: bool) -> Any:
-    """The tensor that holds the value: `target`, unless that was on meta."""
-    if not target.is_meta:  # which torchax's all claim to be
+    """Load one value, and return the tensor that holds it: `target`, or a new one that must replace it."""
+    if not target.is_meta:  # a plain torch tensor: torchax's all claim to be on meta
         with torch.no_grad():
             return target.copy_(_on_cpu(value))
     source = value.jax() if hasattr(value, "jax") else _to_numpy(value)
     old = target.jax() if jittable.is_torchax(target) else None
     source = source if assign or old is None else source.astype(old.dtype)
-    # A buffer of its own, since a training step may donate it.
+    # Never share the given array's buffer, since a training step may donate it.
     array = jax.device_put(source, old.sharding if old is not None and old.committed else None, may_alias=False)
     if old is not None and array.dtype == old.dtype:
         return target.apply_jax_(lambda _: array)
@@ -180,7 +267,7 @@ def _load(target: Any, value: Any, assign: bool) -> Any:
 def _replace(module: Any, key: str, tensor: Any) -> None:
     path, _, name = key.rpartition(".")
     owner = _inner(_inner(module).get_submodule(path))
-    (owner._parameters if name in owner._parameters else owner._buffers)[name] = tensor
+    (parameters(owner) if name in parameters(owner) else buffers(owner))[name] = tensor
     for at, wrapper in _wrappers(module).items():
         for view in (wrapper.params, wrapper.buffers):
             if key.startswith(at) and key.removeprefix(at) in view:

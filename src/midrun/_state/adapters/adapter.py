@@ -63,6 +63,27 @@ class Overlap(Protocol):
         """Have every optimizer call `wait` before it steps. Returns what ends that."""
 
 
+class Autograd(Protocol):
+    """For a library whose parameters carry a gradient and a flag for being trained, which no `state_dict` holds."""
+
+    def is_parameter(self, obj: Any) -> bool: ...
+
+    def parameters_of(self, optimizer: Any) -> Iterable[Any]:
+        """Given the object of a node that `is_optimizer`."""
+
+    def keeps_gradient(self, parameter: Any) -> bool:
+        """Whether a backward pass leaves a gradient on it."""
+
+    def trainable(self, parameters: Iterable[Any]) -> list[bool]: ...
+
+    def set_trainable(self, parameter: Any, flag: bool) -> None: ...
+
+    def gradients(self, parameters: Iterable[Any]) -> Iterable[Any]:
+        """Each one's gradient, or None."""
+
+    def set_gradient(self, parameter: Any, gradient: Any) -> None: ...
+
+
 class SavedLayout(Protocol):
     """Knows how the library's objects look in a saved tree, where some names refer to others.
 
@@ -105,6 +126,7 @@ class Adapter:
     hidden_parts: Callable[[Any], list[tuple[str, Any]]] | None = None
     # Given the state's nodes at `resume`.
     external_state: Callable[[Node], ExternalState | None] | None = None
+    autograd: Autograd | None = None
     overlap: Overlap | None = None
     shardings: Shardings | None = None
     saved_layout: SavedLayout | None = None

@@ -1,9 +1,12 @@
-"""State that no `state_dict` holds: a counter in a module, a layer that was unfrozen, a helper object's running mean.
+"""The attributes that training has changed in a whole state: saving them, and putting them back.
 
-What has changed since `resume` is saved if it is mere data, and put back by the next `resume`. Of anything else the
-user is told, once. Under `@midrun/attributes` a checkpoint has `values`, for numbers and strings; `replaced`, for
-attributes that were given any other value; `contents`, for arrays, containers and generators that changed in place;
-and `removed`.
+An attribute that has changed since `resume` is saved if it is plain data. Of any other, the user is warned once. Under
+`@midrun/attributes` a checkpoint has four sections, each by the attribute's dotted name:
+
+    values      numbers, strings and flags
+    replaced    attributes that were assigned any other kind of value
+    contents    arrays, containers and RNGs that changed in place
+    removed     attributes that were deleted
 """
 
 import operator
@@ -13,24 +16,26 @@ from typing import Any
 
 from midrun._errors import table, warn
 from midrun._introspect.contents import deep_digest, overwrite
-from midrun._introspect.kinds import SCALARS, Kind, is_a, kind_of
+from midrun._introspect.kinds import SCALARS, Kind, kind_of
 from midrun._introspect.walk import assign, members, remove
 from midrun._io import names, values
 from midrun._state import adapters, nodes
 from midrun._state.nodes import Group, Node, Plain, Stateful, StepListener
-from midrun._state.tracking import libraries, modes
-from midrun._state.tracking.covered import Covered
-from midrun._state.tracking.tracked import Findings, Tracked
-from midrun._state.tracking.watch import ABSENT, Difference, shown_name
-from midrun._state.tracking.weights import Weights
+from midrun._state.tracking import compat, modes
+from midrun._state.tracking.detector import ABSENT, Difference, display_name
+from midrun._state.tracking.gradients import gradient_trackers
+from midrun._state.tracking.saved_objects import SavedObjects
+from midrun._state.tracking.tracked_object import Findings, TrackedObject
 
 
 class AttributeTracker:
-    """Of a whole state, as they are when this is made.
+    """Tracks a whole state, from the values that its attributes have when this is made.
 
     Args:
-        restored: the state has been restored since `root` was made.
-        modules: False leaves out torch's modules and datasets, which are large and seldom change as they are loaded.
+        root: the state's nodes.
+        scratch: a test for the names that the user does not want tracked.
+        restored: whether the state has been restored since `root` was made.
+        modules: False leaves out torch's modules and datasets. They are large, and loading seldom changes attributes.
     """
 
     def __init__(
@@ -40,26 +45,24 @@ class AttributeTracker:
         found = [item for item in nodes.every(root) if modules or item[1].is_watched]
         watched = [(name, node) for name, node in found if node.is_watched]
         if not modules:
-            watched = [
-                (name, n) for name, n in watched if not n.holds_dataset and not is_a(n.obj, "torch.nn", "Module")
-            ]
-        # An object that has been restored may show other arrays than it did before.
+            watched = [(name, n) for name, n in watched if not n.holds_dataset and not compat.is_torch_module(n.obj)]
+        # After a restore, an object's `state_dict` may hold other arrays than `root` has, so walk those objects again.
         owners = (node.obj for _, node in watched if restored and isinstance(node, Stateful))
-        anew = [adapters.walker().walk(obj, "restored") for obj in owners if not libraries.is_loader(obj)]
-        covered = Covered(root, *anew)
-        seen = dict(covered.objects) if watched else {}
+        rewalked = [adapters.walker().walk(obj, "restored") for obj in owners if not compat.is_loader(obj)]
+        saved_objects = SavedObjects(root, *rewalked)
+        seen = dict(saved_objects.objects) if watched else {}
         first = {id(node.obj): name for name, node in reversed(watched)}
-        # An optimizer watches those of its weights that nothing else does.
+        # Optimizers go last, so that each tracks only those of its parameters that no other object does.
         watched.sort(key=lambda item: isinstance(item[1], Group) and item[1].is_optimizer)
         self._tracked = {
-            name: Tracked(name, node, covered, seen, scratch) if first[id(node.obj)] == name else None
+            name: TrackedObject(name, node, saved_objects, seen, scratch) if first[id(node.obj)] == name else None
             for name, node in watched
         }
-        self._weights = Weights(found, scratch)
-        self._steady: tuple[list[Any], list[Any]] = [], []  # dicts of values, and their items encoded
-        self._left: set[str] = set()
+        self._gradients = gradient_trackers(found, scratch)
+        self._stable_values: tuple[list[Any], list[Any]] = [], []  # the last input and result of `_encoded`
+        self._excluded: set[str] = set()
 
-    def _all(self) -> list[Tracked]:
+    def _all(self) -> list[TrackedObject]:
         return [each for each in self._tracked.values() if each is not None]
 
     def step_listeners(self) -> list[StepListener]:
@@ -70,25 +73,28 @@ class AttributeTracker:
         return [name for name, each in self._tracked.items() if each and each.mode and each.mode.has_trained]
 
     def changes(self) -> list[Difference]:
-        return [change for each in self._all() for part in each.watch.changes() for change in part]
+        return [change for each in self._all() for part in each.detector.changes() for change in part]
 
     def compare_in_full(self) -> list[str]:
-        return [name for each in self._all() for name in each.watch.compare_in_full()]
+        return [name for each in self._all() for name in each.detector.compare_in_full()]
 
     def digests(self) -> dict[str, str]:
-        """Of each value that has changed, saved or not."""
-        found = {shown_name(change.name): deep_digest(change.new) for change in self.changes()}
-        return found | {name: str(flag) for name, flag in self._weights.toggled().items()}
+        """A digest of each value that has changed, whether or not it is saved."""
+        found = {display_name(change.name): deep_digest(change.new) for change in self.changes()}
+        return found | {name: str(flag) for each in self._gradients for name, flag in each.toggled().items()}
 
-    def leave(self, listed: set[str]) -> None:
-        """These are to be neither saved nor restored."""
-        self._left = listed
+    def exclude(self, listed: set[str]) -> None:
+        """Neither save nor restore these attributes, which an object's own loading code sets."""
+        self._excluded = listed
         for each in self._all():
-            each.left |= listed
-            each.loaded = tuple(f"{name}." for name in listed)
+            each.excluded |= listed
+            each.set_by_loading = tuple(f"{name}." for name in listed)
 
     def undo(self, among: Callable[[str], bool]) -> None:
-        """Before a second resume, which may be of a step from before these changes. Old contents are not known."""
+        """Undo the changes so far, before a second resume, which may go back to a step from before them.
+
+        Changes in place cannot be undone, since only a digest of the old contents is kept.
+        """
         for change in self.changes():
             if change.holder is None or change.key in modes.FLAGS or not among(change.name):
                 continue
@@ -97,80 +103,102 @@ class AttributeTracker:
                     remove(change.holder, change.key)
             elif type(change.old) in SCALARS or kind_of(change.old) in (Kind.ARRAY, Kind.CONTAINER):
                 assign(change.holder, change.key, change.old)
-        self._weights.undo(among)
+        for each in self._gradients:
+            each.undo(among)
 
     def node(self, root: Node, watched: list[tuple[str, Node]], *, gradients: bool) -> Node | None:
-        """What is to be saved, if anything. Warns of the rest."""
-        findings, steady = Findings(), list[Any]()
+        """The node to save as `@midrun/attributes`, or None if it would be empty. Warns of what cannot be saved."""
+        findings, stable_values = Findings(), list[Any]()
         for name, node in watched:
             tracked = self._tracked.get(name)
             if name not in self._tracked or (tracked is not None and tracked.obj is not node.obj):
-                covered = Covered(root)
-                tracked = self._tracked[name] = Tracked(name, node, covered, dict(covered.objects), self._scratch)
+                saved_objects = SavedObjects(root)
+                tracked = self._tracked[name] = TrackedObject(
+                    name, node, saved_objects, dict(saved_objects.objects), self._scratch
+                )
             if tracked is not None:
-                steady.append(tracked.collect(node, findings))
-        if gradients:
-            self._weights.collect_gradients(root, findings)
+                stable_values.append(tracked.collect(node, findings))
+        for each in self._gradients if gradients else ():
+            each.collect_gradients(root, findings)
         if findings.unsaved:
-            tell_unsaved(findings.unsaved)
+            warn_unsaved(findings.unsaved)
         parts = {"replaced": findings.replaced, "contents": findings.contents}
         children: dict[str, Node] = {
-            how: _group({names.segment(name): node for name, node in part.items()})
-            for how, part in parts.items()
+            section: _group({names.segment(name): node for name, node in part.items()})
+            for section, part in parts.items()
             if part
         }
-        if pairs := self._encoded([*steady, self._weights.toggled()]) + values.encode(findings.values)["dict"]:
-            # Sorted, so that the same values give the same leaf, whichever of them have been steady.
+        stable_values += [each.toggled() for each in self._gradients]
+        if pairs := self._encoded(stable_values) + values.encode(findings.values)["dict"]:
+            # Sorted, so that the same values give the same leaf, whichever of them count as stable.
             children["values"] = Plain(None, {"dict": sorted(pairs, key=operator.itemgetter(0))})
         if findings.removed:
             children["removed"] = Plain(None, values.encode(sorted(findings.removed)))
         return _group(children) if children else None
 
-    def _encoded(self, steady: list[dict[str, Any]]) -> list[Any]:
-        if len(steady) != len(self._steady[0]) or not all(map(operator.is_, steady, self._steady[0])):
-            pairs = (pair for each in steady for pair in values.encode(each)["dict"])
-            self._steady = steady, sorted(pairs, key=operator.itemgetter(0))
-        return self._steady[1]
+    def _encoded(self, stable_values: list[dict[str, Any]]) -> list[Any]:
+        """The items of these dicts, encoded. The result is cached for as long as they are the same objects."""
+        if len(stable_values) != len(self._stable_values[0]) or not all(
+            map(operator.is_, stable_values, self._stable_values[0])
+        ):
+            pairs = (pair for each in stable_values for pair in values.encode(each)["dict"])
+            self._stable_values = stable_values, sorted(pairs, key=operator.itemgetter(0))
+        return self._stable_values[1]
 
-    def restore(self, saved: dict[str, dict[str, Any]], trained: list[str], *, generators: bool, partial: bool) -> None:
-        """With `partial`, the state is one stage of a pipeline, and has no place for the other stages' attributes."""
-        places = {prefix: obj for each in self._all() for prefix, obj in each.watch.places().items()}
-        left = self._left | {at[:-1] for at, obj in places.items() if not generators and kind_of(obj) is Kind.RNG}
-        items = ((how, *item) for how, part in saved.items() for item in part.items() if item[0] not in left)
-        lost = [shown_name(name) for how, name, value in items if not self._put(places, how, name, value)]
+    def restore(
+        self, saved: dict[str, dict[str, Any]], trained: list[str], *, restore_rngs: bool, partial: bool
+    ) -> None:
+        """Put saved attributes back, and warn of those that have nowhere to go.
+
+        With `partial` there is no warning: the state is one stage of a pipeline, and lacks the other stages' objects.
+        """
+        objects_by_prefix = {
+            prefix: obj for each in self._all() for prefix, obj in each.detector.objects_by_prefix().items()
+        }
+        excluded = self._excluded | {
+            at[:-1] for at, obj in objects_by_prefix.items() if not restore_rngs and kind_of(obj) is Kind.RNG
+        }
+        items = (
+            (section, *item) for section, part in saved.items() for item in part.items() if item[0] not in excluded
+        )
+        lost = [
+            display_name(name)
+            for section, name, value in items
+            if not self._put(objects_by_prefix, section, name, value)
+        ]
         if lost and not partial:
             warn(
                 f"training had changed {', '.join(lost[:5])}{' and more' * (len(lost) > 5)}, and the state has no "
                 "place for that now, so it is not restored. Build the state as it was, or name these in scratch=."
             )
         if saved.get("contents"):
-            self.compare_in_full()  # so that the next save has them again
+            self.compare_in_full()  # so that the next save notices the restored contents, and saves them again
         for name, each in self._tracked.items():
             if each and each.mode:
                 each.mode.on_restored(name in trained)
 
-    def _put(self, places: dict[str, Any], how: str, name: str, value: Any) -> bool:
-        """False if it has no place. No checkpoint may replace code."""
-        if self._weights.put(name, value):
+    def _put(self, objects_by_prefix: dict[str, Any], section: str, name: str, value: Any) -> bool:
+        """Restore one attribute. Returns False if its object is gone, or if it would replace a function or method."""
+        if any(each.put(name, value) for each in self._gradients):
             return True
-        if how == "contents":
-            if f"{name}." not in places:
+        if section == "contents":
+            if f"{name}." not in objects_by_prefix:
                 return False
-            overwrite(places[f"{name}."], value)
-        elif (found := _holder(places, name)) is None or _is_code(*found):
+            overwrite(objects_by_prefix[f"{name}."], value)
+        elif (found := _find_holder(objects_by_prefix, name)) is None or _is_code(*found):
             return False
-        elif how != "removed":
+        elif section != "removed":
             assign(*found, value)
         elif found[1] in members(found[0]):
             remove(*found)
         return True
 
 
-def _holder(places: dict[str, Any], name: str) -> tuple[Any, str] | None:
-    """The object or dict that has this attribute or key, which may have dots in it."""
+def _find_holder(objects_by_prefix: dict[str, Any], name: str) -> tuple[Any, str] | None:
+    """Split a name into the object or dict that has it, and its key there. A dict's key may itself contain dots."""
     cuts = [0, *(match.end() for match in re.finditer(r"[./]", name))]
     for cut in reversed(cuts):
-        holder = places.get(name[:cut])
+        holder = objects_by_prefix.get(name[:cut])
         if isinstance(holder, dict) or (cut == cuts[-1] and kind_of(holder) in (Kind.OBJECT, Kind.FRAMEWORK)):
             return holder, name[cut:]
     return None
@@ -181,7 +209,7 @@ def _is_code(holder: Any, key: str) -> bool:
     return is_method or callable(members(holder).get(key))
 
 
-def tell_unsaved(rows: list[tuple[str, str]]) -> None:
+def warn_unsaved(rows: list[tuple[str, str]]) -> None:
     patterns = sorted({re.sub(r"(?<=[./])\d+(?=\.|$)", "*", name) for name, _ in rows})
     warn(
         f"training has changed what is not being saved, so a resume may not be exact:\n{table(rows, most=10)}\n"

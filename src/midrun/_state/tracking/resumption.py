@@ -1,4 +1,4 @@
-"""The tracker's part in restoring one checkpoint."""
+"""Restoring what the tracker added to a checkpoint. `tracker.py` lists that."""
 
 import re
 from typing import Any
@@ -15,25 +15,25 @@ from midrun._state.match import Matcher
 from midrun._state.nodes import Array, Build, Node
 from midrun._state.tracking import settings
 from midrun._state.tracking.attributes import AttributeTracker
+from midrun._state.tracking.detector import display_name
 from midrun._state.tracking.tracker import Tracker
-from midrun._state.tracking.watch import shown_name
 
 _ATTRIBUTES = f"{names.INTERNAL}/{names.ATTRIBUTES}"
 
 
 class Resumption:
-    """The public methods are called in their order here."""
+    """The tracker's part in one restore. `Restore` calls the public methods in the order in which they stand here."""
 
     def __init__(self, tracker: Tracker, source: Source, step: int, processes: int) -> None:
         self._tracker, self._source, self._step = tracker, source, step
-        self._notice, self._in_force = "", tracker.script
+        self._notice, self._effective_settings = "", tracker.script
         self._changes: list[Change] | None = None
         self._builds: dict[str, dict[str, Build]] = {}
         differs = any(name.startswith(_ATTRIBUTES) for name in source.per_rank)
         self._world_size_changed = differs and processes != source.world_size
 
     def shardings(self, source: Source, target: Node) -> dict[int, Any]:
-        """By saved array."""
+        """The shardings to restore, by the number of the saved array."""
         saved, shardings = self._internal("shardings", dict[str, Any]), adapters.shardings()
         if saved is None or shardings is None:
             return {}
@@ -46,24 +46,25 @@ class Resumption:
         return {leaf: by_name[name] for name, leaf in leaves if name in by_name and type(leaf) is int}
 
     def reconcile(self, source: Source, target: Node) -> tuple[Source, list[Change] | None]:
-        """The source with the settings that are to be in force, and the changes that its structure has had."""
+        """Returns the source with the settings that apply, and the changes of structure to make in the target."""
         self._source = source
         tracker = self._tracker
         tracker.begin(target)
         if tracker.script is not None:
-            began = self._internal("settings", dict[str, Any])
-            source, self._in_force, notice = settings.reconcile(
-                source, tracker.script, began, script_wins=tracker.new_settings
+            initial = self._internal("settings", dict[str, Any])
+            source, self._effective_settings, notice = settings.reconcile(
+                source, tracker.script, initial, script_wins=tracker.new_settings
             )
             self._notice = "" if tracker.is_watching else notice
         saved: list[Change] | None = self._internal("changes", list[Change])
         self._changes = saved
-        # In a second resume the target has been trained, and takes the structure of the step that it goes back to.
+        # At a second resume the target has been trained, and must go back to the structure that the step had.
         if tracker.is_watching and (changed := [*tracker.changes, *(self._changes or ())]):
             return source, growth.reversal(target, {change.name for change in changed})
         return source, saved
 
     def plan(self, target: Node, matcher: Matcher) -> None:
+        """Match the saved attributes, so that their arrays are read along with the state's."""
         tracker = self._tracker
         self._target, self._report = target, matcher.report
         tracker.is_unused = matcher.report.may_skip
@@ -84,28 +85,29 @@ class Resumption:
         }
 
     def prepare(self, *, is_split_anew: bool) -> None:
-        """Once every process has found that the checkpoint fits, and before anything is read."""
+        """Restore the adapters' external state. Every rank has found that the checkpoint fits; none has read yet."""
         self._is_split_anew = is_split_anew
         for external in () if is_split_anew else self._tracker.external:
             if (saved := self._internal(external.key, external.saved_type)) is not None:
                 external.restore(saved)
 
     def finish(self) -> None:
+        """Once the state is restored: start tracking it, put its attributes back, and give the warnings."""
         tracker = self._tracker
         if tracker.attributes is not None:
             tracker.attributes.undo(self._is_wanted)
         attributes = tracker.watch(self._target, self._step, restored=True)
-        if self._before is not None:  # what an object's own loading code has set is its business
-            attributes.leave({change.name for change in self._before.changes()})
+        if self._before is not None:  # leave alone what an object's own loading code has just set
+            attributes.exclude({change.name for change in self._before.changes()})
         built = {how: {name: build() for name, build in part.items()} for how, part in self._builds.items()}
         attributes.restore(
             built | self._plain,
             self._trained,
-            generators=not self._world_size_changed,
+            restore_rngs=not self._world_size_changed,
             partial=self._is_split_anew,
         )
         tracker.changes = self._changes or []
-        tracker.set_in_force(self._in_force or {})
+        tracker.set_effective_settings(self._effective_settings or {})
         if self._world_size_changed:
             warn(
                 "attributes that differed between the saving processes are taken from process 0, "
@@ -115,6 +117,7 @@ class Resumption:
             warn(self._notice)
 
     def _internal(self, name: str, kind: Any) -> Any:
+        """The value of `@midrun/<name>` as the type `kind`, or None if there is none."""
         leaf = tree.find(self._source.internal, name)
         try:
             return msgspec.convert(self._source.decode(leaf.value), kind) if type(leaf) is Value else None
@@ -122,14 +125,14 @@ class Resumption:
             raise self._source.damaged(f"its {names.INTERNAL}/{name} is malformed") from None
 
     def _is_wanted(self, attribute: str) -> bool:
-        """Not if it is scratch, or lies in a part of the state that this resume leaves out."""
-        name = shown_name(attribute)
+        """False if the attribute is scratch, or lies in a part of the state that this resume leaves out."""
+        name = display_name(attribute)
         above = (name[: match.start()] for match in re.finditer(r"\.|$", name))
         is_left_out = any(self._report.may_miss(each) or self._report.may_skip(each) for each in above)
         return not is_left_out and not self._tracker.is_scratch(name)
 
     @staticmethod
     def _build(matcher: Matcher, name: str, saved: Saved, *, in_place: bool) -> Build:
-        if in_place and isinstance(saved, Value | Branch):  # only the contents: no new container or generator
+        if in_place and isinstance(saved, Value | Branch):  # build only the contents, not a new container or RNG
             return matcher.as_saved(msgspec.structs.replace(saved, of=None), name, records=saved.of == "rng")
         return matcher.as_saved(saved, name)

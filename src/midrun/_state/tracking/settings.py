@@ -1,7 +1,11 @@
-"""Settings, such as a learning rate, that the script has changed since the run began.
+"""Noticing settings, such as a learning rate, that were edited in the script between two starts of a run.
 
-The saved value says little, since a scheduler moves it. So a checkpoint also has the settings that its run began with,
-and a resume compares the script's with those.
+A resume would silently overwrite the edit with the saved value. Comparing the two does not reveal an edit, since a
+scheduler changes the saved value anyway. So a checkpoint also holds the *initial* settings, as the script built them
+when the run began, and a resume compares the script's with those. It then warns, or with `new_settings=True` puts the
+script's values into what is loaded.
+
+Settings are recognized by their names and their owners' types, and only numbers count.
 """
 
 import re
@@ -23,31 +27,34 @@ from midrun._io.tree import Branch, Saved, Value
 from midrun._state import nodes
 from midrun._state.nodes import Array, Invariant, Node, Plain
 
-# Besides these, all that is in a scheduler or a config.
+# The names of settings. Every number in a scheduler or a config object is one too.
 _NAMES = re.compile(
     r"(.*/)?(param_groups/\d+/(?!params$).*|hyperparams/.*|lr|learning_rate|weight_decay|(total|max|warmup)_steps)"
 )
 _PROGRESS = re.compile(r"(.*/)?(last_epoch|_step_count)")
 _DERIVED = re.compile(r"(.*/)?_last_lr")
-# With no record of the start, only those can be compared that nothing moves.
+# If a checkpoint has no record of the initial settings, only these can be compared, since training never changes them.
 _CONSTANT = re.compile(r".*/(initial_lr|T_max|T_0|total_steps|total_iters|step_size|gamma|base_lrs)")
 
 Settings = dict[str, Any]
 
 
 def collect(root: Node) -> Settings:
-    found, within, whole = dict[str, Any](), list[str](), ""
+    """The settings in a state, by name."""
+    found, prefixes, counter_prefix = dict[str, Any](), list[str](), ""
     for name, node in nodes.every(root):
-        if type(node.obj) is Counter and name.startswith(tuple(within)):  # milestones, which are its keys
-            found[name], whole = dict(node.obj), names.join(name, "")
-        elif isinstance(node, Plain | Array) and not (whole and name.startswith(whole)):
-            if (_NAMES.fullmatch(name) or name.startswith(tuple(within))) and not _DERIVED.fullmatch(name):
+        if type(node.obj) is Counter and name.startswith(
+            tuple(prefixes)
+        ):  # MultiStepLR's milestones, which are the keys
+            found[name], counter_prefix = dict(node.obj), names.join(name, "")
+        elif isinstance(node, Plain | Array) and not (counter_prefix and name.startswith(counter_prefix)):
+            if (_NAMES.fullmatch(name) or name.startswith(tuple(prefixes))) and not _DERIVED.fullmatch(name):
                 if isinstance(node, Plain) and not isinstance(node, Invariant) and _is_numeric(node.obj):
                     found[name] = values.decode(node.encoded)
                 elif isinstance(node, Array) and (number := _number(node)) is not None:
                     found[name] = number
         elif _is_scheduler(node.obj) or isinstance(node.obj, Namespace) or is_a(node.obj, "omegaconf", "Container"):
-            within.append(names.join(name, ""))
+            prefixes.append(names.join(name, ""))
     return found
 
 
@@ -56,13 +63,14 @@ def _is_scheduler(obj: Any) -> bool:
 
 
 def _is_numeric(value: Any) -> bool:
-    """Strings are mostly names and paths, which differ from start to start."""
+    """Strings are left out: they are mostly names and paths, which differ from start to start."""
     return isinstance(value, int | float) or (
         isinstance(value, list | tuple) and not any(isinstance(each, str) for each in value)
     )
 
 
 def _number(node: Array) -> Any:
+    """The value of a scalar array, or None for any other array."""
     if (
         node.shape
         or node.abstract
@@ -76,41 +84,43 @@ def _number(node: Array) -> Any:
 
 
 def reconcile(
-    source: Source, script: Settings, began: Settings | None, *, script_wins: bool
+    source: Source, script: Settings, initial: Settings | None, *, script_wins: bool
 ) -> tuple[Source, Settings, str]:
-    """Returns the source to load, the settings that are in force from here on, and what to tell the user.
+    """Compare the script's settings with those that the run began with.
 
-    If the `script_wins`, its new values are in that source's tree.
+    Returns the source to load, the settings to record as the initial ones from now on, and a warning for the user,
+    which may be empty. If `script_wins`, that source has the script's new values in place of the saved ones.
     """
-    if began is None:
+    if initial is None:
         is_scheduled = any(_PROGRESS.fullmatch(name) for name in script)
         known = (name for name in script if _CONSTANT.fullmatch(name) or (name.endswith("/lr") and not is_scheduled))
-        began = {name: value for name in known if (value := _saved(source, name)) is not None}
-    changed = [name for name in script if name in began and repr(script[name]) != repr(began[name])]
-    # These objects have been trained already, as when a notebook's cell is run again.
+        initial = {name: value for name in known if (value := _saved_value(source, name)) is not None}
+    changed = [name for name in script if name in initial and repr(script[name]) != repr(initial[name])]
+    # If a scheduler's step count differs, the script's objects are not fresh, as when a notebook's cell is run again.
+    # Their values then say nothing about the script.
     if any(_PROGRESS.fullmatch(name) for name in changed):
-        return source, script | began, ""
-    rows, in_force = [], script | began
+        return source, script | initial, ""
+    rows, effective = [], script | initial
     for name in changed:
-        saved = _saved(source, name)
+        saved = _saved_value(source, name)
         if saved is None or repr(saved) == repr(script[name]):
-            in_force[name] = script[name]
-        elif not (name.endswith("/lr") and _initial(name) in script):
+            effective[name] = script[name]
+        elif not (name.endswith("/lr") and _initial_lr_name(name) in script):
             rows += [
                 (at, f"{new!r} in the script, {old!r} in the run")
-                for at, old, new in _differences(name, began[name], script[name])
+                for at, old, new in _differences(name, initial[name], script[name])
             ]
             if script_wins:
-                source = _put(source, name, _merged(began[name], script[name], saved))
-                in_force[name] = script[name]
-                if name.endswith("/initial_lr") and began[name]:  # the schedule goes on from its place, scaled
+                source = _with_value(source, name, _merged(initial[name], script[name], saved))
+                effective[name] = script[name]
+                if name.endswith("/initial_lr") and initial[name]:  # scale the present rate, so the schedule goes on
                     rate = name.removesuffix("initial_lr") + "lr"
-                    source = _put(source, rate, _saved(source, rate) * (script[name] / began[name]))
+                    source = _with_value(source, rate, _saved_value(source, rate) * (script[name] / initial[name]))
     if script_wins or not rows:
-        return source, in_force, ""
+        return source, effective, ""
     return (
         source,
-        in_force,
+        effective,
         (
             "the script's settings differ from those that this run began with, and the run's are kept:\n"
             f"{table(rows, most=8)}\nTo go on with the script's, pass Checkpointer(..., new_settings=True)."
@@ -118,12 +128,12 @@ def reconcile(
     )
 
 
-def _initial(rate: str) -> str:
+def _initial_lr_name(rate: str) -> str:
     return rate.removesuffix("lr") + "initial_lr"
 
 
-def _pairs(old: Any, new: Any) -> list[Any] | None:
-    """The keys of two containers that have the same."""
+def _common_keys(old: Any, new: Any) -> list[Any] | None:
+    """The keys or indexes of two containers, if they have the same ones. Otherwise None."""
     if type(old) is type(new) is dict and old.keys() == new.keys():
         return list(old)
     return (
@@ -134,7 +144,7 @@ def _pairs(old: Any, new: Any) -> list[Any] | None:
 
 
 def _differences(name: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
-    keys = _pairs(old, new)
+    keys = _common_keys(old, new)
     if keys is None and repr(old) != repr(new):
         yield name, old, new
     for key in keys or ():
@@ -142,24 +152,28 @@ def _differences(name: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]
 
 
 def _merged(old: Any, new: Any, saved: Any) -> Any:
-    """A chained scheduler keeps settings and progress in one list."""
-    keys = _pairs(old, new)
-    if keys is None or _pairs(old, saved) is None:
+    """`saved`, with the items replaced that differ between `old` and `new`.
+
+    It goes item by item because a chained scheduler keeps its settings and its progress in one list.
+    """
+    keys = _common_keys(old, new)
+    if keys is None or _common_keys(old, saved) is None:
         return saved if repr(old) == repr(new) else new
     parts = [_merged(old[key], new[key], saved[key]) for key in keys]
     return dict(zip(keys, parts, strict=True)) if type(old) is dict else type(old)(parts)
 
 
-def _saved(source: Source, name: str) -> Any:
+def _saved_value(source: Source, name: str) -> Any:
     leaf = tree.find(source.tree, name)
     if type(leaf) is int:
         return None if source.info(leaf).shape else read.read_array(source, name, leaf).item()
     if type(leaf) is Branch and leaf.kind == "counter":
-        return {leaf.key(segment): _saved(source, names.join(name, segment)) for segment in leaf.items}
+        return {leaf.key(segment): _saved_value(source, names.join(name, segment)) for segment in leaf.items}
     return source.decode(leaf.value) if type(leaf) is Value else None
 
 
-def _put(source: Source, name: str, value: Any) -> Source:
+def _with_value(source: Source, name: str, value: Any) -> Source:
+    """The source with another value for one leaf."""
     leaf, lazy = tree.descend(source.tree, name), dict(source.lazy)
     node: Saved = Value(values.encode(value))
     if type(leaf) is int:

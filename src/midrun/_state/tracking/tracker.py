@@ -1,11 +1,14 @@
-"""What one `Checkpointer` remembers of the state that it was first given, and what it adds to each checkpoint by that.
+"""What a `Checkpointer` remembers of the state that it was first given, and what that adds to each checkpoint.
 
-@midrun/attributes    what has changed in the attributes of the state's objects
-@midrun/changes       the nodes whose structure has changed
-@midrun/ddp           the order of DDP's gradients: an adapter's `ExternalState`
-@midrun/settings      the settings that the run began with
-@midrun/shardings     those of JAX's arrays
-@midrun/trained       the models that have been seen in training mode: see `modes`
+    @midrun/attributes    the attributes of the state's objects that have changed
+    @midrun/changes       the nodes whose structure has changed
+    @midrun/ddp           the order of DDP's gradients: an adapter's `ExternalState`
+    @midrun/settings      the settings that the run began with
+    @midrun/shardings     the shardings of JAX arrays
+    @midrun/trained       the models that have been seen in training mode: see `modes.py`
+
+A resume calls `begin` before it restores the state, and `watch` and `on_resumed` after. Each step then calls `on_step`,
+and each save calls `additions` and, in the background, `check_after_save`.
 """
 
 import time
@@ -22,30 +25,30 @@ from midrun._state.flatten import Flattened
 from midrun._state.growth import Change, Growth
 from midrun._state.nodes import Array, Node, Plain, StepListener
 from midrun._state.tracking import settings
-from midrun._state.tracking.attributes import AttributeTracker, tell_unsaved
-from midrun._state.tracking.reentry import Reentry
+from midrun._state.tracking.attributes import AttributeTracker, warn_unsaved
+from midrun._state.tracking.rerun import RerunDetector
 
-_CHECK_SHARE = 0.03
+_CHECK_SHARE = 0.03  # of the wall time, at most, for `check_after_save`
 
 
 class Tracker:
-    """With `audits`, it also follows what is not saved, for `midrun check` to name."""
+    """With `audits`, it also tracks what is not saved, so that `midrun check` can name it."""
 
     def __init__(self, scratch: tuple[str, ...], *, new_settings: bool, audits: bool) -> None:
-        # A pattern for an attribute also covers that attribute's own.
+        # A pattern for an attribute also covers all that is below it.
         self.is_scratch = _patterns.matcher([*scratch, *(f"{pattern}.**" for pattern in scratch)])
-        self.is_unused: Callable[[str], bool] = lambda name: False  # by `resume`'s allow_unused
+        self.is_unused: Callable[[str], bool] = lambda name: False  # whether `resume`'s allow_unused covers it
         self.new_settings, self._audits = new_settings, audits
         self.growth: Growth | None = None
         self.changes: list[Change] = []  # at the last save or resume
         self.attributes: AttributeTracker | None = None
-        self.audit: AttributeTracker | None = None
-        self.script: settings.Settings | None = None  # None if the state was first seen in a save
-        self._in_force: Node | None = None
+        self.audit: AttributeTracker | None = None  # the same, but it tracks scratch too
+        self.script: settings.Settings | None = None  # as the script built them; None if it never resumed
+        self._effective_settings: Node | None = None
         self._began_on_mesh = True
         self._statics: dict[str, Any] = {}
         self._listeners: list[StepListener] = []
-        self._reentry: Reentry | None = None
+        self._rerun: RerunDetector | None = None
         self._loaders: list[tuple[str, Node]] = []
         self._next_check = 0.0
         self.external: list[ExternalState] = []
@@ -56,19 +59,19 @@ class Tracker:
         return self.attributes is not None
 
     def begin(self, root: Node) -> None:
-        """With the state as the script has built it, at the first resume."""
+        """Remember the structure and settings of the state as the script has built it. Only the first call counts."""
         if self.growth is None and not self.is_watching:
             self.growth, self.script = Growth(root), settings.collect(root)
             self._began_on_mesh = any(leaf.sharding() for _, leaf in nodes.every(root) if isinstance(leaf, Array))
             self._statics = {name: group.static for name, group in nodes.groups(root) if group.static is not None}
-            self.set_in_force(self.script)
+            self.set_effective_settings(self.script)
             self.external = _external_state(root)
 
-    def set_in_force(self, in_force: settings.Settings) -> None:
-        self._in_force = Plain(None, values.encode(in_force)) if in_force else None
+    def set_effective_settings(self, effective: settings.Settings) -> None:
+        self._effective_settings = Plain(None, values.encode(effective)) if effective else None
 
     def watch(self, root: Node, step: int, *, restored: bool = False) -> AttributeTracker:
-        """Call it once the state has the values that training starts from."""
+        """Start tracking attributes. Call it once the state has the values that training starts from."""
         if self.attributes is None:
             self._unchecked_after = step if self.external else None
             self.external = self.external or _external_state(root)
@@ -85,19 +88,19 @@ class Tracker:
         return self.attributes
 
     def on_resumed(self, state: Any) -> None:
-        """Last of all, once the global generators are restored too."""
-        self._reentry = None
+        """Call it at the very end of a resume, when the global RNGs have been restored too."""
+        self._rerun = None
         if self.attributes and any(node.is_in_mid_epoch for _, node in self._loaders):
-            self._reentry = Reentry(state, dict(self._loaders), self.attributes, self.is_scratch)
+            self._rerun = RerunDetector(state, dict(self._loaders), self.attributes, self.is_scratch)
 
     def compare_in_full(self) -> list[str]:
-        """A stall has the time for only a sample of a large dataset. Returns what the saves so far have missed."""
+        """Compare all of each dataset, of which a save compares only a sample. Returns what the saves missed."""
         missed = [names.join(name, below) for name, node in self._loaders for below in node.compare_in_full()]
         missed += self.attributes.compare_in_full() if self.attributes and self._loaders else []
         return [name for name in missed if not self.is_scratch(name)]
 
     def check_after_save(self, step: int) -> None:
-        """In the background, for a bounded share of the time."""
+        """Run `compare_in_full` and warn of what it finds, unless it has had its share of the time."""
         if (start := time.monotonic()) < self._next_check:
             return
         missed = self.compare_in_full()
@@ -114,19 +117,19 @@ class Tracker:
         self.attributes, self.audit, self._listeners, self.is_unused = None, None, [], lambda name: False
         for external in self.external:
             external.release()
-        self._reentry, self._loaders, self.external = None, [], []
+        self._rerun, self._loaders, self.external = None, [], []
 
     def on_step(self, step: int) -> None:
         for listener in self._listeners:
             listener(step, resumed=False)
-        if self._reentry is not None and not self._reentry.on_step():
-            self._reentry = None
+        if self._rerun is not None and not self._rerun.on_step():
+            self._rerun = None
 
     def additions(self, root: Node, found: Flattened, step: int) -> dict[str, Node]:
-        """Raises `UnsupportedState` if a restart could not take the state."""
-        added = {"settings": self._in_force, "changes": self._changes(root, found.snapshot)}
+        """The nodes to save under `@midrun`. Raises `UnsupportedState` if a restart could not resume the state."""
+        added = {"settings": self._effective_settings, "changes": self._changes(root, found.snapshot)}
         attributes = self.attributes or self.watch(root, step)
-        # A run that never resumes, as one of the best weights, has no use for gradients.
+        # A Checkpointer that never resumes, such as one that keeps the best weights, has no use for gradients.
         added[names.ATTRIBUTES] = attributes.node(root, found.watched, gradients=self.growth is not None)
         added["trained"] = Plain(None, trained) if (trained := attributes.trained()) else None
         self._compare_statics(found.statics)
@@ -142,13 +145,14 @@ class Tracker:
         return {key: node for key, node in added.items() if node is not None}
 
     def _compare_statics(self, now: dict[str, Any]) -> None:
-        changed = [name for name, then in self._statics.items() if _differ(now.get(name, then), then)]
+        """Warn, once for each, of pytrees whose static fields have changed."""
+        changed = [name for name, initial in self._statics.items() if _differ(now.get(name, initial), initial)]
         for name in changed:
             del self._statics[name]
-        if told := [
+        if rows := [
             (name, "is a pytree whose static fields have changed") for name in changed if not self.is_scratch(name)
         ]:
-            tell_unsaved(told)
+            warn_unsaved(rows)
 
     def _changes(self, root: Node, snapshot: Snapshot) -> Node | None:
         if self.growth is None:
@@ -162,8 +166,11 @@ class Tracker:
                 "Checkpointer(..., scratch=)."
             )
         self.changes = changes
-        # With an optimizer, an empty list too: that it has gained no group is worth knowing.
-        return Plain(None, [list(change) for change in sorted(changes)]) if changes or self._in_force else None
+        # If there are settings, and so probably an optimizer, save even an empty list. It tells a resume that the
+        # optimizer has gained no parameter group.
+        return (
+            Plain(None, [list(change) for change in sorted(changes)]) if changes or self._effective_settings else None
+        )
 
 
 def _external_state(root: Node) -> list[ExternalState]:

@@ -3,21 +3,21 @@
 from typing import Any
 
 from midrun._state.adapters.adapter import Adapter
-from midrun._state.adapters.grain.facts import is_a
-from midrun._state.adapters.grain.host import Host, is_remote, takes_turns
-from midrun._state.adapters.grain.node import host_node
+from midrun._state.adapters.grain.compat import is_grain
+from midrun._state.adapters.grain.iterators import HostIterators, is_remote, is_round_robin
+from midrun._state.adapters.grain.node import iterators_node
 from midrun._state.nodes import Node
 from midrun._state.walk import Handler, Unsupported, Walker
 
 
 def rule(obj: Any) -> Handler | None:
-    if is_a(obj, "DatasetIterator", "DataLoaderIterator"):
+    if is_grain(obj, "DatasetIterator", "DataLoaderIterator"):
         return _iterators
-    return _dataset if is_a(obj, "MapDataset", "IterDataset", "DataLoader") else None
+    return _dataset if is_grain(obj, "MapDataset", "IterDataset", "DataLoader") else None
 
 
 def last_rule(obj: Any) -> Handler | None:
-    return _iterators if is_remote(obj) or takes_turns(obj) or hasattr(obj, "local_iterator") else None
+    return _iterators if is_remote(obj) or is_round_robin(obj) or hasattr(obj, "local_iterator") else None
 
 
 def _dataset(walker: Walker, obj: Any, name: str) -> Node:
@@ -25,7 +25,7 @@ def _dataset(walker: Walker, obj: Any, name: str) -> Node:
 
 
 def _iterators(walker: Walker, obj: Any, name: str) -> Node:
-    return host_node(obj, Host(obj))
+    return iterators_node(obj, HostIterators(obj))
 
 
 ADAPTER = Adapter(rule=rule, last_rule=last_rule)

@@ -9,7 +9,8 @@ from midrun._errors import CheckpointError
 from midrun._io import names, values
 from midrun._io.source import Source
 from midrun._io.tree import Branch, Saved, Value
-from midrun._state.adapters.grain.host import Host, Misfit, Position, finished, unwrapped
+from midrun._state.adapters.grain.iterators import HostIterators, unwrapped, wait_for_remote
+from midrun._state.adapters.grain.position import IncompatiblePosition, Position
 from midrun._state.match import Matcher
 from midrun._state.nodes import Build, Group, Mode, Node, PerRankLeaf, Plain
 from midrun._state.walk import Unsupported
@@ -17,51 +18,58 @@ from midrun._state.walk import Unsupported
 _POSITIONS, _STEP = "positions", "remote_step"
 
 
-def host_node(obj: Any, host: Host, step: int | None = None) -> Node:
-    return _Local(obj, host) if host.remote is None else _Remote(obj, host.remote, step)
+def iterators_node(obj: Any, iterators: HostIterators, step: int | None = None) -> Node:
+    return _LocalIterators(obj, iterators) if iterators.remote is None else _RemoteIterator(obj, iterators.remote, step)
 
 
 def _leaf(value: Any) -> Plain:
     return Plain(value, values.encode(value))
 
 
-class _Local(Group):
-    __slots__ = ("_host",)
+class _LocalIterators(Group):
+    """Iterators in this process. Their positions are one leaf, which differs between ranks."""
+
+    __slots__ = ("_iterators",)
 
     adapts = True
 
-    def __init__(self, obj: Any, host: Host) -> None:
-        positions = [msgspec.structs.asdict(position) for position in host.capture()]
+    def __init__(self, obj: Any, iterators: HostIterators) -> None:
+        positions = [msgspec.structs.asdict(position) for position in iterators.positions()]
         super().__init__(obj, "record", {_POSITIONS: _leaf(positions)}, lambda *_: obj, mode=Mode.LIVE)
-        self._host = host
+        self._iterators = iterators
 
     def as_list(self, obj: Any, nodes: list[Node]) -> Node | None:
-        streams = all(isinstance(node, _Local) and node._host.kind == "stream" for node in nodes)
-        lone = streams and all(hasattr(unwrapped(item), "get_state") for item in obj)
-        return _Local(obj, Host(obj)) if lone else None
+        """A plain list of iterators is one node, so that its length may change along with the number of hosts."""
+        are_ordinary = all(isinstance(node, _LocalIterators) and node._iterators.kind == "stream" for node in nodes)
+        are_bare = are_ordinary and all(hasattr(unwrapped(item), "get_state") for item in obj)
+        return _LocalIterators(obj, HostIterators(obj)) if are_bare else None
 
     def on_world_size_change(self, leaf: PerRankLeaf) -> str | None:
         # An elastic position that differs between processes has no meaning on another number.
-        return None if self._host.kind == "elastic" else ""
+        return None if self._iterators.kind == "elastic" else ""
 
     def restore(self, matcher: Matcher, saved: Branch, name: str, mode: Mode) -> Build:
         if _POSITIONS not in saved.items:
             return matcher.by_name(self, saved, name, mode)
         source = matcher.source
-        stored = _Stored(source, saved.items[_POSITIONS], names.join(name, _POSITIONS))
+        stored = _CheckpointPositions(source, saved.items[_POSITIONS], names.join(name, _POSITIONS))
         try:
-            apply = self._host.plan(stored, whichever=source.rank_was_chosen)
-        except Misfit as misfit:
-            for what, problem in misfit.rows:
-                matcher.report.add(names.join(name, what) if what else name, problem, misfit.advice)
+            apply = self._iterators.plan_restore(stored, any_index=source.rank_was_chosen)
+        except IncompatiblePosition as mismatch:
+            for what, problem in mismatch.rows:
+                matcher.report.add(names.join(name, what) if what else name, problem, mismatch.advice)
         return lambda: _applied(matcher, name, apply, self.obj)
 
 
-class _Stored:
-    """Looks through the saving processes' indexes, the likeliest first."""
+class _CheckpointPositions:
+    """The `SavedPositions` of a midrun checkpoint.
 
-    def __init__(self, source: Source, shown: Saved, name: str) -> None:
-        self._source, self._shown, self._name = source, shown, name
+    An iterator may have been saved by another rank. This looks in this rank's leaf first, then in that of the rank that
+    most likely had it, and then in all the others.
+    """
+
+    def __init__(self, source: Source, own_leaf: Saved, name: str) -> None:
+        self._source, self._own_leaf, self._name = source, own_leaf, name
 
     def first(self) -> Position | None:
         return next(self._search(0), None)
@@ -71,7 +79,7 @@ class _Stored:
 
     def _search(self, index: int) -> Iterator[Position]:
         source = self._source
-        yield from self._decode(self._shown)
+        yield from self._decode(self._own_leaf)
         if self._name in source.per_rank:
             for process in (index % source.world_size, *range(source.world_size)):
                 yield from self._decode(source.nodes_of([process])[0].get(self._name))
@@ -83,8 +91,8 @@ class _Stored:
             return []
 
 
-class _Remote(Group):
-    """It keeps its position itself, by step. Only that step is saved here."""
+class _RemoteIterator(Group):
+    """A remote wrapper stores its position itself, under a step number. The checkpoint holds only that number."""
 
     __slots__ = ("_remote", "_step")
 
@@ -102,7 +110,7 @@ class _Remote(Group):
 
         def save() -> None:
             try:
-                finished(self._remote.save_state(step))
+                wait_for_remote(self._remote.save_state(step))
             except Exception as error:
                 raise CheckpointError(
                     f"A remote iterator's save_state({step}) raised {type(error).__name__}: {error}\n"
@@ -114,7 +122,9 @@ class _Remote(Group):
     def restore(self, matcher: Matcher, saved: Branch, name: str, mode: Mode) -> Build:
         if type(step := saved.items.get(_STEP)) is not Value:
             return matcher.by_name(self, saved, name, mode)
-        return lambda: _applied(matcher, name, lambda: finished(self._remote.restore_state(step.value)), self.obj)
+        return lambda: _applied(
+            matcher, name, lambda: wait_for_remote(self._remote.restore_state(step.value)), self.obj
+        )
 
 
 def _applied(matcher: Matcher, name: str, apply: Callable[[], None], obj: Any) -> Any:

@@ -1,4 +1,12 @@
-"""JAX arrays as leaves: saved shard by shard, and restored onto the target's sharding."""
+"""JAX arrays as leaves of a state.
+
+A save reads each distinct shard that this process has. JAX arrays are immutable, so a restore cannot fill the target.
+It reads the slices that the target's sharding gives this process into host buffers, and builds a new array from them.
+The target may be a `ShapeDtypeStruct`, or an array that has been donated.
+
+The `origin` records what the dtype and shape leave out: whether the array is weakly typed, or the implementation of a
+random key.
+"""
 
 import math
 from collections.abc import Sequence
@@ -15,8 +23,8 @@ from midrun._array.slices import Index, Shape, Slice
 from midrun._array.views import NumpyView, ShardView
 from midrun._io.snapshot import Replication
 from midrun._state import numpy_arrays
+from midrun._state.adapters.jax.compat import current_mesh
 from midrun._state.adapters.jax.device import DeviceView
-from midrun._state.adapters.jax.shardings import mesh_in_force
 from midrun._state.nodes import AFRESH, Array, Node, PerRankLeaf
 from midrun._state.walk import Unsupported, Walker
 
@@ -36,13 +44,13 @@ def jax_array(obj: Any) -> "JaxArray":
         if (stored := dtypes.from_numpy(dtype)) is not None:
             return JaxArray(obj, stored, obj.shape)
     elif jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
-        impl, words = _key_facts(dtype)
+        impl, words = _key_layout(dtype)
         return JaxArray(obj, "uint32", (*obj.shape, *words), impl)
     raise Unsupported(f"has dtype {dtype}, which has no bytes to save; leave it out")
 
 
 @cache
-def _key_facts(dtype: Any) -> tuple[Any, Shape]:
+def _key_layout(dtype: Any) -> tuple[Any, Shape]:
     """The implementation of a key dtype, and the shape of one key's data."""
     found = []
 
@@ -55,14 +63,14 @@ def _key_facts(dtype: Any) -> tuple[Any, Shape]:
 
 
 class JaxArray(Array):
-    """A typed key counts as its uint32 data. With no `obj`, a target that is yet to be made."""
+    """A typed random key, of the implementation `impl`, is saved as its uint32 data. `obj` is None for a new array."""
 
-    __slots__ = ("_buffers", "_impl", "_place", "_salt", "_saved_sharding", "_weak")
+    __slots__ = ("_buffers", "_fold_in", "_impl", "_placement", "_saved_sharding", "_weak")
 
     def __init__(self, obj: Any, dtype: str, shape: Shape, impl: Any = None) -> None:
         self.obj, self.dtype, self.shape, self._impl = obj, dtype, shape, impl
         self.alias = None if obj is None else id(obj)
-        self._salt: int | None = None
+        self._fold_in: int | None = None  # after a world-size change, this makes each rank's keys differ
         self._saved_sharding: Any = None
 
     @property
@@ -89,11 +97,11 @@ class JaxArray(Array):
             raise Unsupported("was donated or deleted; save the state that the step returned")
         array = jax.random.key_data(self.obj) if self._impl else self.obj
         if isinstance(array.sharding, jax.sharding.SingleDeviceSharding) and array.is_fully_addressable:
-            return [_source(array, None)]
+            return [_view_of(array, None)]
         if not array.size:
             return [NumpyView(np.empty(self.shape, array.dtype))]
         shards = {_slice(shard.index, self.shape): shard for shard in reversed(array.addressable_shards)}
-        return [_source(shard.data, slice_) for slice_, shard in reversed(shards.items())]
+        return [_view_of(shard.data, slice_) for slice_, shard in reversed(shards.items())]
 
     @property
     def is_rng(self) -> bool:
@@ -102,7 +110,7 @@ class JaxArray(Array):
     def on_world_size_change(self, leaf: PerRankLeaf) -> str | None:
         if not self._impl or not isinstance(self.obj, jax.Array):
             return None
-        self._salt = leaf.seed() & 0xFFFFFFFF
+        self._fold_in = leaf.seed() & 0xFFFFFFFF
         return AFRESH
 
     def objection(self, saved: ArrayInfo) -> str | None:
@@ -128,8 +136,8 @@ class JaxArray(Array):
         )
 
     def take_sharding(self, saved: Any) -> None:
-        """Unless the target has been put on another mesh, or on one device, on purpose."""
-        wanted = _placement(self.obj, None)
+        """Use the saved sharding, unless the script has committed the target to another mesh or to one device."""
+        wanted = _placement_of(self.obj, None)
         if not isinstance(wanted, jax.sharding.Sharding) or getattr(wanted, "mesh", None) == saved.mesh:
             self._saved_sharding = saved
 
@@ -138,43 +146,44 @@ class JaxArray(Array):
         from_jax = saved.origin.startswith("jax") or saved.origin == "number"
         self._weak = saved.origin in (_WEAK, "number") if from_jax else getattr(self.obj, "weak_type", False)
         self._weak = self._weak and not self._impl and dtypes.category(self.dtype) != "bool"
-        self._place = self._saved_sharding or _placement(self.obj, device)
+        self._placement = self._saved_sharding or _placement_of(self.obj, device)
         self._buffers = {
             slice_: _buffer(self.shape if slice_ is None else slices.extent(slice_), self.dtype)
-            for slice_ in self._boxes(self._place)
+            for slice_ in self._local_slices(self._placement)
         }
         return [NumpyView(buffer, slice_) for slice_, buffer in self._buffers.items()]
 
     def wanted(self, device: Any) -> Sequence[Slice | None]:
-        return self._boxes(self._saved_sharding or _placement(self.obj, device))
+        return self._local_slices(self._saved_sharding or _placement_of(self.obj, device))
 
-    def _boxes(self, place: Any) -> Sequence[Slice | None]:
-        if isinstance(place, jax.sharding.Sharding) and not place.is_fully_replicated:
-            return list({_slice(i, self.shape) for i in place.addressable_devices_indices_map(self.shape).values()})
+    def _local_slices(self, placement: Any) -> Sequence[Slice | None]:
+        """The distinct slices that this process holds. None stands for the whole array."""
+        if isinstance(placement, jax.sharding.Sharding) and not placement.is_fully_replicated:
+            return list({_slice(i, self.shape) for i in placement.addressable_devices_indices_map(self.shape).values()})
         return [None]
 
     def close(self, filled: Array) -> Any:
-        # On the CPU the array takes over these buffers, so they are never used again.
+        # On the CPU the array takes ownership of these buffers, so they must never be used again.
         buffers, self._buffers = self._buffers, {}
-        if isinstance(self._place, jax.sharding.Sharding):
+        if isinstance(self._placement, jax.sharding.Sharding):
             array = jax.make_array_from_callback(
                 self.shape,
-                self._place,
+                self._placement,
                 lambda index: buffers[None if None in buffers else _slice(index, self.shape)],
                 dtypes.to_numpy(self.dtype),
             )
         else:
             [buffer] = buffers.values()
-            if self._place is None:
+            if self._placement is None:
                 array = jax.device_put(buffer)
             else:
-                with jax.default_device(self._place):
+                with jax.default_device(self._placement):
                     array = jax.device_put(buffer)
         if self._impl:
             keys = jax.random.wrap_key_data(array, impl=self._impl)
-            if self._salt is None:
+            if self._fold_in is None:
                 return keys
-            return jax.vmap(lambda key: jax.random.fold_in(key, self._salt))(keys.reshape(-1)).reshape(keys.shape)
+            return jax.vmap(lambda key: jax.random.fold_in(key, self._fold_in))(keys.reshape(-1)).reshape(keys.shape)
         if self._weak:
             primitive = jax.lax.convert_element_type_p
             return primitive.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
@@ -188,12 +197,12 @@ def blank(saved: ArrayInfo) -> Array:
     return JaxArray(None, jax.dtypes.canonicalize_dtype(dtypes.to_numpy(saved.dtype)).name, saved.shape, impl)
 
 
-def _placement(target: Any, device: Any) -> Any:
-    """A sharding to commit to; or a device, or None, for an array that jit remains free to move."""
+def _placement_of(target: Any, device: Any) -> Any:
+    """Where a restored array goes: a sharding to commit it to; or a device or None, to leave it uncommitted."""
     sharding = getattr(target, "sharding", None)
     if isinstance(sharding, jax.sharding.NamedSharding) and isinstance(sharding.mesh, jax.sharding.AbstractMesh):
-        # `eval_shape` under a mesh names its axes, but not its devices.
-        mesh = mesh_in_force()
+        # A result of `eval_shape` has a mesh with axes but no devices. Take those of the current mesh.
+        mesh = current_mesh()
         sharding = None if mesh.empty or sharding.mesh.empty else jax.sharding.NamedSharding(mesh, sharding.spec)
     if sharding is None:
         if isinstance(device, str):
@@ -212,7 +221,7 @@ def _slice(index: Index | None, shape: Shape) -> Slice:
 
 
 def _buffer(shape: Shape, dtype: str) -> NDArray[Any]:
-    """If large, aligned, so that on the CPU `device_put` takes it over without a copy."""
+    """A host buffer. A large one is aligned, so that on the CPU `device_put` can use it without a copy."""
     size = math.prod(shape) * dtypes.itemsize(dtype)
     if size < memory.SMALL:
         return np.empty(shape, dtypes.to_numpy(dtype))
@@ -221,8 +230,8 @@ def _buffer(shape: Shape, dtype: str) -> NDArray[Any]:
     return raw[start : start + size].view(dtypes.to_numpy(dtype)).reshape(shape)
 
 
-def _source(array: jax.Array, slice_: Slice | None) -> ShardView:
-    """`array` is on one device."""
+def _view_of(array: jax.Array, slice_: Slice | None) -> ShardView:
+    """A view of an array that is on one device."""
     return NumpyView(np.asarray(array), slice_) if _is_on_host(array) else DeviceView(array, slice_)
 
 

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from midrun._array.slices import Index, Slice
 from midrun._array.views import ShardView, part
 
-_EARLY = 256 << 10
-_USABLE = 0.8  # of the free memory, which is fragmented
+_PREFETCH_BYTES = 256 << 10  # an array of up to this size is fetched at once, since its transfer time is all latency
+_USABLE = 0.8  # the share of a device's free memory to count on, since it is fragmented
 
 
 class DeviceView(ShardView):
-    """One device's shard. It is fetched in one transfer when it is first read, and dropped once all of it has been.
+    """One device's shard. It is fetched in one transfer when first read, and the copy is freed once all is read.
 
-    Nothing is compiled, and no operation runs, so the mesh in force does not matter.
+    No operation is compiled or run, so the current mesh does not matter.
     """
 
     __slots__ = ("_array", "_fetched", "_lock", "_unread")
@@ -27,11 +27,12 @@ class DeviceView(ShardView):
         self._array, self.slice, self.raw = array, slice_, None
         self._fetched: Any = None
         self._lock, self._unread = threading.Lock(), 0
-        if array.nbytes <= _EARLY:  # its time is all latency, so it sets out now
+        if array.nbytes <= _PREFETCH_BYTES:
             self._begin()
 
     def _begin(self) -> None:
-        # A second handle on the buffer, since JAX keeps the host copy for as long as the handle lives.
+        # Fetch through a second array over the same buffer. JAX caches the host copy for as long as the array lives,
+        # and this one can be dropped.
         array = self._array
         self._fetched, self._unread = (
             jax.make_array_from_single_device_arrays(array.shape, array.sharding, [array]),
@@ -52,9 +53,9 @@ class DeviceView(ShardView):
 
 
 def make_room(arrays: list[Any]) -> None:
-    """Delete JAX's among these if some device could not hold their restored values beside them.
+    """Delete the JAX arrays among these, if some device could not hold both them and their restored values.
 
-    Only then, since the script may hold one for another use, such as a frozen copy of the first weights.
+    Otherwise they are kept, since the script may have another use for one, such as a frozen copy of the first weights.
     """
     replaced = [each for each in arrays if isinstance(each, jax.Array) and not each.is_deleted()]
     needed = Counter[Any]()

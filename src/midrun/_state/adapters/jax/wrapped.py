@@ -12,7 +12,10 @@ from midrun._state.nodes import Array
 
 
 class WrappedArray(Array):
-    """It keeps no reference to the array, so that the old one is freed as soon as the new one is in its place."""
+    """Restored by putting a new array in the holder's `attribute`.
+
+    The node keeps no reference to the array, so that the old one is freed as soon as it has been replaced.
+    """
 
     __slots__ = ("_attribute", "_opened", "_saved_sharding")
 

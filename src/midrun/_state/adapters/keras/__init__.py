@@ -18,10 +18,10 @@ def rule(obj: Any) -> Handler | None:
         return optimizer_node
     if isinstance(obj, keras.Metric):
         return metric_node
-    return _holder if isinstance(obj, keras.Variable | keras.random.SeedGenerator) else None
+    return _lone_variable if isinstance(obj, keras.Variable | keras.random.SeedGenerator) else None
 
 
-def _holder(walker: Walker, obj: Any, name: str) -> Node:
+def _lone_variable(walker: Walker, obj: Any, name: str) -> Node:
     variable = obj if isinstance(obj, keras.Variable) else obj.state
     return Stateful(obj, variable_node(walker, variable, name), lambda _: None, Mode.LIVE)
 

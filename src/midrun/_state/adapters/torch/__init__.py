@@ -1,24 +1,23 @@
-"""PyTorch."""
+"""PyTorch: tensors, modules, optimizers, schedulers and RNGs. `rule` says which file handles which."""
 
 from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from midrun._introspect import rng
 from midrun._introspect.kinds import is_a
 from midrun._state import builtin, recreate
 from midrun._state.adapters.adapter import Adapter
-from midrun._state.adapters.torch import composite, ddp, overlap
+from midrun._state.adapters.torch import autograd, compat, composite, ddp, overlap
 from midrun._state.adapters.torch.module import module_node
 from midrun._state.adapters.torch.optimizer import optimizer_node
 from midrun._state.adapters.torch.tensor import DTYPES, blank, is_dtensor
 from midrun._state.nodes import RNG, Mode, Node
 from midrun._state.walk import Handler, Unsupported, Walker
 
-# By type: its label, and the ways to its saved form and back.
+# Values that are saved as plain ones. By type: its stored label, and the conversions there and back.
 _VALUES: dict[type, tuple[str, Any, recreate.Make]] = {
     torch.dtype: ("torch.dtype", str, lambda name: DTYPES[name.removeprefix("torch.")]),
     torch.device: ("torch.device", str, torch.device),
@@ -40,18 +39,18 @@ def rule(obj: Any) -> Handler | None:
     if isinstance(obj, torch.Generator):
         return _rng
     if type(obj).__module__.startswith(("torch.optim.", "torch.amp.", "torch.cuda.amp.")) and builtin.stateful(obj):
-        # Schedulers and scalers take any state without a word, even that of another class.
+        # A scheduler or scaler silently accepts any state, even another class's, so midrun checks the keys.
         return partial(builtin.state_dict_node, closed=True)
     if isinstance(obj, DataLoader) and type(obj).__module__.startswith("torchdata."):
-        # Its own state leaves out the random numbers of its samples, and a resume shifts torch's generator.
+        # A StatefulDataLoader's state leaves out the RNGs that its samples draw from, and loading it advances torch's.
         return _bare_loader
     return partial(_value, *_VALUES[type(obj)]) if type(obj) in _VALUES else None
 
 
 def last_rule(obj: Any) -> Handler | None:
-    if is_a(obj, "torch.distributed.pipelining.stage", "_PipelineStageBase"):
+    if is_a(obj, *compat.PIPELINE_STAGE):
         return _pipeline_stage
-    return _bare_loader if isinstance(obj, DataLoader | _BaseDataLoaderIter) else None
+    return _bare_loader if isinstance(obj, DataLoader | compat.DataLoaderIterator) else None
 
 
 def _value(of: str, to_state: Any, make: recreate.Make, walker: Walker, obj: Any, name: str) -> Node:
@@ -82,4 +81,5 @@ ADAPTER = Adapter(
     families=_FAMILIES | composite.FAMILIES,
     external_state=ddp.buckets_of,
     overlap=overlap,
+    autograd=autograd,
 )

@@ -4,10 +4,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from midrun._state import recreate
-from midrun._state.adapters.torch.tensor import Lazy, tensor_node
+from midrun._state.adapters.torch import compat
+from midrun._state.adapters.torch.tensor import LazyParameter, tensor_node
 from midrun._state.nodes import AnyValue, Group, Mode, Node
 from midrun._state.walk import Handler, Unsupported, Walker, invariant, type_name
 
@@ -21,13 +21,14 @@ _COMPRESSED = {
 
 
 def handler(sample: torch.Tensor) -> Handler:
+    """The function that makes the nodes for tensors of `sample`'s type."""
     if torch.nn.parameter.is_lazy(sample):
-        return lambda walker, obj, name: Lazy(obj)
+        return lambda walker, obj, name: LazyParameter(obj)
     return _dense_or_sparse if type(sample).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ else _subclass
 
 
 class Composite(Group):
-    """It is one tensor to an optimizer, and to whoever looks for what has changed."""
+    """A tensor that is saved as a group of dense ones. Optimizers and change tracking treat it as one tensor."""
 
     __slots__ = ()
 
@@ -39,16 +40,17 @@ def _dense_or_sparse(walker: Walker, tensor: torch.Tensor, name: str) -> Node:
         return tensor_node(walker, tensor, name)
     plain = tensor.detach()
     if tensor.is_sparse:
-        # As it is: coalescing would change the order of later sums.
-        parts = {"indices": plain._indices(), "values": plain._values(), "coalesced": plain.is_coalesced()}
+        # Not coalesced first, since that would change the order of later sums.
+        indices, values = compat.coo_parts(plain)
+        parts = {"indices": indices, "values": values, "coalesced": plain.is_coalesced()}
     else:
         compressed, others = (getattr(plain, method)() for method in _COMPRESSED[tensor.layout])
         parts = {"compressed": compressed, "indices": others, "values": plain.values()}
     children: dict[str, Node] = {
         key: AnyValue(node) for key, node in walker.children(tensor, parts.items(), name).items()
     }
-    facts = {"shape": list(tensor.shape), "layout": str(tensor.layout), "dtype": str(tensor.dtype)}
-    children |= {key: invariant(value, _SAME_MODEL) for key, value in facts.items()}
+    invariants = {"shape": list(tensor.shape), "layout": str(tensor.layout), "dtype": str(tensor.dtype)}
+    children |= {key: invariant(value, _SAME_MODEL) for key, value in invariants.items()}
 
     def rebuild(state: dict[str, Any], in_place: bool) -> torch.Tensor:
         if not in_place:
@@ -61,7 +63,7 @@ def _dense_or_sparse(walker: Walker, tensor: torch.Tensor, name: str) -> Node:
 
 def _sparse(state: dict[str, Any]) -> torch.Tensor:
     values = state["values"]
-    # Checked, since an index out of bounds would have torch write outside the tensor.
+    # Have torch check the indices: one that is out of bounds would make it write outside the tensor.
     options = {"size": state["shape"], "device": values.device, "check_invariants": True}
     if "compressed" not in state:
         return torch.sparse_coo_tensor(state["indices"], values, is_coalesced=state["coalesced"], **options)
@@ -70,23 +72,26 @@ def _sparse(state: dict[str, Any]) -> torch.Tensor:
 
 
 def _subclass(walker: Walker, tensor: Any, name: str) -> Node:
-    if tensor.is_nested or not is_traceable_wrapper_subclass(tensor):
+    if tensor.is_nested or not compat.is_wrapper_subclass(tensor):
         raise Unsupported(f"is a {type_name(tensor)}, a tensor subclass; call midrun.register for its type")
     inner, context = tensor.__tensor_flatten__()
     children = walker.children(tensor, ((part, getattr(tensor, part)) for part in inner), name)
     if walker.helpers_of is None:
-        # It is filled in place, so its context need not be something that can be saved.
+        # Outside an optimizer's state it is filled in place, so its context need not be saved.
         return Composite(
             tensor, "record", children, lambda *_: tensor, mode=Mode.LIVE, of=recreate.label("class", type(tensor))
         )
-    about = {"context": context, "shape": list(tensor.shape), "stride": list(tensor.stride())}
-    children |= walker.children(tensor, [("%40tensor", about)], name)
+    # A new optimizer has no state to fill, so save all that is needed to build the tensor again.
+    metadata = {"context": context, "shape": list(tensor.shape), "stride": list(tensor.stride())}
+    children |= walker.children(tensor, [("%40tensor", metadata)], name)
     return Composite(tensor, "record", children, lambda *_: tensor, of=recreate.label("torch.Tensor", type(tensor)))
 
 
 def _unflatten(kind: Any, state: dict[str, Any]) -> Any:
-    about = state.pop("@tensor")
-    return kind.__tensor_unflatten__(state, about["context"], torch.Size(about["shape"]), tuple(about["stride"]))
+    metadata = state.pop("@tensor")
+    return kind.__tensor_unflatten__(
+        state, metadata["context"], torch.Size(metadata["shape"]), tuple(metadata["stride"])
+    )
 
 
 def _subclass_family(name: str, _: list[str]) -> recreate.Make | None:

@@ -13,12 +13,18 @@ from midrun._errors import warn
 
 @contextmanager
 def on_stream(stream: Any) -> Iterator[None]:
-    """A new thread starts on device 0. Leaving a stream's context would set that, and so make a CUDA context there."""
+    """Run on this stream, and on its device.
+
+    A new thread starts on device 0. Leaving the stream's context alone would switch back to that, and so create a CUDA
+    context there.
+    """
     with torch.cuda.device(stream.device), torch.cuda.stream(stream):
         yield
 
 
 class CudaPinner(Pinner):
+    """Pins staging memory, so that the GPU can copy to it directly."""
+
     def __init__(self, device: torch.device) -> None:
         self._device, self._is_pinned = device, False
 
@@ -36,7 +42,10 @@ class CudaPinner(Pinner):
             self._call(lambda runtime: runtime.cudaHostUnregister(address))
 
     def _call(self, function: Callable[[Any], Any]) -> int | None:
-        """On a thread of its own: a failure stays as its thread's last error, which the next kernel launch raises."""
+        """Call the CUDA runtime on a short-lived thread, and return the status.
+
+        CUDA keeps a failure as the thread's last error, which that thread's next kernel launch would raise.
+        """
         statuses = []
 
         def work() -> None:

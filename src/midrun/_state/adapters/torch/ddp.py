@@ -1,8 +1,12 @@
 """The layout of DistributedDataParallel's gradient buckets, which decides the order of a sum over three or more ranks.
 
-DDP starts with a guess, and after its first synchronized backward (with `static_graph`, its second) lays the buckets
-out in the order in which the gradients came. So a restarted job would take one step in another layout than an unbroken
-one. midrun notes that order. A resume replays it, in a backward pass of zeros that runs none of the model.
+DDP starts with a guessed layout. After its first synchronized backward (with `static_graph`, its second) it lays the
+buckets out in the order in which the gradients arrived. So a restarted job would take one step with another layout than
+an unbroken one, and round differently. midrun records that order with hooks. A resume replays it, in a backward pass of
+zeros that runs none of the model.
+
+The wrappers are found through the garbage collector, since the state may hold only the inner module. A model that is
+wrapped after `resume` is too late for the replay, and its first save is refused.
 """
 
 import gc
@@ -16,57 +20,57 @@ from msgspec import Struct, to_builtins
 from torch.nn.parallel import DistributedDataParallel
 
 from midrun._errors import UnsupportedState
-from midrun._introspect.private import private
 from midrun._introspect.walk import walk
 from midrun._state import nodes
+from midrun._state.adapters.torch import compat
 from midrun._state.adapters.torch.tensor import alias
 from midrun._state.nodes import Node
 
 
-class Record(Struct):
-    """Of one DDP wrapper."""
+class GradientOrder(Struct):
+    """What is saved for one DDP wrapper. The names of the fields are stored."""
 
-    passes: list[list[str]] = []  # for its first backward passes, the parameters' names as their gradients came
-    sparse: set[str] = set()
+    passes: list[list[str]] = []  # for each of its first backward passes: the parameters, as their gradients arrived
+    sparse: set[str] = set()  # the parameters with sparse gradients
     is_accumulating: bool = False  # its last forward was under `no_sync`, so the next broadcasts no buffers
 
 
-def buckets_of(root: Node) -> "Buckets | None":
+def buckets_of(root: Node) -> "DDPBuckets | None":
     """None on fewer than three ranks, where the order of a sum does not matter."""
     dist = torch.distributed
     if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() < 3:
         return None
     tensors = (item for item in reversed(list(nodes.every(root))) if isinstance(item[1].obj, torch.Tensor))
-    return Buckets({key: name for name, node in tensors for key in (id(node.obj), getattr(node, "alias", None))})
+    return DDPBuckets({key: name for name, node in tensors for key in (id(node.obj), getattr(node, "alias", None))})
 
 
-class Buckets:
+class DDPBuckets:
     """An `ExternalState`, for the DDP wrappers of a state's parameters. They need not be in the state themselves."""
 
     key = "ddp"
-    saved_type: Any = dict[str, Record]
+    saved_type: Any = dict[str, GradientOrder]
 
     def __init__(self, names: dict[Hashable, str]) -> None:
         """`names` are those of the state's tensors, by `alias`."""
         self._names = names
-        gc.collect()  # every rank must find the same wrappers, so no garbage
-        self._watched = {key: _Watched(ddp, names) for key, ddp in self._wrappers().items()}
+        gc.collect()  # every rank must find the same wrappers, so none may find garbage
+        self._recorders = {key: _OrderRecorder(ddp, names) for key, ddp in self._wrappers().items()}
 
     def _wrappers(self) -> dict[str, Any]:
-        """By the first of their parameters' names."""
+        """The wrappers whose layout matters, each under the first of its parameters' names."""
         found: dict[str, Any] = {}
         for ddp in _instances(DistributedDataParallel):
-            is_ready = "reducer" in vars(ddp) and not getattr(ddp, "_use_python_reducer", False)
+            is_ready = compat.has_native_reducer(ddp)
             if is_ready and ddp.process_group.size() > 2 and (ddp.static_graph or not ddp.find_unused_parameters):
                 known = [self._names[key] for key in map(_identity, ddp.parameters()) if key in self._names]
                 found |= {min(known): ddp} if known else {}
         return dict(sorted(found.items()))
 
     def check_complete(self) -> None:
-        if self._wrappers().keys() <= self._watched.keys():
+        if self._wrappers().keys() <= self._recorders.keys():
             return
         gc.collect()
-        if late := self._wrappers().keys() - self._watched.keys():
+        if late := self._wrappers().keys() - self._recorders.keys():
             raise UnsupportedState(
                 f"{min(late)} was wrapped in DistributedDataParallel after resume, so on three or more processes a "
                 "restart would add up gradients in another order; nothing was saved. Wrap the model before resume, or "
@@ -74,26 +78,29 @@ class Buckets:
             )
 
     def saved(self) -> dict[str, Any]:
-        return {key: each.saved() for key, each in self._watched.items()}
+        return {key: each.saved() for key, each in self._recorders.items()}
 
-    def restore(self, saved: dict[str, Record]) -> None:
+    def restore(self, saved: dict[str, GradientOrder]) -> None:
         """On all ranks, before the state is restored: DDP's forward broadcasts buffers."""
-        for key, each in self._watched.items():
+        for key, each in self._recorders.items():
             if key in saved:
                 each.replay(saved[key])
 
     def release(self) -> None:
-        for each in self._watched.values():
+        for each in self._recorders.values():
             each.unhook()
 
 
 def _identity(parameter: Any) -> Hashable:
-    """By its memory, since the state may hold a `state_dict`."""
+    """Identifies a parameter by its memory, since the state may hold a `state_dict` of detached tensors instead."""
     return id(parameter) if hasattr(type(parameter), "__tensor_flatten__") else alias(parameter)
 
 
 def _instances(kind: type) -> list[Any]:
-    """An instance refers to its class. The collector does not show what `gc.freeze` has set aside."""
+    """All live instances of a class and its subclasses, found among the objects that refer to those classes.
+
+    The collector does not list what `gc.freeze` has set aside, so that is undone for a moment.
+    """
     kinds = [each for _, each in walk([(None, kind)], lambda _, base: ((None, sub) for sub in base.__subclasses__()))]
     is_frozen = bool(gc.get_freeze_count())
     gc.unfreeze()
@@ -103,13 +110,15 @@ def _instances(kind: type) -> list[Any]:
     return found
 
 
-class _Watched:
+class _OrderRecorder:
+    """Records one wrapper's `GradientOrder`, and replays a saved one."""
+
     def __init__(self, ddp: Any, names: dict[Hashable, str]) -> None:
-        self._ddp, self._record, self._needed = ddp, Record(), 2 if ddp.static_graph else 1
+        self._ddp, self._record, self._passes_needed = ddp, GradientOrder(), 2 if ddp.static_graph else 1
         trained = (item for item in ddp.module.named_parameters() if item[0] not in ddp.parameters_to_ignore)
         self._parameters = {names.get(_identity(each), name): each for name, each in trained if each.requires_grad}
-        self._is_new = not private("torch", ddp, "_has_rebuilt_buckets")
-        self._is_pass_open = self._synchronizes = False
+        self._is_new = not compat.has_rebuilt_buckets(ddp)
+        self._in_backward = self._synchronizes = False
         self._hooks = [ddp.register_forward_pre_hook(self._on_forward)]
         self._hooks += [
             each.register_post_accumulate_grad_hook(partial(self._on_gradient, name))
@@ -119,16 +128,16 @@ class _Watched:
     def _on_forward(self, *_: Any) -> None:
         if not torch.is_grad_enabled():
             return
-        self._is_pass_open, self._synchronizes = False, self._ddp.require_backward_grad_sync
-        if len(self._record.passes) >= self._needed:
+        self._in_backward, self._synchronizes = False, self._ddp.require_backward_grad_sync
+        if len(self._record.passes) >= self._passes_needed:
             self.unhook()
 
     def _on_gradient(self, name: str, parameter: Any) -> None:
         if not self._synchronizes:
             return
         passes = self._record.passes
-        if not self._is_pass_open:
-            self._is_pass_open = True
+        if not self._in_backward:
+            self._in_backward = True
             passes.append([])
         passes[-1].append(name)
         if parameter.grad is not None and parameter.grad.is_sparse:
@@ -141,27 +150,28 @@ class _Watched:
     def saved(self) -> Any:
         record = self._record
         accumulating = not self._ddp.require_forward_param_sync
-        return to_builtins(Record(record.passes, record.sparse, accumulating), order="deterministic")
+        return to_builtins(GradientOrder(record.passes, record.sparse, accumulating), order="deterministic")
 
-    def replay(self, saved: Record) -> None:
-        ddp, ours = self._ddp, self._parameters.keys()
-        fits = all(set(each) <= ours if ddp.static_graph else sorted(each) == sorted(ours) for each in saved.passes)
-        # A wrapper that has run before `resume` has its layout from that, as it had in the first start.
-        if fits and self._is_new and not self._record.passes and not ddp.reducer._rebuild_buckets():
-            with _unobserved(list(self._parameters.values())), torch.enable_grad():
-                for order in saved.passes[: self._needed]:
-                    self._run([(self._parameters[name], name in saved.sparse) for name in order])
-            self._record = Record(saved.passes, saved.sparse)
+    def replay(self, saved: GradientOrder) -> None:
+        ddp, trained = self._ddp, self._parameters.keys()
+        fits = all(
+            set(each) <= trained if ddp.static_graph else sorted(each) == sorted(trained) for each in saved.passes
+        )
+        # A wrapper that ran before `resume` got its layout from that run, just as when the job first started.
+        if fits and self._is_new and not self._record.passes and not compat.rebuild_buckets(ddp):
+            with _without_hooks_and_gradients(list(self._parameters.values())), torch.enable_grad():
+                for order in saved.passes[: self._passes_needed]:
+                    self._backward_in_order([(self._parameters[name], name in saved.sparse) for name in order])
+            self._record = GradientOrder(saved.passes, saved.sparse)
         ddp.require_forward_param_sync = not saved.is_accumulating
 
-    def _run(self, order: list[tuple[Any, bool]]) -> None:
-        ddp, start = self._ddp, torch.zeros((), requires_grad=True)
-        private("torch", ddp, "_pre_forward")(0)
-        private("torch", ddp, "_post_forward")(_InOrder.apply(start, order)).backward()  # type: ignore[no-untyped-call]
+    def _backward_in_order(self, order: list[tuple[Any, bool]]) -> None:
+        start = torch.zeros((), requires_grad=True)
+        compat.as_ddp_forward(self._ddp, partial(_ZeroGradients.apply, start, order)).backward()
 
 
-class _InOrder(torch.autograd.Function):
-    """Its backward gives each parameter a gradient of zeros."""
+class _ZeroGradients(torch.autograd.Function):
+    """Its backward gives each parameter a gradient of zeros, in the given order."""
 
     @staticmethod
     def forward(ctx: Any, start: torch.Tensor, order: list[tuple[Any, bool]]) -> torch.Tensor:
@@ -177,11 +187,9 @@ class _InOrder(torch.autograd.Function):
 
 
 @contextmanager
-def _unobserved(parameters: list[Any]) -> Iterator[None]:
-    """Without their gradients, and the user's hooks, which may step an optimizer."""
-    tables = [
-        table for each in parameters for table in (each._backward_hooks, each._post_accumulate_grad_hooks) if table
-    ]
+def _without_hooks_and_gradients(parameters: list[Any]) -> Iterator[None]:
+    """Set aside the parameters' gradients, and the user's hooks on them, which might step an optimizer."""
+    tables = [table for each in parameters for table in compat.gradient_hooks(each)]
     hooks, gradients = [dict(table) for table in tables], [each.grad for each in parameters]
     try:
         for table in tables:
@@ -190,7 +198,7 @@ def _unobserved(parameters: list[Any]) -> Iterator[None]:
             each.grad = None
         yield
     finally:
-        for table, then in zip(tables, hooks, strict=True):
-            table.update(then)
+        for table, saved_hooks in zip(tables, hooks, strict=True):
+            table.update(saved_hooks)
         for each, gradient in zip(parameters, gradients, strict=True):
             each.grad = gradient

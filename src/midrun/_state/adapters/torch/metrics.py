@@ -3,10 +3,11 @@
 from typing import Any
 
 from midrun._introspect.kinds import is_a
+from midrun._state.adapters.torch import compat
 from midrun._state.nodes import Mode, Node, PerRankLeaf, Stateful
 from midrun._state.walk import Walker
 
-TOTALS = "_totals"
+TOTALS = "_totals"  # the stored name
 
 
 def is_metric(module: Any) -> bool:
@@ -27,7 +28,7 @@ def totals_node(walker: Walker, metric: Any, name: str) -> Node | None:
     def accept(totals: dict[str, Any]) -> None:
         for key, value in totals.items():
             setattr(metric, key, value)
-        metric._computed = None
+        compat.forget_computed(metric)
 
-    totals = {key: getattr(metric, key) for key in (*metric._defaults, "_update_count")}
+    totals = compat.metric_totals(metric)
     return _Totals(object(), walker.node(totals, name), accept, Mode.OPAQUE)

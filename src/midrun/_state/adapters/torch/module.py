@@ -1,4 +1,12 @@
-"""Modules: their `state_dict`, under the names of the plain module, read straight into its tensors."""
+"""Modules as nodes.
+
+A module's leaves are those of its `state_dict`, under the names that the plain module would have, without the prefixes
+of wrappers such as DDP or `torch.compile`. A restore reads straight into the module's tensors, and calls
+`load_state_dict` only if some module has hooks or loading code of its own.
+
+Buffers that training adds, empties or resizes are restored. Parameters and submodules are not: the script must build
+those before `resume`.
+"""
 
 import inspect
 import itertools
@@ -17,9 +25,9 @@ from midrun._introspect.torch_modules import members, plain_names
 from midrun._io import names
 from midrun._io.tree import Branch
 from midrun._state import builtin, growth
-from midrun._state.adapters.torch import jittable, metrics
+from midrun._state.adapters.torch import compat, jittable, metrics
 from midrun._state.adapters.torch.composite import Composite
-from midrun._state.adapters.torch.tensor import Lazy, blank, new
+from midrun._state.adapters.torch.tensor import LazyParameter, blank, new
 from midrun._state.match import Matcher
 from midrun._state.nodes import AnyValue, Array, Build, Group, Mode, Node, PerRankLeaf
 from midrun._state.walk import Unsupported, Walker
@@ -28,7 +36,7 @@ from midrun._state.walk import Unsupported, Walker
 def module_node(walker: Walker, module: Module, name: str) -> Node:
     found = list(members(module))
     if any(type(member).__name__ == "FullyShardedDataParallel" for _, _, member in found):
-        # Its `state_dict` gathers, and would hang a process that saves alone.
+        # FSDP1's `state_dict` is a collective, and would hang a process that saves alone.
         raise Unsupported("is or holds a FullyShardedDataParallel; shard it with torch.distributed.fsdp.fully_shard")
     takes_keep_vars = "state_dict" not in vars(module) and type(module).state_dict is Module.state_dict
     if takes_keep_vars or _takes(module.state_dict, "keep_vars"):
@@ -49,17 +57,22 @@ def module_node(walker: Walker, module: Module, name: str) -> Node:
         module, ((segment, live.get(segment, state[key])) for segment, key in keys.items()), name
     )
     for segment, child in children.items():
-        if not isinstance(child, Array | Composite) or isinstance(child, Lazy) or segment.endswith("_extra_state"):
+        if (
+            not isinstance(child, Array | Composite)
+            or isinstance(child, LazyParameter)
+            or segment.endswith("_extra_state")
+        ):
             children[segment] = AnyValue(child)
-    # Within a model they are left to the tracker of attributes, or its weights could not be loaded by themselves.
+    # Only if the module is itself a metric. Within a model, a metric's totals are left to attribute tracking, so that
+    # the model's names remain those of its `state_dict`.
     for _, plain, member in found if metrics.is_metric(module) else ():
         if totals := metrics.totals_node(walker, member, names.join(name, plain + metrics.TOTALS)):
             children[plain + metrics.TOTALS] = totals
-    return _ModuleNode(module, children, keys, getattr(state, "_metadata", None), found)
+    return _ModuleNode(module, children, keys, compat.state_dict_versions(state), found)
 
 
 class _ModuleNode(Group):
-    __slots__ = ("_keys", "_members", "_metadata", "_name")
+    __slots__ = ("_keys", "_members", "_name", "_versions")
 
     is_watched = True
 
@@ -68,11 +81,11 @@ class _ModuleNode(Group):
         module: Module,
         children: dict[str, Node],
         keys: dict[str, str],
-        metadata: Any,
+        versions: Any,
         members: list[tuple[str, str, Module]],
     ) -> None:
         super().__init__(module, "record", children, _values, mode=Mode.LIVE)
-        self._keys, self._metadata, self._members = keys, metadata, members
+        self._keys, self._versions, self._members = keys, versions, members
 
     def on_save(self, step: int | None) -> None:
         if "torch.distributed.fsdp" in sys.modules and any(fsdp.hidden_gradients(each) for _, _, each in self._members):
@@ -89,7 +102,7 @@ class _ModuleNode(Group):
         return list(plain_names(self.obj))
 
     def resize_problems(self, start: Any) -> list[tuple[str, str]]:
-        """A buffer can be added to a module, or emptied. Parameters and submodules come from its code."""
+        """A restore can add a buffer or empty it, but cannot add or remove parameters and submodules."""
         changed = [each for each in self.children.keys() ^ set(start or ()) if self._buffer(each) is None]
         return [
             (
@@ -102,58 +115,62 @@ class _ModuleNode(Group):
         ]
 
     def _buffer(self, segment: str, *, or_new: bool = False) -> tuple[Module, str] | None:
-        """The module that has this buffer, and its name there."""
+        """The module that has this buffer, and its name there. With `or_new`, also if it could be given one."""
         prefix, dot, attribute = names.string_key(segment).rpartition(".")
         member = next((member for _, plain, member in reversed(self._members) if plain == prefix + dot), None)
-        fits = member is not None and (attribute in member._buffers or (or_new and attribute not in member._parameters))
+        fits = member is not None and (
+            attribute in compat.buffers(member) or (or_new and attribute not in compat.parameters(member))
+        )
         return (member, attribute) if member is not None and fits else None
 
     def _fit_buffers(self, matcher: Matcher, saved: Branch, name: str) -> tuple[Branch, Build]:
-        """For buffers that get their shape, or their first value, in forward. Returns what is left to match."""
+        """Plan for buffers that get their shape, or their first value, in forward.
+
+        Returns what is left of `saved` to match, and a function that installs the new buffers.
+        """
         items, installs = dict(saved.items), list[tuple[Module, str, Build]]()
         resized = matcher.was(growth.RESIZED, self, name)
         for segment in items.keys() ^ self.children.keys():
-            if segment.endswith(metrics.TOTALS) and segment not in items:  # format 1 has none
+            if segment.endswith(metrics.TOTALS) and segment not in items:  # older checkpoints have none
                 del self.children[segment]
             if (found := self._buffer(segment, or_new=resized)) is None:
                 continue
             member, attribute = found
-            # Without a history: torch's own layers hold None for what they were built without.
-            awaited = member._buffers.get(attribute, 0) is None and not _is_torch_nn(type(member))
+            # If the checkpoint does not record what training added, guess that a buffer of None gets its value in
+            # forward. Not in torch's own layers, where None means that the layer was built without it.
+            is_set_in_forward = compat.buffers(member).get(attribute, 0) is None and not _is_torch_nn(type(member))
             if segment not in items and resized:
                 del self.children[segment]
                 installs.append((member, attribute, lambda: None))
-            elif type(items.get(segment)) is int and (resized or (awaited and not matcher.knows_changes)):
-                place = partial(_beside, member)
+            elif type(items.get(segment)) is int and (resized or (is_set_in_forward and not matcher.knows_changes)):
+                make_target = partial(_new_buffer, member)
                 installs.append(
-                    (member, attribute, matcher.as_saved(items.pop(segment), names.join(name, segment), place))
+                    (member, attribute, matcher.as_saved(items.pop(segment), names.join(name, segment), make_target))
                 )
         for segment, child in self.children.items():
-            # An observer starts with one scale, and its own loading code gives that the saved shape.
+            # A quantization observer starts with a scale of one element, which its own loading code would resize.
             if isinstance(child, Array) and child.shape == (1,) and type(leaf := items.get(segment)) is int:
                 info = matcher.source.info(leaf)
                 found = None if info.shape == (1,) else self._buffer(segment)
-                if found and not _is_torch_nn(type(found[0])._load_from_state_dict):
+                if found and not _is_torch_nn(compat.load_method(type(found[0]))):
                     self.children[segment] = child.reshaped(child.dtype, info.shape) or child
 
         def install() -> None:
             for member, attribute, build in installs:
-                vars(member).pop(attribute, None)
-                member._buffers[attribute] = build()
-                member._non_persistent_buffers_set.discard(attribute)
+                compat.set_persistent_buffer(member, attribute, build())
 
         return Branch(saved.kind, items, saved.keys), install
 
     def on_world_size_change(self, leaf: PerRankLeaf) -> str | None:
         child = self.children.get(leaf.below[0]) if len(leaf.below) == 1 else None
-        buffers = (buffer for _, _, member in self._members for buffer in member._buffers.values())
+        buffers = (buffer for _, _, member in self._members for buffer in compat.buffers(member).values())
         return "taken from process 0" if child and any(buffer is child.obj for buffer in buffers) else None
 
     def restore(self, matcher: Matcher, saved: Branch, name: str, mode: Mode) -> Build:
         module: Module = self.obj
         listed = {id(child.obj) for child in self.children.values()}
         for _, plain, member in self._members:
-            for attributes in (member._parameters, member._buffers, vars(member)):
+            for attributes in (compat.parameters(member), compat.buffers(member), vars(member)):
                 for attribute, value in attributes.items():
                     if (
                         isinstance(value, torch.Tensor)
@@ -167,15 +184,17 @@ class _ModuleNode(Group):
 
         def finish() -> Module:
             install()
-            # torch's loading would take torchax's tensors off their sharding.
+            # Keep torchax's tensors from `load_state_dict`, which would lose their sharding.
             restored = ((self._keys[segment], value) for segment, value in build().items() if segment in self._keys)
             state = OrderedDict(item for item in restored if not jittable.is_torchax(item[1]))
             for _, _, member in self._members:
                 if jittable.is_jittable(member):
                     jittable.refresh_inner(member)
-            # The tensors are filled; `load_state_dict` is slow, and only hooks and extra state need it.
-            if (state or not self._keys) and any(_has_own_loading(member) for _, _, member in self._members):
-                state._metadata = self._metadata  # type: ignore[attr-defined]
+            # The tensors are filled already. `load_state_dict` is slow, and only hooks and extra state need it.
+            if (state or not self._keys) and any(
+                compat.module_has_own_loading(member) for _, _, member in self._members
+            ):
+                compat.set_state_dict_versions(state, self._versions)
                 lenient = {"strict": False} if _takes(module.load_state_dict, "strict") else {}
                 with matcher.report.calling(name):
                     module.load_state_dict(state, **lenient)
@@ -192,8 +211,8 @@ def _is_torch_nn(code: Any) -> bool:
     return bool(code.__module__.startswith("torch.nn."))
 
 
-def _beside(module: Module, name: str, saved: ArrayInfo) -> Array:
-    """A new buffer goes to the device of its module's other tensors."""
+def _new_buffer(module: Module, name: str, saved: ArrayInfo) -> Array:
+    """A target for a new buffer, on the device of its module's other tensors."""
     other = next(itertools.chain(module.parameters(), module.buffers()), None)
     if other is None or saved.origin.startswith("torch:cpu"):
         return blank(saved)
@@ -201,6 +220,7 @@ def _beside(module: Module, name: str, saved: ArrayInfo) -> Array:
 
 
 def _plain_key(key: str, renamed: dict[str, str]) -> str:
+    """A key of the `state_dict` without the wrappers' prefixes. `renamed` maps each prefix to the plain one."""
     if not isinstance(key, str):
         raise Unsupported(f"has the key {key!r} in its state_dict; a module's keys are strings")
     end = len(key)
@@ -210,23 +230,7 @@ def _plain_key(key: str, renamed: dict[str, str]) -> str:
     return key
 
 
-def _has_own_loading(module: Module) -> bool:
-    kind = type(module)
-    return bool(
-        module._load_state_dict_pre_hooks
-        or module._load_state_dict_post_hooks
-        or kind._load_from_state_dict is not Module._load_from_state_dict
-        or kind.load_state_dict is not Module.load_state_dict
-        or kind.set_extra_state is not Module.set_extra_state
-        or "load_state_dict" in vars(module)
-        # These may show copies, which were filled in place of the module's own tensors.
-        or module._state_dict_hooks
-        or kind._save_to_state_dict is not Module._save_to_state_dict
-        or kind.state_dict is not Module.state_dict
-        or "state_dict" in vars(module)
-    )
-
-
 def _takes(function: Any, keyword: str) -> bool:
+    """Whether the function accepts this keyword argument."""
     parameters = inspect.signature(function).parameters
     return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())

@@ -1,10 +1,20 @@
-"""Optimizers: hyperparameters, slots and gradients, each under the name of its parameter.
+"""Optimizers as nodes: hyperparameters, optimizer state and gradients, each under the name of its parameter.
 
-opt/param_groups/0/lr
-opt/param_groups/0/params         {"model/fc.weight": "float32[8, 4]", ...}
-opt/state/model/fc.weight/exp_avg
-opt/grads/model/fc.weight
-opt/inner/base/...                an optimizer in its attribute `base`
+    opt/param_groups/0/lr
+    opt/param_groups/0/params         {"model/fc.weight": "float32[8, 4]", ...}
+    opt/state/model/fc.weight/exp_avg
+    opt/grads/model/fc.weight
+    opt/inner/base/...                an optimizer in its attribute `base`
+
+torch's `state_dict` numbers the parameters, so a reordered model would silently get the wrong state. Here each
+parameter is looked up, by its memory, among the tensors of the whole state, and takes its name from there. That is why
+`expand` runs only after the whole state has been walked.
+
+A new optimizer has no state to fill, so a restore makes each tensor on the device, and with the sharding, of its
+parameter.
+
+Where this falls short: a parameter that is nowhere else in the state is named by `param_names` or by its position, and
+an optimizer whose `state_dict` is not laid out like torch's is saved as any other object with a `state_dict`.
 """
 
 import itertools
@@ -23,17 +33,18 @@ from midrun._errors import warn
 from midrun._io import names, tree, values
 from midrun._io.tree import Branch, Value
 from midrun._state import builtin, growth, nodes, numpy_arrays, recreate
-from midrun._state.adapters.torch import optimizer_internals, tensor
+from midrun._state.adapters.torch import compat, optimizer_internals, tensor
 from midrun._state.adapters.torch.composite import Composite
 from midrun._state.adapters.torch.jittable import is_torchax
 from midrun._state.match import Matcher
 from midrun._state.nodes import Array, Build, Group, Mode, Node, Plain
 from midrun._state.walk import Unsupported, Walker
 
-_LARGE_GRADIENTS = 64 << 20
-_POSITIONAL = ("params", "param_names")
-_BY_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
-_PUT_MODULE = "Optimizer slots go by their parameter's name in the state, so list the module there as it was listed."
+_LARGE_GRADIENT_BYTES = 64 << 20
+# Keys of a parameter group that list its parameters, and keys that schedulers add to it.
+_PARAMETER_KEYS = ("params", "param_names")
+_SCHEDULER_KEYS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
+_MODULE_ADVICE = "Optimizer slots go by their parameter's name in the state, so list the module there as it was listed."
 
 
 def optimizer_node(walker: Walker, optimizer: Optimizer, name: str) -> Node:
@@ -42,12 +53,18 @@ def optimizer_node(walker: Walker, optimizer: Optimizer, name: str) -> Node:
     state = optimizer.state_dict()
     if not optimizer_internals.is_standard(optimizer, state):
         return builtin.state_dict_node(walker, optimizer, name)
-    node = _OptimizerNode(optimizer, state)
+    node = _TorchOptimizerNode(optimizer, state)
     walker.defer(name, partial(node.expand, walker, name))
     return node
 
 
 class _Parameter:
+    """One of an optimizer's parameters.
+
+    `number` is its key in the `state_dict`, or None if the optimizer does not have it yet. `known_as` has its names in
+    the state, and last the name that it gets if it has none.
+    """
+
     def __init__(self, value: torch.Tensor, number: Hashable, group: int, known_as: list[str]) -> None:
         self.value, self.number, self.group, self.known_as = value, number, group, known_as
         self.name = known_as[0]
@@ -57,47 +74,52 @@ class _Parameter:
         self.description = dtypes.describe(self.dtype, self.shape or ())
 
 
-class _OptimizerNode(Group):
-    __slots__ = ("_is_inner", "_known", "_parameters", "_state")
+class _TorchOptimizerNode(Group):
+    __slots__ = ("_is_inner", "_parameters", "_state_dict", "_tensors_by_name")
 
     is_watched = adapts = True
-    warned = False
+    warned = False  # of large gradients, once in a process
 
     def __init__(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         super().__init__(optimizer, "record", {}, _unused, mode=Mode.LIVE, of=recreate.label("class", type(optimizer)))
-        self._state = state
+        self._state_dict = state
         self._parameters: list[_Parameter] = []
 
     def expand(self, walker: Walker, name: str, root: Node, outer: tuple[Optimizer, ...] = ()) -> None:
+        """Make the children. `root` is the whole state, and `outer` the optimizers that wrap this one."""
         known: dict[Hashable, list[str]] = defaultdict(list)
         self._is_inner = bool(outer)
-        self._known: dict[str, torch.Tensor] = {}  # the state's tensors, by name
+        self._tensors_by_name: dict[str, torch.Tensor] = {}  # the state's tensors, by name
         for leaf_name, leaf in _tensors(root, ""):
-            known[leaf.alias if isinstance(leaf, tensor.Tensor) else id(leaf.obj)].append(leaf_name)
-            self._known[leaf_name] = leaf.obj
+            known[leaf.alias if isinstance(leaf, tensor.TensorNode) else id(leaf.obj)].append(leaf_name)
+            self._tensors_by_name[leaf_name] = leaf.obj
         groups: dict[str, Node] = {}
-        for index, (live, packed) in enumerate(zip(self.obj.param_groups, self._state["param_groups"], strict=True)):
+        for index, (live, packed) in enumerate(
+            zip(self.obj.param_groups, self._state_dict["param_groups"], strict=True)
+        ):
             listed = []
             for position, (value, number) in enumerate(zip(live["params"], packed["params"], strict=True)):
                 given = live["param_names"][position].replace("_orig_mod.", "") if "param_names" in live else None
                 fallback = names.segment(len(self._parameters) + position if given is None else given)
                 listed.append(_Parameter(value, number, index, [*known.get(_identity(value), ()), fallback]))
             self._parameters += listed
-            settings = {key: value for key, value in packed.items() if key not in _POSITIONAL}
-            group = groups[str(index)] = walker.node(settings, names.join(name, f"param_groups/{index}"))
+            hyperparameters = {key: value for key, value in packed.items() if key not in _PARAMETER_KEYS}
+            group = groups[str(index)] = walker.node(hyperparameters, names.join(name, f"param_groups/{index}"))
             if isinstance(group, Group):
                 listing = {member.name: member.description for member in listed}
                 group.children["params"] = Plain(listing, values.encode(listing))
-        slots, grads = _branch(), _branch()
-        others = dict(self._state["state"])
+        per_parameter, grads = _branch(), _branch()
+        others = dict(self._state_dict["state"])
         for parameter in self._parameters:
             if parameter.number in others:
-                node = self._slots(walker, others.pop(parameter.number), names.join(name, f"state/{parameter.name}"))
-                _insert(slots, parameter.name, node)
+                node = self._state_node(
+                    walker, others.pop(parameter.number), names.join(name, f"state/{parameter.name}")
+                )
+                _insert(per_parameter, parameter.name, node)
             if not outer and (grad := _gradient(parameter.value)) is not None:
                 _insert(grads, parameter.name, walker.node(grad, names.join(name, f"grads/{parameter.name}")))
-        self.children = {"param_groups": Group(None, "list", groups, _unused), "state": slots, "grads": grads}
-        extra = {key: value for key, value in self._state.items() if key not in ("state", "param_groups")}
+        self.children = {"param_groups": Group(None, "list", groups, _unused), "state": per_parameter, "grads": grads}
+        extra = {key: value for key, value in self._state_dict.items() if key not in ("state", "param_groups")}
         if others:
             extra["state"] = others
         if extra:
@@ -105,16 +127,16 @@ class _OptimizerNode(Group):
         inner = _branch()
         for attribute, optimizer in optimizer_internals.inner_optimizers(self.obj, outer):
             if optimizer_internals.is_standard(optimizer, state := optimizer.state_dict()):
-                inner.children[attribute] = node = _OptimizerNode(optimizer, state)
+                inner.children[attribute] = node = _TorchOptimizerNode(optimizer, state)
                 node.expand(walker, names.join(name, f"inner/{attribute}"), root, (*outer, self.obj))
         if inner.children:
             self.children["inner"] = inner
 
-    def _slots(self, walker: Walker, slots: Any, name: str) -> Node:
-        """A new optimizer has no slots to lend their types, so each must be one that can be made."""
+    def _state_node(self, walker: Walker, per_parameter: Any, name: str) -> Node:
+        """The node of one parameter's state. A restore must build it from nothing, so refuse what cannot be built."""
         walker.helpers_of = self.obj
         try:
-            node = walker.node(slots, name)
+            node = walker.node(per_parameter, name)
         finally:
             walker.helpers_of = None
         parts = node.children.values() if isinstance(node, Group) else [node]
@@ -149,8 +171,8 @@ class _OptimizerNode(Group):
 
     def on_save(self, step: int | None) -> None:
         size = sum(leaf.obj.nbytes for _, leaf in nodes.leaves(self.children["grads"]) if isinstance(leaf, Array))
-        if size > _LARGE_GRADIENTS and not _OptimizerNode.warned:
-            _OptimizerNode.warned = True
+        if size > _LARGE_GRADIENT_BYTES and not _TorchOptimizerNode.warned:
+            _TorchOptimizerNode.warned = True
             warn(
                 f"saving {size >> 20} MiB of gradients with the optimizer. Unless they are still being "
                 "accumulated, call zero_grad() before the save to avoid that cost."
@@ -171,24 +193,30 @@ class _OptimizerNode(Group):
             matcher.report.add(names.join(name, "param_groups"), problem)
             return lambda: None
         matcher.new_scope()
-        settings = [self._settings(matcher, saved, name, index) for index in range(len(saved_groups.items))]
+        hyperparameters = [
+            self._hyperparameters(matcher, saved, name, index) for index in range(len(saved_groups.items))
+        ]
         families, matcher.families = matcher.families, matcher.families | {"helper": recreate.helper_family(self.obj)}
-        existing = {leaf_name: leaf for leaf_name, leaf in nodes.leaves(self, name) if isinstance(leaf, tensor.Tensor)}
-        slots: dict[_Parameter, Build] = {}
+        existing = {
+            leaf_name: leaf for leaf_name, leaf in nodes.leaves(self, name) if isinstance(leaf, tensor.TensorNode)
+        }
+        per_parameter: dict[_Parameter, Build] = {}
         grads: dict[_Parameter, Build] = {}
-        pairs = self._pair(matcher, saved, name)
-        for parameter, (saved_name, saved_dtype) in pairs.items():
-            place = partial(self._place, existing, parameter, saved_dtype, matcher.fills.cast)
-            for part, builds in (("state", slots), ("grads", grads)):
+        matched = self._match_parameters(matcher, saved, name)
+        for parameter, (saved_name, saved_dtype) in matched.items():
+            make_target = partial(self._target_for, existing, parameter, saved_dtype, matcher.fills.cast)
+            for part, builds in (("state", per_parameter), ("grads", grads)):
                 if (node := tree.find(saved, f"{part}/{saved_name}")) is not None:
-                    builds[parameter] = matcher.as_saved(node, names.join(name, f"{part}/{parameter.name}"), place)
+                    builds[parameter] = matcher.as_saved(
+                        node, names.join(name, f"{part}/{parameter.name}"), make_target
+                    )
         extra: Build = dict
         if (node := tree.find(saved, "extra")) is not None:
             template = self.children.get("extra", Plain(None, None))
             extra = matcher.match(template, node, names.join(name, "extra"), Mode.OPAQUE)
         matcher.new_scope()
         matcher.families = families
-        # A checkpoint of format 1 has none.
+        # Older checkpoints have no inner optimizers.
         inner = [
             child.restore(matcher, found, names.join(name, f"inner/{attribute}"), mode)
             for attribute, child in getattr(self.children.get("inner"), "children", {}).items()
@@ -196,17 +224,17 @@ class _OptimizerNode(Group):
         ]
 
         def finish() -> Optimizer:
-            restored = {parameter: build() for parameter, build in slots.items()}
-            # Parameters that the checkpoint is allowed to lack keep what they have.
-            state = self._state["state"]
-            restored |= {p: state[p.number] for p in self._parameters if p not in pairs and p.number in state}
-            arguments = restored, [build() for build in settings], extra()
+            restored = {parameter: build() for parameter, build in per_parameter.items()}
+            # A parameter that the checkpoint is allowed to lack keeps its present state.
+            state = self._state_dict["state"]
+            restored |= {p: state[p.number] for p in self._parameters if p not in matched and p.number in state}
+            arguments = restored, [build() for build in hyperparameters], extra()
             with matcher.report.calling(name):
-                self._grow(added)
+                self._add_parameters(added)
                 self._install(*arguments)
                 for build in inner:
                     build()
-                for parameter in () if self._is_inner else pairs:
+                for parameter in () if self._is_inner else matched:
                     if parameter.value.is_leaf:
                         parameter.value.grad = grads[parameter]() if parameter in grads else None
             return self.obj  # type: ignore[no-any-return]
@@ -214,7 +242,10 @@ class _OptimizerNode(Group):
         return finish
 
     def _added_groups(self, matcher: Matcher, saved: Branch, name: str) -> list[int]:
-        """The groups that training added. Their parameters, and any that it added to others, join `_parameters`."""
+        """The indexes of the groups that training has added.
+
+        Their parameters, and any that training has added to other groups, are appended to `_parameters`.
+        """
         if matcher.knows_changes and not self._is_inner and not matcher.was(growth.RESIZED, self, name):
             return []
         count, ours = len(self.obj.param_groups), {id(parameter.value) for parameter in self._parameters}
@@ -224,24 +255,25 @@ class _OptimizerNode(Group):
             if type(node := tree.find(saved, f"param_groups/{index}/params")) is not Value:
                 break
             listed = [key for key in matcher.source.decode(node.value) if key not in taken]
-            if all(key in self._known and id(self._known[key]) not in ours for key in listed) and (
+            if all(key in self._tensors_by_name and id(self._tensors_by_name[key]) not in ours for key in listed) and (
                 listed or index < count
             ):
-                self._parameters += [_Parameter(self._known[key], None, index, [key, key]) for key in listed]
+                self._parameters += [_Parameter(self._tensors_by_name[key], None, index, [key, key]) for key in listed]
                 added += [index] * (index >= count)
         return added
 
-    def _grow(self, added: list[int]) -> None:
+    def _add_parameters(self, added: list[int]) -> None:
+        """Give the optimizer the parameters and groups that `_added_groups` has found."""
         if new := [(p.group, p.name.rpartition("/")[2], p.value) for p in self._parameters if p.number is None]:
             optimizer_internals.add_parameters(self.obj, new, added)
-            self._state = self.obj.state_dict()
-            groups = zip(self.obj.param_groups, self._state["param_groups"], strict=True)
+            self._state_dict = self.obj.state_dict()
+            groups = zip(self.obj.param_groups, self._state_dict["param_groups"], strict=True)
             pairs = (pair for live, packed in groups for pair in zip(live["params"], packed["params"], strict=True))
             numbers = {id(value): number for value, number in pairs}
             for parameter in self._parameters:
                 parameter.number = numbers[id(parameter.value)]
 
-    def _settings(self, matcher: Matcher, saved: Branch, name: str, index: int) -> Build:
+    def _hyperparameters(self, matcher: Matcher, saved: Branch, name: str, index: int) -> Build:
         """One group's hyperparameters. Schedulers add some, so the checkpoint may have more than the target."""
         path = f"param_groups/{index}"
         group, target = tree.find(saved, path), self.children["param_groups"].children.get(str(index), _branch())  # type: ignore[attr-defined]
@@ -249,13 +281,13 @@ class _OptimizerNode(Group):
             matcher.missing(target, names.join(name, path))
             return dict
         # An option that a newer version of the same optimizer has added keeps the script's value.
-        unknown = group.items.keys() - target.children.keys() - _BY_SCHEDULERS
+        unknown = group.items.keys() - target.children.keys() - _SCHEDULER_KEYS
         is_same = saved.of.rpartition(":")[2] == type(self.obj).__qualname__ if saved.of else not unknown
         builds = {}
         for segment in (group.items | target.children).keys() - {"params"}:
             leaf_name = names.join(name, f"{path}/{segment}")
             if segment not in group.items:
-                if not is_same or segment in _BY_SCHEDULERS:
+                if not is_same or segment in _SCHEDULER_KEYS:
                     matcher.missing(target.children[segment], leaf_name)
             elif segment in target.children:
                 builds[segment] = matcher.match(target.children[segment], group.items[segment], leaf_name, Mode.PURE)
@@ -263,9 +295,9 @@ class _OptimizerNode(Group):
                 builds[segment] = matcher.as_saved(group.items[segment], leaf_name)
         return lambda: {group.key(segment): builds[segment]() for segment in group.items if segment in builds}
 
-    def _pair(self, matcher: Matcher, saved: Branch, name: str) -> dict[_Parameter, tuple[str, str]]:
+    def _match_parameters(self, matcher: Matcher, saved: Branch, name: str) -> dict[_Parameter, tuple[str, str]]:
         """The saved name and dtype of each parameter that the checkpoint has."""
-        report, pairs = matcher.report, {}
+        report, matched = matcher.report, {}
         listed: dict[str, tuple[int, str]] = {}
         for index in range(1 + max((parameter.group for parameter in self._parameters), default=-1)):
             if type(node := tree.find(saved, f"param_groups/{index}/params")) is Value:
@@ -276,12 +308,12 @@ class _OptimizerNode(Group):
             saved_name = next((known for known in parameter.known_as if known in listed), None)
             if saved_name is None:
                 if not report.may_miss(leaf_name) and not report.may_miss(parameter.name):
-                    report.add(leaf_name, "the saved optimizer has no such parameter", _PUT_MODULE)
+                    report.add(leaf_name, "the saved optimizer has no such parameter", _MODULE_ADVICE)
                 continue
             unclaimed.pop(saved_name, None)
             group, description = listed[saved_name]
             dtype = description.partition("[")[0]
-            in_state = len(parameter.known_as) > 1  # then its own leaf reports a wrong shape or dtype
+            in_state = len(parameter.known_as) > 1  # if so, the parameter's own leaf reports a wrong shape or dtype
             wanted = dtypes.describe(dtype if matcher.fills.cast else parameter.dtype, parameter.shape or ())
             if group != parameter.group:
                 report.add(leaf_name, f"saved in parameter group {group}, now in group {parameter.group}")
@@ -289,24 +321,24 @@ class _OptimizerNode(Group):
                 report.add(leaf_name, f"saved for a parameter {description}, target {parameter.description}")
             elif not in_state and parameter.value.is_meta and not is_torchax(parameter.value):
                 report.left_abstract(leaf_name)
-            pairs[parameter] = saved_name, dtype
+            matched[parameter] = saved_name, dtype
         for saved_name in unclaimed:
             leaf_name = names.join(name, f"state/{saved_name}")
-            has_moved = saved_name not in self._known and report.is_of_a_stage(saved_name)
+            has_moved = saved_name not in self._tensors_by_name and report.is_of_a_stage(saved_name)
             if not (report.may_skip(leaf_name) or report.may_skip(saved_name) or has_moved):
-                report.add(leaf_name, "the target optimizer has no such parameter", _PUT_MODULE)
-        return pairs
+                report.add(leaf_name, "the target optimizer has no such parameter", _MODULE_ADVICE)
+        return matched
 
-    def _place(
+    def _target_for(
         self,
-        existing: dict[str, tensor.Tensor],
+        existing: dict[str, tensor.TensorNode],
         parameter: _Parameter,
         saved_dtype: str,
         cast: bool,
         name: str,
         info: ArrayInfo,
     ) -> Array:
-        """Where a slot or gradient goes: into the one that is there, or beside its parameter."""
+        """The target for a state tensor or gradient: the existing one if it fits, or a new one like the parameter."""
         if not info.origin.startswith("torch"):
             return numpy_arrays.blank(info)
         value, group = parameter.value, self.obj.param_groups[min(parameter.group, len(self.obj.param_groups) - 1)]
@@ -314,63 +346,66 @@ class _OptimizerNode(Group):
         counter = not info.shape and (parameter.shape != () or name.endswith("/step"))
         dtype = parameter.dtype if cast and info.dtype == saved_dtype and not counter else info.dtype
         old = existing.get(name)
-        is_laid_out = old is not None and (len(info.shape) != 2 or old.order == tensor.saved_order(info))
-        if old is not None and is_laid_out and (old.dtype, old.shape) == (dtype, info.shape) and not old.abstract:
+        has_saved_strides = old is not None and (len(info.shape) != 2 or old.order == tensor.saved_order(info))
+        if old is not None and has_saved_strides and (old.dtype, old.shape) == (dtype, info.shape) and not old.abstract:
             return old
         if is_torchax(value) and (info.origin == "torchax" or not counter):
             from midrun._state.adapters.torchax.tensor import JaxTensor
 
             return JaxTensor(value).like(dtype, info.shape)
         if tensor.is_dtensor(value) and not counter:
-            from midrun._state.adapters.torch.distributed import beside
+            from midrun._state.adapters.torch.distributed import new_like
 
-            return beside(value, dtype, info.shape)  # type: ignore[arg-type]
+            return new_like(value, dtype, info.shape)  # type: ignore[arg-type]
         on_host = (
             counter and info.origin in ("torch:cpu", "torchax") and not (group.get("capturable") or group.get("fused"))
         )
         device = "cpu" if on_host else None if value.is_meta else value.device
         return tensor.new(dtype, info.shape, device, value if info.shape == parameter.shape else None)
 
-    def _install(self, slots: dict[_Parameter, Any], settings: list[dict[str, Any]], extra: dict[str, Any]) -> None:
+    def _install(
+        self, per_parameter: dict[_Parameter, Any], hyperparameters: list[dict[str, Any]], extra: dict[str, Any]
+    ) -> None:
+        """Put the restored values in the optimizer."""
         optimizer: Optimizer = self.obj
         others = extra.pop("state", {})
         if optimizer_internals.has_own_loading(optimizer):
-            groups = [old | new for old, new in zip(self._state["param_groups"], settings, strict=True)]
-            state = {parameter.number: value for parameter, value in slots.items()} | others
-            with optimizer_internals.still_shared(optimizer):
+            groups = [old | new for old, new in zip(self._state_dict["param_groups"], hyperparameters, strict=True)]
+            state = {parameter.number: value for parameter, value in per_parameter.items()} | others
+            with optimizer_internals.keeping_groups_shared(optimizer):
                 optimizer.load_state_dict({"state": state, "param_groups": groups, **extra})
-            # One that converts its slots on purpose, as Transformer Engine's do, shows them as they were loaded.
-            shown = optimizer.state_dict()["state"]
-            for parameter, loaded in slots.items():
+            # Undo the casts that `load_state_dict` has made, but not those that the optimizer makes on purpose.
+            reported = optimizer.state_dict()["state"]
+            for parameter, loaded in per_parameter.items():
                 installed = optimizer.state.get(parameter.value)
-                optimizer_internals.undo_casts(installed, shown.get(parameter.number), loaded, parameter.value.dtype)
+                optimizer_internals.undo_casts(installed, reported.get(parameter.number), loaded, parameter.value.dtype)
         else:
-            # `load_state_dict` would cast every slot to its parameter's dtype, and mangle strings.
+            # `load_state_dict` would cast every tensor to its parameter's dtype, and mangle strings.
             optimizer.state.clear()
-            optimizer.state.update({parameter.value: value for parameter, value in slots.items()} | others)
-            for group, new in zip(optimizer.param_groups, settings, strict=True):
+            optimizer.state.update({parameter.value: value for parameter, value in per_parameter.items()} | others)
+            for group, new in zip(optimizer.param_groups, hyperparameters, strict=True):
                 group.update(new)
-        # Or a scheduler that steps first after a resume would warn that the optimizer never has.
-        optimizer._opt_called = True  # type: ignore[attr-defined]
+        compat.mark_as_stepped(optimizer)
 
 
 def _tensors(node: Node, name: str) -> list[tuple[str, Node]]:
-    """Tensors by name: first those in modules and containers, then those that other objects show."""
+    """The tensors of a state, with their names. Those in modules and containers come before those in a `Stateful`."""
     direct: list[tuple[str, Node]] = []
-    owned: list[tuple[str, Node]] = []
+    in_stateful: list[tuple[str, Node]] = []
     stack = [(node, name, direct)]
     while stack:
         node, name, found = stack.pop()
         if isinstance(node, Array | Composite) and isinstance(node.obj, torch.Tensor):
             found.append((name, node))
         elif isinstance(node, nodes.Stateful):
-            stack.append((node.inner, name, owned))
-        elif isinstance(node, Group) and not isinstance(node, _OptimizerNode):
+            stack.append((node.inner, name, in_stateful))
+        elif isinstance(node, Group) and not isinstance(node, _TorchOptimizerNode):
             stack += [(child, names.join(name, segment), found) for segment, child in reversed(node.children.items())]
-    return direct + owned
+    return direct + in_stateful
 
 
 def _identity(value: torch.Tensor) -> Hashable:
+    """Equal for tensors over the same memory, where that can be told."""
     is_composite = value.layout is not torch.strided or hasattr(type(value), "__tensor_flatten__")
     if is_torchax(value) or (is_composite and not tensor.is_dtensor(value)):
         return id(value)

@@ -1,4 +1,9 @@
-"""Only an optimizer's step changes parameters and its state, so a save can copy them during forward and backward."""
+"""`overlap=True`: copying parameters and optimizer state during the next forward and backward.
+
+Normally only an optimizer's step changes them, so a hook makes each step wait until the copy is done. Any other change
+is noticed afterwards, by the tensor's version counter or address, and fails the save. A write that bypasses the
+counter, as one through `.data` does, is not noticed.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,19 +13,21 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from midrun._array.views import ShardView
 from midrun._errors import CheckpointError
-from midrun._state.adapters.torch.tensor import TensorView
+from midrun._state.adapters.torch import compat
+from midrun._state.adapters.torch.tensor import is_dtensor
+from midrun._state.adapters.torch.view import TensorView
 
 
-def defer(optimizers: list[Any]) -> "DeferredCopy":
-    return DeferredCopy(optimizers)
+def defer(optimizers: list[Any]) -> "DeferredTensorCopy":
+    return DeferredTensorCopy(optimizers)
 
 
-class DeferredCopy:
+class DeferredTensorCopy:
     def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
         tensors = [parameter for each in optimizers for group in each.param_groups for parameter in group["params"]]
-        for slots in (slots for each in optimizers for slots in each.state.values() if type(slots) is dict):
-            tensors += [slot for slot in slots.values() if isinstance(slot, torch.Tensor) and slot.ndim]
-        inner = ((getattr(tensor, "_local_tensor", tensor), tensor) for tensor in tensors)
+        for state in (state for each in optimizers for state in each.state.values() if type(state) is dict):
+            tensors += [value for value in state.values() if isinstance(value, torch.Tensor) and value.ndim]
+        inner = ((_local(tensor), tensor) for tensor in tensors)
         self._by_address = {local.data_ptr(): tensor for local, tensor in inner if local.is_cpu or local.is_cuda}
         self._watched: list[tuple[torch.Tensor, int, int, Any]] = []
         self._streams: dict[torch.device, Any] = {}
@@ -30,9 +37,9 @@ class DeferredCopy:
             return False
         if (tensor := self._by_address.get(address)) is None or view.tensor.nbytes > tensor.nbytes:
             return False
-        # Detached, so that its memory lasts even if the tensor is given other data.
+        # Hold a detached tensor, so that the memory stays alive even if the parameter's `.data` is replaced.
         view.tensor = view.tensor.detach()
-        self._watched.append((tensor, tensor._version + view.tensor._version, address, view.tensor))
+        self._watched.append((tensor, compat.version(tensor) + compat.version(view.tensor), address, view.tensor))
         if view.tensor.is_cuda:
             view.stream = self._side_stream(view.tensor.device)
         return True
@@ -40,10 +47,7 @@ class DeferredCopy:
     def watch(self) -> None:
         for tensor, version, address, held in self._watched:
             # A DTensor and its shard each have a version.
-            if (
-                tensor._version + held._version != version
-                or getattr(tensor, "_local_tensor", tensor).data_ptr() != address
-            ):
+            if compat.version(tensor) + compat.version(held) != version or _local(tensor).data_ptr() != address:
                 raise CheckpointError(
                     f"A parameter or slot of shape {list(tensor.shape)} changed, outside an optimizer's step, while "
                     "overlap=True was copying it; nothing was saved. Call wait() before such a change."
@@ -57,5 +61,9 @@ class DeferredCopy:
 
 
 def before_each_step(wait: Callable[[], None]) -> Callable[[], None]:
-    """Of any optimizer, since one in the state may wrap another. Returns what ends that."""
+    """Hook all optimizers, since one in the state may wrap another. Returns a function that removes the hook."""
     return register_optimizer_step_pre_hook(lambda *_: wait()).remove
+
+
+def _local(tensor: torch.Tensor) -> Any:
+    return compat.local_shard(tensor) if is_dtensor(tensor) else tensor

@@ -1,22 +1,26 @@
-"""Tensors as leaves."""
+"""Dense tensors as leaves of a state.
 
-import ctypes
+A tensor in the target is filled in place, through a `TensorView` of its memory. There are two exceptions. A `meta`
+tensor has no memory, so a real one is made and swapped in. An XLA tensor is read on the host and then copied. Where the
+target has no tensor at all, as for the state of a new optimizer, `new` gives a node that makes one.
+
+A tensor's `origin` records its device type and, unless it is contiguous, the order of its axes in memory, as in
+"torch:cuda;1,0".
+"""
+
 import sys
-import threading
 from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from midrun._array import dtypes
 from midrun._array.info import ArrayInfo
-from midrun._array.slices import Index, Shape, Slice
-from midrun._array.views import Pinner, ShardView
+from midrun._array.slices import Shape
+from midrun._array.views import ShardView
 from midrun._state import numpy_arrays
-from midrun._state.adapters.torch import cuda
+from midrun._state.adapters.torch import compat
+from midrun._state.adapters.torch.view import TensorView, host_address
 from midrun._state.nodes import Array
 from midrun._state.walk import Unsupported, Walker
 
@@ -24,86 +28,30 @@ DTYPES: dict[str, torch.dtype] = {
     name: dtype for name in dtypes.NAMES if isinstance(dtype := getattr(torch, name, None), torch.dtype)
 }
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
-# Bytes move as integers, because the rarer dtypes have no copy kernel.
-_CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
-# All of the address space, to slice. `.numpy()` would forbid resizing a tensor for good, and knows few dtypes.
-_MEMORY = memoryview((ctypes.c_ubyte * sys.maxsize).from_address(0)).cast("B")
-_one_thread = threading.Lock()  # for other accelerators: MPS aborts when two threads use it
 
 
-class TensorView(ShardView):
-    __slots__ = ("stream", "tensor")
-
-    def __init__(self, tensor: torch.Tensor, slice_: Slice | None = None, address: int = 0) -> None:
-        """`address` is the tensor's `_address`, if that is known."""
-        self.tensor, self.slice, self.raw = tensor, slice_, None
-        self.stream: Any = None
-        if address := address or _address(tensor):
-            self.raw = _MEMORY[address : address + tensor.nbytes]
-        elif not tensor.is_cpu:
-            # Copies run on other threads, and must queue behind the work of this one.
-            if tensor.is_cuda:
-                self.stream = torch.cuda.current_stream(tensor.device)
-            elif (device := torch.accelerator.current_accelerator()) and device.type == tensor.device.type:
-                torch.accelerator.synchronize(tensor.device)
-
-    def get(self, index: Index, out: NDArray[Any]) -> None:
-        with self._on_stream(), torch.inference_mode():
-            part = self._carrier()[index]
-            _wrap(out, part).copy_(part)
-
-    def put(self, index: Index, values: NDArray[Any]) -> None:
-        with self._on_stream(), torch.inference_mode():
-            part = self._carrier()[index]
-            source = _wrap(np.require(values, requirements=["C", "A", "W"]), part)
-            # torch reuses the pinned block once its copy is done, and meanwhile the next is read.
-            part.copy_(source.pin_memory() if part.is_cuda else source, non_blocking=part.is_cuda)
-
-    def pinner(self) -> Pinner | None:
-        return cuda.CudaPinner(self.tensor.device) if self.tensor.is_cuda else None
-
-    def _carrier(self) -> torch.Tensor:
-        tensor = self.tensor.detach()
-        return tensor if tensor.is_conj() or tensor.is_neg() else tensor.view(_CARRIERS[tensor.itemsize])
-
-    def _on_stream(self) -> AbstractContextManager[Any]:
-        if self.stream is not None:
-            return cuda.on_stream(self.stream)
-        return nullcontext() if self.tensor.is_cpu else _one_thread
-
-
-def _address(tensor: torch.Tensor) -> int:
-    """Where its values lie in host memory in row-major order; 0 if they do not."""
-    plain = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-    return tensor.data_ptr() if plain else 0
-
-
-def settle(tensor: torch.Tensor) -> None:
+def wait_for_copies(tensor: torch.Tensor) -> None:
     """Wait for the copies of a restore, so that any stream may use the tensor."""
     if tensor.is_cuda:
         torch.cuda.current_stream(tensor.device).synchronize()
 
 
-def _wrap(array: NDArray[Any], like: torch.Tensor) -> torch.Tensor:
-    return torch.from_numpy(array.reshape(-1).view(np.uint8)).view(like.dtype).view(like.shape)
-
-
 def is_dtensor(obj: Any) -> bool:
-    # Importing it takes a second.
+    # Not imported here, since that takes a second.
     return isinstance(obj, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def alias(tensor: Any) -> Hashable:
     """Equal for tensors that are the same view of the same memory."""
     if type(tensor) is not torch.Tensor and is_dtensor(tensor):
-        return alias(tensor._local_tensor), tensor.shape, tensor.placements
-    if address := _address(tensor):
+        return alias(compat.local_shard(tensor)), tensor.shape, tensor.placements
+    if address := host_address(tensor):
         return address, _NAMES.get(tensor.dtype), tuple(tensor.shape)
     view = (tensor.storage_offset(), tensor.stride(), tensor.is_conj(), tensor.is_neg())
-    return tensor.untyped_storage()._cdata, tensor.dtype, tensor.shape, view
+    return compat.storage_id(tensor), tensor.dtype, tensor.shape, view
 
 
-class Tensor(Array):
+class TensorNode(Array):
     __slots__ = ("_values",)
 
     def __init__(self, tensor: torch.Tensor, dtype: str) -> None:
@@ -138,7 +86,7 @@ class Tensor(Array):
     def sources(self) -> Sequence[ShardView]:
         if self.obj.is_meta:
             raise Unsupported("is on the meta device, and has no values; materialize it first")
-        # XLA would compile a program for each slice, so its tensors move whole.
+        # XLA would compile a program for each slice, so an XLA tensor is copied to the host whole.
         return [TensorView(self.obj.detach().cpu() if self.obj.is_xla else self.obj)]
 
     @property
@@ -147,7 +95,7 @@ class Tensor(Array):
 
     def reshaped(self, dtype: str, shape: Shape) -> Array | None:
         return (
-            _Reshaped(self.obj, dtype, shape)
+            _ReshapedTensor(self.obj, dtype, shape)
             if dtype in DTYPES and not is_dtensor(self.obj) and not self.obj.is_meta
             else None
         )
@@ -158,7 +106,7 @@ class Tensor(Array):
     def like(self, dtype: str, shape: Shape) -> Array:
         device = None if self.obj.is_meta else self.obj.device
         return (
-            _Copy(dtype, shape, device, self.obj)
+            _TensorCopy(dtype, shape, device, self.obj)
             if (dtype, shape) == (self.dtype, self.shape)
             else new(dtype, shape, device)
         )
@@ -169,7 +117,7 @@ class Tensor(Array):
             tensor = self._values = torch.empty_like(tensor, device=device or "cpu", requires_grad=False)
         elif tensor.is_xla:
             tensor = self._values = torch.empty(self.shape, dtype=tensor.dtype, device="cpu")
-        elif repeats := self.repeats:
+        elif repeats := self.repeats:  # an expanded tensor: fill only the memory that it really has
             slice_ = tuple(range(1 if axis in repeats else size) for axis, size in enumerate(self.shape))
             return [TensorView(tensor.detach()[tuple(slice(len(axis)) for axis in slice_)], slice_)]
         return [TensorView(tensor)]
@@ -177,28 +125,28 @@ class Tensor(Array):
     def close(self, filled: Array) -> Any:
         tensor = self.obj
         if tensor.is_meta:
-            assert isinstance(filled, Tensor)
-            settle(filled._values)
-            # Swapped, so that optimizers and tied modules go on holding the same object.
+            assert isinstance(filled, TensorNode)
+            wait_for_copies(filled._values)
+            # Swap the real tensor into the meta tensor's object, which optimizers and tied modules hold.
             if is_dtensor(tensor):
                 real = filled._values.detach().requires_grad_(tensor.requires_grad)
             else:
-                real = torch.Tensor._make_subclass(type(tensor), filled._values, tensor.requires_grad)
+                real = compat.as_subclass(type(tensor), filled._values, tensor.requires_grad)
             real.__dict__.update(tensor.__dict__)
             torch.utils.swap_tensors(tensor, real)
         elif tensor.is_xla:
-            assert isinstance(filled, Tensor)
+            assert isinstance(filled, TensorNode)
             with torch.no_grad():
                 tensor.copy_(filled._values)
         else:
-            settle(tensor)
-            # The bytes went in behind autograd's back.
+            wait_for_copies(tensor)
+            # The bytes were written directly, so tell autograd that the tensor has changed.
             torch.autograd.graph.increment_version(tensor)
         return tensor
 
 
-class _Dense(Tensor):
-    """A tensor with an `_address`, as most are. Each question to torch is slow, and this one has been answered."""
+class _ContiguousCPUTensor(TensorNode):
+    """The fast path for a tensor with a `host_address`. Calls into torch are slow, and here the answers are known."""
 
     __slots__ = ()
 
@@ -210,7 +158,7 @@ class _Dense(Tensor):
         self.alias = address, dtype, self.shape
 
     def sources(self) -> Sequence[ShardView]:
-        # Asked again, since the `state_dict` of an object that was walked later may have moved it.
+        # Check the address again: the `state_dict` method of an object that was walked later may have moved the data.
         address = self.obj.data_ptr()
         return [TensorView(self.obj, None, address if address == self.alias[0] else 0)]
 
@@ -218,11 +166,13 @@ class _Dense(Tensor):
         return self.sources()
 
     def close(self, filled: Array) -> Any:
-        torch._C._increment_version((self.obj,))
+        compat.increment_version((self.obj,))
         return self.obj
 
 
-class _New(Array):
+class _NewTensor(Array):
+    """A target that allocates its tensor when it is opened."""
+
     __slots__ = ("_device", "_strides_of")
 
     def __init__(self, dtype: str, shape: Shape, device: Any, strides_of: torch.Tensor | None) -> None:
@@ -234,7 +184,8 @@ class _New(Array):
         self._device = device
         device = "cpu" if torch.device(device).type == "xla" else device
         with torch.inference_mode(False):
-            # A product with a transposed matrix adds in another order. The parameter decides a kernel's memory format.
+            # A matrix gets its saved strides, since a product with a transposed one adds in another order. Other
+            # optimizer state, such as a convolution's, follows the memory format of its parameter.
             if (order := saved_order(saved)) and (self._strides_of is None or len(order) == 2):
                 self.obj = torch.empty_permuted(self.shape, order, dtype=dtype, device=device)
             elif self._strides_of is None or self._strides_of.device.type == "xla":
@@ -244,26 +195,26 @@ class _New(Array):
         return [TensorView(self.obj)]
 
     def close(self, filled: Array) -> Any:
-        settle(self.obj)
+        wait_for_copies(self.obj)
         return self.obj.to(self._device)
 
 
-class _Reshaped(_New):
-    """New memory for a tensor that others go on holding."""
+class _ReshapedTensor(_NewTensor):
+    """Gives an existing tensor new memory of another shape or dtype. The object stays, since others hold it."""
 
-    __slots__ = ("_held",)
+    __slots__ = ("_original",)
 
     def __init__(self, tensor: torch.Tensor, dtype: str, shape: Shape) -> None:
         super().__init__(dtype, shape, tensor.device, None)
-        self._held = tensor
+        self._original = tensor
 
     def close(self, filled: Array) -> Any:
-        self._held.data = super().close(filled)
-        return self._held
+        self._original.data = super().close(filled)
+        return self._original
 
 
-class _Copy(_New):
-    """Its owner may put it in the original's place, so it is of the same kind."""
+class _TensorCopy(_NewTensor):
+    """A new tensor that may replace an existing one, and so is a `Parameter` or requires a gradient if that does."""
 
     __slots__ = ()
 
@@ -276,25 +227,27 @@ class _Copy(_New):
 
 
 def new(dtype: str, shape: Shape, device: Any, strides_of: torch.Tensor | None = None) -> Array:
-    """A tensor that is yet to be made; with no `device`, on the one that the load was given."""
+    """A target for a tensor that is yet to be made. With no `device`, it goes on the one that the load was given."""
     if dtype not in DTYPES:
         return numpy_arrays.blank(ArrayInfo(dtype, shape, "numpy"))
-    return _New(dtype, shape, device, strides_of)
+    return _NewTensor(dtype, shape, device, strides_of)
 
 
 def saved_order(saved: ArrayInfo) -> tuple[int, ...]:
+    """The order of the axes in memory that the `origin` records. Empty for a contiguous tensor."""
     listed = saved.origin.partition(";")[2].split(",")
     return tuple(map(int, listed)) if sorted(listed) == sorted(map(str, range(len(saved.shape)))) else ()
 
 
 def blank(saved: ArrayInfo) -> Array:
+    """A target on the kind of device that the tensor was saved from, if there is one, and otherwise on the CPU."""
     kind, accelerator = saved.origin.removeprefix("torch:").partition(";")[0], torch.accelerator.current_accelerator()
     present = accelerator is not None and accelerator.type == kind and torch.accelerator.is_available()
     present = present or (kind == "xla" and "torch_xla" in sys.modules)
     return new(saved.dtype, saved.shape, kind if present else "cpu")
 
 
-def tensor_node(walker: Walker, tensor: torch.Tensor, name: str) -> Tensor:
+def tensor_node(walker: Walker, tensor: torch.Tensor, name: str) -> TensorNode:
     dtype = _NAMES.get(tensor.dtype)
     if dtype is None:
         raise Unsupported(f"has dtype {tensor.dtype}; save its int_repr(), scale and zero point")
@@ -306,11 +259,11 @@ def tensor_node(walker: Walker, tensor: torch.Tensor, name: str) -> Tensor:
         raise Unsupported("has no memory of its own; save outside vmap, grad and compile") from None
     if freed:
         raise Unsupported("has had its memory freed; save when the tensor is in place")
-    address = _address(tensor)
-    return _Dense(tensor, dtype, address) if address else Tensor(tensor, dtype)
+    address = host_address(tensor)
+    return _ContiguousCPUTensor(tensor, dtype, address) if address else TensorNode(tensor, dtype)
 
 
-class Lazy(Array):
+class LazyParameter(Array):
     """A lazy module's parameter before the first forward. Its module gives it the saved shape."""
 
     __slots__ = ()

@@ -1,4 +1,4 @@
-"""torchax: tensors that hold JAX arrays, and its random key."""
+"""torchax: torch tensors that hold JAX arrays. Its modules are handled by the torch adapter."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import jax
 import torchax
 
 from midrun._state.adapters.adapter import Adapter
+from midrun._state.adapters.torchax import compat
 from midrun._state.adapters.torchax.tensor import JaxTensor, blank
 from midrun._state.nodes import Node
 from midrun._state.walk import Handler, Unsupported, Walker
@@ -18,7 +19,7 @@ def rule(obj: Any) -> Handler | None:
 
 
 def _tensor(walker: Walker, obj: Any, name: str) -> Node:
-    if isinstance(obj._elem, jax.core.Tracer):
+    if isinstance(compat.array_of(obj), jax.core.Tracer):
         raise Unsupported("holds a tracer; save and load outside jit and other transformations")
     return JaxTensor(obj)
 

@@ -1,7 +1,9 @@
-"""Noticing code at the top of an epoch that a resume in mid-epoch runs a second time.
+"""Warning of code at the top of an epoch that a resume in mid-epoch runs a second time.
 
-Whatever changes between `resume` and the loader's first batch is suspect. Some loops do a part of each step before
-they take its batch, so what also changes between the next `save` call and the next batch is cleared.
+A loop such as `for epoch in ...: scheduler.step(); for batch in loader: ...` enters the interrupted epoch again, and so
+steps the scheduler twice. Any value that changes between `resume` and the loader's first batch is a suspect. But some
+loops do a part of every step before they take its batch. So a value that also changes between the next call of `save`
+and the next batch is cleared, and the user is warned of the rest.
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -15,12 +17,12 @@ from midrun._introspect.kinds import Kind, kind_of
 from midrun._state import adapters, nodes
 from midrun._state.nodes import Array, Node, Plain
 from midrun._state.tracking.attributes import AttributeTracker
-from midrun._state.tracking.watch import shown_name
+from midrun._state.tracking.detector import display_name
 
-_SMALL = 16 << 10  # bytes of an array
+_SMALL_BYTES = 16 << 10
 
 
-class Reentry:
+class RerunDetector:
     """Made at the end of a `resume`, with the state's loaders, if one of them is in mid-epoch."""
 
     def __init__(
@@ -28,36 +30,36 @@ class Reentry:
     ) -> None:
         self._state, self._loaders, self._attributes, self._scratch = state, loaders, attributes, scratch
         self._suspects: set[str] | None = None
-        self._then: dict[str, Hashable] | None = None
+        self._before: dict[str, Hashable] | None = None
         self._is_done = False
         self._begin()
 
     def on_step(self) -> bool:
-        """Returns whether it has more to do."""
-        if self._then is not None or self._suspects is None or self._is_done:
+        """Start the second comparison, if the first is done. Returns False once there is nothing more to do."""
+        if self._before is not None or self._suspects is None or self._is_done:
             return False
         self._begin()
         return True
 
     def _begin(self) -> None:
-        self._then = self._values()
+        self._before = self._values()
         for node in self._loaders.values():
-            node.around_first_batch(self._taking)
+            node.around_first_batch(self._around_batch)
 
     @contextmanager
-    def _taking(self) -> Iterator[None]:
-        if self._then is not None:
-            then, now, self._then = self._then, self._values(), None
-            changed = {name for name in then | now if then.get(name) != now.get(name)}
+    def _around_batch(self) -> Iterator[None]:
+        if self._before is not None:
+            before, now, self._before = self._before, self._values(), None
+            changed = {name for name in before | now if before.get(name) != now.get(name)}
             if self._suspects is None:
                 self._suspects = changed
             else:
                 self._is_done = True
-                _tell(sorted(self._suspects - changed))
+                _warn(sorted(self._suspects - changed))
         yield
 
     def _values(self) -> dict[str, Hashable]:
-        """Of numbers, small arrays and generators; of a larger array, that it is there.
+        """Digests of the state's numbers, small arrays and RNGs, by name. A large array counts only as being there.
 
         Flags are left out, since setting one twice does no harm.
         """
@@ -70,7 +72,7 @@ class Reentry:
         }
         for name, state in global_rng.get_rng_states().items():
             found[f"the global random generator of {name}"] = deep_digest(state)
-        changes = {shown_name(each.name): each for each in self._attributes.changes() if type(each.new) is not bool}
+        changes = {display_name(each.name): each for each in self._attributes.changes() if type(each.new) is not bool}
         found |= {name: deep_digest(each.new) for name, each in changes.items()}
         return {name: value for name, value in found.items() if not self._scratch(name)}
 
@@ -78,10 +80,10 @@ class Reentry:
 def _value(leaf: Plain | Array) -> str:
     if isinstance(leaf, Plain):
         return repr(leaf.encoded)
-    return deep_digest(leaf.obj) if kind_of(leaf.obj) is Kind.ARRAY and not is_large(leaf.obj, _SMALL) else ""
+    return deep_digest(leaf.obj) if kind_of(leaf.obj) is Kind.ARRAY and not is_large(leaf.obj, _SMALL_BYTES) else ""
 
 
-def _tell(changed: list[str]) -> None:
+def _warn(changed: list[str]) -> None:
     if changed:
         warn(
             f"the run resumed in mid-epoch, and {', '.join(changed[:5])}{' and more' * (len(changed) > 5)} changed "

@@ -1,4 +1,8 @@
-"""The parts of `fit`'s state besides the model."""
+"""What a checkpoint of `fit` holds besides the model and the data: callbacks, metrics and attributes of layers.
+
+The callback builds its state at every step, whether or not a save is due. So each class here is only a cheap wrapper,
+and does its work in `_midrun_node`, which is called when the state is really saved or restored.
+"""
 
 from collections import Counter
 from collections.abc import Callable
@@ -6,91 +10,97 @@ from dataclasses import dataclass
 from typing import Any
 
 import keras
-from keras.src.utils.naming import to_snake_case
 
 from midrun._data.attributes import Attributes
 from midrun._errors import warn
 from midrun._state import builtin
 from midrun._state.adapters.keras import naming
+from midrun._state.adapters.keras.compat import all_layers, to_snake_case
 from midrun._state.nodes import Mode, Node, PerRankLeaf, Stateful
 from midrun._state.walk import Walker, invariant
 
-# `fit` sets the first. Keras flips the sign of the second each time that it sets a monitor up.
+# Attributes of a callback. `fit` sets `params`, and Keras flips the sign of `min_delta` whenever it sets up a monitor.
 _NOT_STATE = ("params", "min_delta")
+# Attributes of a layer.
 _SET_BY_FIT = ("training", "stop_training", "stop_evaluating", "stop_predicting")
 
 
 @dataclass
-class Fact:
-    """Compared at a resume."""
+class MustMatch:
+    """A value that a resume compares with the saved one, and never restores. It becomes an `Invariant` node."""
 
     value: Any
     advice: str = "Call fit as before, or start a run in another directory."
     is_optional: bool = False
 
     @staticmethod
-    def _midrun_node(walker: Walker, fact: "Fact", name: str) -> Node:
-        return invariant(fact.value, fact.advice, is_optional=fact.is_optional)
+    def _midrun_node(walker: Walker, match: "MustMatch", name: str) -> Node:
+        return invariant(match.value, match.advice, is_optional=match.is_optional)
 
 
 @dataclass
-class Opaque:
-    """State of any shape, which is asked for only when a save is due."""
+class LazyState:
+    """State of any structure, which `get` returns when a save is due, and `put` takes back at a resume."""
 
     get: Callable[[], Any]
     put: Callable[[Any], Any]
 
     @staticmethod
-    def _midrun_node(walker: Walker, part: "Opaque", name: str) -> Node:
-        return _OpaqueNode(part, walker.inner(part, part.get(), name), part.put, Mode.OPAQUE)
+    def _midrun_node(walker: Walker, part: "LazyState", name: str) -> Node:
+        return _LazyStateNode(part, walker.inner(part, part.get(), name), part.put, Mode.OPAQUE)
 
 
-class _OpaqueNode(Stateful):
+class _LazyStateNode(Stateful):
     __slots__ = ()
 
     def on_world_size_change(self, leaf: PerRankLeaf) -> str:
         return "taken from process 0"
 
 
-def of_attributes(attributes: Attributes) -> Opaque:
-    return Opaque(attributes.changes, attributes.restore)
+def attribute_state(attributes: Attributes) -> LazyState:
+    return LazyState(attributes.changes, attributes.restore)
 
 
 @dataclass
-class Held:
-    """The Keras objects that callbacks keep apart from the model, such as an average of its weights."""
+class CallbackObjects:
+    """The Keras objects that callbacks hold and the model does not, such as an average of its weights."""
 
     model: Any
     callbacks: list[Any]
 
     @staticmethod
-    def _midrun_node(walker: Walker, held: "Held", name: str) -> Node:
-        model = held.model
-        ours = set(map(id, (*model._flatten_layers(), *model.variables, *model.metrics, model.optimizer)))
+    def _midrun_node(walker: Walker, objects: "CallbackObjects", name: str) -> Node:
+        model = objects.model
+        of_model = set(map(id, (*all_layers(model), *model.variables, *model.metrics, model.optimizer)))
         found = {
             f"{owner}.{path}": obj
-            for owner, callback in _by_name(held.callbacks).items()
+            for owner, callback in _by_name(objects.callbacks).items()
             for path, obj in naming.held_by(callback).items()
-            if id(obj) not in ours and not builtin.stateful(callback)
+            if id(obj) not in of_model and not builtin.stateful(callback)
         }
-        return walker.inner(held, found, name)
+        return walker.inner(objects, found, name)
 
 
 def _by_name(callbacks: list[Any]) -> dict[str, Any]:
+    """Name each callback after its class. The progress bar is left out, so that `verbose` may change."""
     counts = Counter[str]()
     kept = (callback for callback in callbacks if not isinstance(callback, keras.callbacks.ProgbarLogger))
     return {naming.numbered(to_snake_case(type(callback).__name__), counts): callback for callback in kept}
 
 
-def of_layers(model: Any) -> Opaque:
-    """Counters and settings in their attributes. A compiled step does not see those change, so has no such state."""
+def layer_state(model: Any) -> LazyState:
+    """Public attributes of the model's layers that training changes, such as a counter.
+
+    Only if the step runs eagerly: a compiled step would not see them change.
+    """
     eager = model.run_eagerly or (keras.backend.backend() == "torch" and not model.jit_compile)
     holders = {".".join((*path, "")): layer for path, layer in naming.layers(model) if eager}
-    return of_attributes(Attributes(holders, is_model, lambda name: name[0] != "_" and name not in _SET_BY_FIT))
+    return attribute_state(Attributes(holders, is_model, lambda name: name[0] != "_" and name not in _SET_BY_FIT))
 
 
-def of_callbacks(callbacks: list[Any]) -> Opaque:
-    parts = {name: _of_callback(callback) for name, callback in _by_name(callbacks).items()}
+def callback_states(callbacks: list[Any]) -> LazyState:
+    """A callback's state is its `state_dict` if it has one, and otherwise the attributes that have changed."""
+    parts = {name: _callback_state(callback) for name, callback in _by_name(callbacks).items()}
 
     def put(states: dict[str, Any]) -> None:
         for name, state in states.items():
@@ -99,16 +109,16 @@ def of_callbacks(callbacks: list[Any]) -> Opaque:
             elif state:
                 warn(f"the checkpoint has the state of the callback {name}, and this fit has no such callback.")
 
-    return Opaque(lambda: {name: part.get() for name, part in parts.items()}, put)
+    return LazyState(lambda: {name: part.get() for name, part in parts.items()}, put)
 
 
-def _of_callback(callback: Any) -> Opaque:
+def _callback_state(callback: Any) -> LazyState:
     if builtin.stateful(callback):
-        return Opaque(callback.state_dict, callback.load_state_dict)
-    # Kept with the callback, so that what an earlier `fit` has changed still counts as changed.
+        return LazyState(callback.state_dict, callback.load_state_dict)
+    # Stored on the callback, so that what an earlier `fit` has changed still counts as changed.
     if "_midrun_attributes" not in vars(callback):
         callback._midrun_attributes = Attributes({"": callback}, is_model, _is_state)
-    return of_attributes(callback._midrun_attributes)
+    return attribute_state(callback._midrun_attributes)
 
 
 def _is_state(name: str) -> bool:
@@ -119,8 +129,8 @@ def is_model(obj: Any) -> bool:
     return isinstance(obj, keras.Layer)
 
 
-def of_metrics(model: Any, in_epoch: Callable[[], bool]) -> Opaque:
-    """Their running totals, which matter only within an epoch."""
+def metric_state(model: Any, in_epoch: Callable[[], bool]) -> LazyState:
+    """The running totals of the model's metrics, which are saved only in mid-epoch."""
 
     def variables() -> dict[str, Any]:
         return {"/".join(path): variable for path, variable in naming.metric_variables(model.metrics)}
@@ -132,12 +142,14 @@ def of_metrics(model: Any, in_epoch: Callable[[], bool]) -> Opaque:
             else:
                 warn(f"the metric {name} is new, so for the interrupted epoch it covers only the rest.")
 
-    return Opaque(
+    return LazyState(
         lambda: {name: keras.ops.convert_to_numpy(each) for name, each in variables().items() if in_epoch()}, put
     )
 
 
-def of_dataset(attributes: Attributes) -> Opaque:
+def dataset_state(attributes: Attributes) -> LazyState:
+    """The attributes of a `PyDataset` that have changed."""
+
     def get() -> Any:
         attributes.compare_in_full()
         if lost := attributes.replaced_by_objects():
@@ -147,4 +159,4 @@ def of_dataset(attributes: Attributes) -> Opaque:
             )
         return attributes.changes()
 
-    return Opaque(get, attributes.restore)
+    return LazyState(get, attributes.restore)

@@ -1,4 +1,8 @@
-"""Which attributes of each library's objects are its own bookkeeping, or are saved by an adapter."""
+"""What tracking knows of each library's objects, and their private attributes.
+
+Mostly it is which attributes to leave alone, because they are the library's bookkeeping or an adapter saves them. If a
+library renames one, nothing is lost: midrun then tracks it like an attribute of the user's. No library is imported.
+"""
 
 import functools
 import re
@@ -8,9 +12,12 @@ from collections.abc import Callable
 from typing import Any
 
 from midrun._introspect.kinds import is_a, is_framework, is_library, is_transformer_engines
+from midrun._introspect.private import private
 
-# A hook changes what a model computes. The other dicts of hooks do not.
+# A torch module's dicts of hooks that change what it computes. Its other dicts of hooks do not.
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+# The dicts in which a torch module keeps its members.
+PARAMETERS, BUFFERS, SUBMODULES = "_parameters", "_buffers", "_modules"
 
 _KERAS_SET_BY_FIT = re.compile(
     r"training|built|compiled|history|optimizer|loss|\w+_function|stop_\w+|jit_compile|run_eagerly|steps_per_execution|compiled_\w+|supports_jit"
@@ -18,7 +25,7 @@ _KERAS_SET_BY_FIT = re.compile(
 _OPTIMIZER = re.compile(
     r"state|param_groups|defaults|step|_opt_called|_optimizer_\w+_hooks|_zero_grad_profile_name|_warned\w+|grad_scale|found_inf"
 )
-# What each forward sets up, or its extra state has.
+# What Transformer Engine's modules set up in each forward, or keep in their extra state.
 _TRANSFORMER_ENGINE = re.compile(
     r"fp8|quantizer|workspace|activation_dtype|forwarded_at_least_once|allow_different_data"
 )
@@ -27,17 +34,17 @@ _CLOCK = re.compile(r"(^|_)(time|timestamp|clock|tic|t0|start|started)(_|$)", re
 
 
 def ignored(obj: Any, *, is_saved: bool) -> Callable[[str], Any]:
-    """A test for the names of its attributes that are not to be watched. `is_saved`: its state_dict is."""
+    """A test for the names of an object's attributes that are not tracked. `is_saved`: whether its `state_dict` is."""
     if is_a(obj, "keras", "Layer"):
         return lambda name: name != "_trainable" and (name[0] == "_" or _KERAS_SET_BY_FIT.fullmatch(name))
-    if is_a(obj, "torch.nn", "Module") and is_transformer_engines(obj):
+    if is_torch_module(obj) and is_transformer_engines(obj):
         return lambda name: name in _module_internals() or _TRANSFORMER_ENGINE.search(name)
-    if is_a(obj, "torch.nn", "Module"):
+    if is_torch_module(obj):
         return _module_internals().__contains__
     if is_a(obj, "torch.amp", "GradScaler"):
-        return "_per_optimizer_states".__eq__  # made anew in each step
+        return "_per_optimizer_states".__eq__  # rebuilt in each step
     if is_a(obj, "torch.optim", "Optimizer") and is_transformer_engines(obj):
-        # Its loading works the scales out from the slots.
+        # Its `load_state_dict` computes the scales from the optimizer state.
         return lambda name: _OPTIMIZER.fullmatch(name) or name in ("_scales", "dtype_to_range_map")
     if is_a(obj, "torch.optim", "Optimizer"):
         return lambda name: _OPTIMIZER.fullmatch(name) and (is_saved or name != "state")
@@ -48,19 +55,29 @@ def ignored(obj: Any, *, is_saved: bool) -> Callable[[str], Any]:
 
 @functools.cache
 def _module_internals() -> frozenset[str]:
+    """The attributes that every torch module has, but for those that training may change."""
     names = set(vars(sys.modules["torch"].nn.Module())) - {
         "training",
-        "_buffers",
-        "_modules",
+        BUFFERS,
+        SUBMODULES,
         "_non_persistent_buffers_set",
         *HOOKS,
     }
-    # An RNN's list of its parameters, which it makes anew when they move.
+    # An RNN also keeps a list of its parameters, which it rebuilds when they move.
     return frozenset(names | {"_flat_weights", "_flat_weight_refs"})
 
 
-def is_closed(obj: Any) -> bool:
-    """Whether to look no further: it holds nothing but what an adapter saves, or is not ready."""
+def is_torch_module(obj: Any) -> bool:
+    return is_a(obj, "torch.nn", "Module")
+
+
+def non_persistent_buffers(module: Any) -> Any:
+    """The names of a torch module's buffers that its `state_dict` leaves out."""
+    return private("torch", module, "_non_persistent_buffers_set")
+
+
+def is_opaque(obj: Any) -> bool:
+    """Whether not to look inside: an adapter saves all that it holds, or it is a lazy module that has not yet run."""
     if is_a(obj, "flax.nnx", "Variable") or is_a(obj, "keras", "Variable") or is_a(obj, "torchax.tensor", "Tensor"):
         return True
     if type(obj).__module__.startswith("keras.") and not is_a(obj, "keras", "Layer"):
@@ -69,13 +86,11 @@ def is_closed(obj: Any) -> bool:
 
 
 def is_loader(obj: Any) -> bool:
-    return (
-        hasattr(type(obj), "__iter__") and not is_a(obj, "torch.nn", "Module") and not is_a(obj, "flax.nnx", "Pytree")
-    )
+    return hasattr(type(obj), "__iter__") and not is_torch_module(obj) and not is_a(obj, "flax.nnx", "Pytree")
 
 
 def is_training_object(obj: Any) -> bool:
-    """Of torch's own objects, those that hold state of training."""
+    """Whether it is one of torch's objects that hold training state, and so are worth looking into."""
     kinds = [
         ("torch.nn", "Module"),
         ("torch.optim", "Optimizer"),
@@ -85,20 +100,20 @@ def is_training_object(obj: Any) -> bool:
     return any(is_a(obj, *kind) for kind in kinds)
 
 
-def slots_of(obj: Any) -> list[Any]:
-    """An optimizer's state, which one that it wraps may share."""
+def optimizer_state(obj: Any) -> list[Any]:
+    """A torch optimizer's `state` dict, which an optimizer that it wraps may share. Empty for other objects."""
     return [obj.state] if is_a(obj, "torch.optim", "Optimizer") else []
 
 
 def is_incidental(holder: Any, key: Any, old: Any, new: Any) -> bool:
-    """Whether a change is no state: the time of day, a wrapper, or what a library sets up on first use."""
+    """Whether a change is not state: a timestamp, a wrapper around a module, or a library's set-up on first use."""
     if new is True and str(key).startswith("_") and (old is None or _SET_UP.search(key)):
-        # The hooks or compiled code that it stands for are gone after a restart.
+        # A library's flag such as `_hooks_installed`. What it stands for is gone after a restart, so it must go too.
         return any(is_library(base) and not is_framework(base) for base in type(holder).__mro__)
     if type(new) is float:
         clocks = (time.time(), time.monotonic(), time.perf_counter()) if _CLOCK.search(str(key)) else ()
         return any(0 <= now - new < min(now / 20, 86_400) for now in clocks)
-    if is_a(new, "torch.nn", "Module"):
+    if is_torch_module(new):
         return any(each is old for each in new.modules())
     return callable(new) and old is None and is_library_code(new)
 
