@@ -20,9 +20,9 @@ def is_refused(library):
     return pytest.raises(midrun.CheckpointError, match=f"midrun needs .*, which {library} .* does not have. Install")
 
 
-def test_a_switch_of_torchs(monkeypatch):
+def test_a_setting_of_torchs(monkeypatch):
     monkeypatch.delattr(torch._C, "_get_cudnn_benchmark")
-    monkeypatch.setattr(settings, "_switches", settings._switches.__wrapped__)
+    monkeypatch.setattr(settings, "_accessors", settings._accessors.__wrapped__)
     with is_refused("torch"):
         midrun.recompute(torch.sin, torch.ones(1, requires_grad=True))
 

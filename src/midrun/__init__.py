@@ -23,7 +23,7 @@ from midrun._errors import (
     UnsupportedState,
 )
 from midrun._recompute.api import is_recomputing, recompute, recomputed
-from midrun._recompute.torch.planning.plan import Plan, plan_recompute
+from midrun._recompute.plan import Plan, plan_recompute
 from midrun._state.registry import register
 
 __all__ = [

@@ -161,8 +161,9 @@ def test_fit_gives_the_batches_that_keras_would(tmp_path, kind):
         return model
 
     def data():
-        # On torch, Keras orders arrays by torch's generator.
-        return DATA[kind]() | {"shuffle": keras.backend.backend() == "jax", "validation_data": None}
+        # On torch, and before 3.16, Keras orders arrays by a global RNG.
+        shuffle = keras.backend.backend() == "jax" and tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
+        return DATA[kind]() | {"shuffle": shuffle, "validation_data": None}
 
     keras.utils.set_random_seed(0)
     plain = make()
@@ -304,14 +305,15 @@ def test_bad_arguments_fail_before_any_training(tmp_path, options, error):
 @on_jax
 def test_no_state_sync_on_steps_that_do_not_save(tmp_path, monkeypatch):
     model, syncs = small(), []
-    sync = type(model).state_sync
+    name = "state_sync" if hasattr(model, "state_sync") else "jax_state_sync"
+    sync = getattr(type(model), name)
 
     def counting(self):
         if getattr(self, "_jax_state", None) and not self._jax_state_synced:
             syncs.append(int(self._jax_state["optimizer_variables"][0]))
         sync(self)
 
-    monkeypatch.setattr(type(model), "state_sync", counting)
+    monkeypatch.setattr(type(model), name, counting)
     midrun.keras.fit(model, X, Y, 4, verbose=0, checkpoint=Checkpoint(tmp_path, every=4, unit="step"))
     assert syncs == [4, 8, 10]
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import xxhash
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from midrun._data import compat
 
@@ -45,7 +46,7 @@ class ForkedRNGs:
 
     def __enter__(self) -> None:
         self._outside = _get_states()
-        np.random.set_bit_generator(self._scratch)
+        set_bit_generator(self._scratch)
 
     def __exit__(self, *_: object) -> None:
         _set_states(self._outside)
@@ -71,7 +72,7 @@ class PrivateRNGs:
 def _get_states() -> _GlobalStates:
     return _GlobalStates(
         random.getstate(),
-        np.random.get_bit_generator(),
+        get_bit_generator(),
         compat.numpy_cached_normal(),
         torch.default_generator.get_state(),
     )
@@ -79,7 +80,7 @@ def _get_states() -> _GlobalStates:
 
 def _set_states(states: _GlobalStates) -> None:
     random.setstate(states.python)
-    np.random.set_bit_generator(states.numpy_bit_generator)  # this drops the cached normal
+    set_bit_generator(states.numpy_bit_generator)  # this drops the cached normal
     if states.numpy_cached_normal["has_gauss"]:
         np.random.set_state(states.numpy_cached_normal | states.numpy_bit_generator.state)
     torch.default_generator.set_state(states.torch_cpu)

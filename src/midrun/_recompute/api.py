@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, overload
 
 from midrun._introspect.kinds import is_a
+from midrun._recompute import without_autograd
 from midrun._recompute.options import Options, thread
+from midrun._recompute.overrides import RecomputedMethod
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -16,11 +18,30 @@ _DEFAULT = Options()
 
 
 def recompute(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-    """Return `fn(*args, **kwargs)`, dropping its activations and computing them again in backward.
+    """Call `fn`, dropping its activations and computing them again in backward.
 
-    Outputs, gradients and state are those of the plain call, bit for bit, or there is a `RecomputeMismatch`.
+    Outputs, gradients and state are those of the plain call, bit for bit. Where no gradient is being recorded, this is
+    just the plain call.
+
+    Args:
+        fn: A module, bound method, partial or closure.
+        *args: Passed to `fn`.
+        **kwargs: Passed to `fn`.
+
+    Returns:
+        What `fn` returns.
+
+    Raises:
+        RecomputeMismatch: From this call or from backward, if the second run would give other gradients.
+
+    Example:
+        >>> import midrun, torch
+        >>> block = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout())
+        >>> midrun.recompute(block, torch.randn(8, 4)).sum().backward()
+        >>> int(block[1].num_batches_tracked)  # it ran twice, and its statistics were updated once
+        1
     """
-    return run(fn, args, kwargs, _DEFAULT)
+    return _run(fn, args, kwargs, _DEFAULT)
 
 
 @overload
@@ -28,19 +49,36 @@ def recomputed(fn: F, *, check: bool | None = None) -> F: ...
 @overload
 def recomputed(fn: None = None, *, check: bool | None = None) -> Callable[[F], F]: ...
 def recomputed(fn: Any = None, *, check: bool | None = None) -> Any:
-    """`recompute` as a wrapper or decorator. A torch module gives a module; a Keras layer is changed in place.
+    """`recompute` as a wrapper or decorator.
 
     Args:
-        check: whether to compare recomputed values with the forward's. By default every call is checked, and the
-            first ones in detail; True checks all in detail.
+        fn: A function, torch module or Keras layer. Leave it out to get a decorator.
+        check: How recomputed values are compared with those of the forward pass. By default every call is checked, and
+            the first two in enough detail to name the module at fault. True checks all in detail, and False none.
+
+    Returns:
+        A function for a function, and a module with the same `state_dict` for a torch module. A Keras layer is changed
+        in place and returned.
+
+    Raises:
+        TypeError: `fn` is not callable.
+
+    Example:
+        >>> import midrun, torch
+        >>> @midrun.recomputed
+        ... def cube(x):
+        ...     return x * x * x
+        >>> x = torch.tensor(2.0, requires_grad=True)
+        >>> torch.autograd.grad(cube(x), x)
+        (tensor(12.),)
     """
     options = Options(check)
     if fn is None:
         return functools.partial(recomputed, check=check)
-    _require_callable(fn)
+    without_autograd.require_callable(fn)
     if is_a(fn, "keras", "Layer"):
-        # Keras tracks, names and serializes only real layers.
-        vars(fn)["call"] = Method(fn, "call", options)
+        # Not a wrapper, since Keras tracks, names and serializes only real layers.
+        RecomputedMethod(fn, "call", _run, options).install()
         return fn
     if is_a(fn, "torch.nn", "Module"):
         from midrun._recompute.torch.modules import Recomputed
@@ -49,73 +87,32 @@ def recomputed(fn: Any = None, *, check: bool | None = None) -> Any:
 
     @functools.wraps(fn)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return run(fn, args, kwargs, options)
+        return _run(fn, args, kwargs, options)
 
     return wrapper
 
 
 def is_recomputing() -> bool:
-    """Whether this thread is running a region again, in backward. A hook can then skip its side effects."""
+    """Tell a region's second run from its first, so that a hook can skip its side effects.
+
+    Returns:
+        Whether this thread is running a region again, in backward.
+
+    Example:
+        >>> import midrun, torch
+        >>> def noisy(x):
+        ...     print("again" if midrun.is_recomputing() else "first")
+        ...     return x.sin()
+        >>> midrun.recompute(noisy, torch.ones(1, requires_grad=True)).backward()
+        first
+        again
+    """
     return thread.recomputing
 
 
-def run(fn: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> R:
+def _run(fn: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> R:
     if "torch" in sys.modules:
-        from midrun._recompute.torch.region import run_outside_compile
+        from midrun._recompute.torch import region
 
-        return run_outside_compile(fn, args, kwargs, options)  # type: ignore[no-any-return]
-    return run_without_autograd(fn, args, kwargs)
-
-
-def run_without_autograd(fn: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
-    _require_callable(fn)
-    if is_symbolic(args, kwargs):
-        raise TypeError(
-            "recompute() runs a function, and a functional Keras model only records layers. "
-            "Use midrun.recomputed(layer)(inputs)."
-        )
-    if is_traced():
-        from midrun._recompute.jax import traced
-
-        return traced.run(fn, args, kwargs)
-    return fn(*args, **kwargs)
-
-
-def is_symbolic(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    keras = sys.modules.get("keras")
-    return keras is not None and any(is_a(each, "keras", "KerasTensor") for each in keras.tree.flatten((args, kwargs)))
-
-
-def is_traced() -> bool:
-    """Whether this is within a transformation of JAX's."""
-    return "jax" in sys.modules and not sys.modules["jax._src.core"].trace_state_clean()
-
-
-def _require_callable(fn: Any) -> None:
-    if not callable(fn):
-        raise TypeError(
-            f"A region is a module or function, then its arguments; got a {type(fn).__name__}. Do not call it."
-        )
-
-
-class Method:
-    """Stands in an object's `__dict__` for one of its methods. Unlike a closure, it follows a deep copy."""
-
-    def __init__(self, owner: Any, name: str, options: Options) -> None:
-        previous = vars(owner).get(name)
-        self.owner, self.name, self.options = owner, name, options
-        self.previous: Any = previous.previous if isinstance(previous, Method) else previous
-        # Not the bound method, which pickle and torch.compile would look up by name, and so find this.
-        self.__wrapped__ = self.previous or functools.partial(getattr(type(owner), name), owner)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_symbolic(args, kwargs):
-            return self.__wrapped__(*args, **kwargs)
-        return run(self.__wrapped__, args, kwargs, self.options)
-
-    def remove(self) -> None:
-        attributes = vars(self.owner)
-        if attributes.get(self.name) is self:
-            del attributes[self.name]
-            if self.previous is not None:
-                attributes[self.name] = self.previous
+        return region.run(fn, args, kwargs, options)  # type: ignore[no-any-return]
+    return without_autograd.run(fn, args, kwargs)

@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-FIRST_CALLS = 2  # of a region, which are checked in detail
+FIRST_CALLS = 2  # how many of a region's calls are checked in detail
 
+# Gives two context managers: one for the forward pass, and one for the second run. torch calls it `context_fn`.
 Contexts = Callable[[], tuple[AbstractContextManager[Any], AbstractContextManager[Any]]]
 
 
@@ -19,7 +20,7 @@ def no_contexts() -> tuple[AbstractContextManager[Any], AbstractContextManager[A
 class Options:
     check: bool | None = None
     contexts: Contexts = no_contexts
-    engine: dict[str, Any] = field(default_factory=dict)  # Transformer Engine's keywords
+    engine: dict[str, Any] = field(default_factory=dict)  # the keywords of Transformer Engine's `checkpoint`
 
     def __post_init__(self) -> None:
         if self.check is not None and not isinstance(self.check, bool):
@@ -28,7 +29,7 @@ class Options:
 
 class _Thread(threading.local):
     recomputing = False
-    depth = 0  # of regions
+    depth = 0  # how many regions are running, one within another
 
 
 thread = _Thread()

@@ -1,9 +1,13 @@
-"""The values of the tensors and NumPy arrays that a region can reach, as they were when it began.
+"""The values of the tensors and NumPy arrays that a region can reach, as they were when its forward pass began.
 
-Version counters miss BatchNorm's statistics and whatever goes through `.data`, and a copy of everything would cost what
-recompute saves. So small buffers are copied, and other arrays are on trial: their copy is kept only if the region has
-changed them. Float buffers and what is frozen and of moderate size are on trial at each call, and the rest in a
-region's first calls. After those, a change to the rest can only be refused: see `Check`.
+Version counters miss BatchNorm's statistics and any change through `.data`, and a copy of everything would cost the
+memory that recompute saves. So only small frozen arrays are always copied. Others get a *tentative* copy, which is
+compared after the forward pass and kept only if the array has changed:
+
+- at every call, float buffers and frozen arrays of moderate size;
+- in a region's first calls, all the rest. An array that changed then is always copied from then on.
+
+Any other change cannot be rolled back. `lost` or the `Check` finds it, and it is an error.
 """
 
 from collections.abc import Iterator
@@ -12,51 +16,55 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
 from midrun._introspect.digests import digest
+from midrun._recompute.torch import compat
 
 _SMALL = 64 << 10
-_FEW = 64  # distant arrays; more are a log
+_FEW = 64  # more distant arrays than this are a log of outputs, and are copied only in the first calls
 _MODERATE = 1 << 20
-_TRIAL_BYTES = 256 << 20  # for each call
+_TENTATIVE_BYTES = 256 << 20  # for each call
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_COMMON = {*_INTEGERS.values(), torch.int8, torch.bool, torch.half, torch.bfloat16, torch.float, torch.double}
-_COMMON |= {torch.complex64, torch.complex128}
+_WELL_SUPPORTED = {*_INTEGERS.values(), torch.int8, torch.bool, torch.half, torch.bfloat16, torch.float, torch.double}
+_WELL_SUPPORTED |= {torch.complex64, torch.complex128}
 _changed_by_regions = WeakIdKeyDictionary()
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
     """For midrun's own operations, which no mode or graph of the user's should see."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+    with compat.without_dispatch_modes(), compat.without_torch_function(), torch.no_grad():
         yield
 
 
-def local(tensor: Any) -> Any:
-    """The plain tensor within a DTensor."""
-    return getattr(tensor, "_local_tensor", tensor) if type(tensor) is not torch.Tensor else tensor
-
-
 def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it is a dense tensor with real memory and no dispatch of its own."""
     ordinary = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and tensor.layout is torch.strided
     return ordinary and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
 
 
 class Arrays:
+    """Copies and versions of arrays.
+
+    Args:
+        arrays: those that the region may read.
+        distant: those that lie deep in shared objects. They matter only if the region itself changes them.
+        inputs: the tensors among its arguments. They are new at each call, so earlier calls say nothing about them.
+        is_new: whether this is one of the region's first calls.
+        careful: whether to make tentative copies after those.
+    """
+
     def __init__(
         self, arrays: list[Any], distant: list[Any], inputs: list[torch.Tensor], *, is_new: bool, careful: bool
     ) -> None:
-        """`inputs` are others at each call, so nothing can be learned of them. The `distant` arrays count only if
-        the region itself changes them."""
         self.uncopied: list[Any] = []
         self._copies: list[tuple[Any, Any]] = []
-        self._on_trial: list[tuple[Any, Any]] = []
-        self._given, budget = set(map(id, inputs)), _TRIAL_BYTES
+        self._tentative: list[tuple[Any, Any]] = []
+        self._inputs, budget = set(map(id, inputs)), _TENTATIVE_BYTES
         self._distant = {id(each) for each in distant if each not in _changed_by_regions}
         with quietly():
-            self._versions = {id(each): (each, each._version) for each in arrays + distant if _has_version(each)}
+            self._versions = {id(each): (each, compat.version(each)) for each in arrays + distant if _has_version(each)}
             arrays = arrays + [
                 each for each in distant if is_new or len(distant) <= _FEW or id(each) not in self._distant
             ]
@@ -70,38 +78,38 @@ class Arrays:
                 if changes or (frozen and (array.nbytes <= _SMALL or lazy) and id(array) not in self._distant):
                     self._copies.append((array, _copy(array)))
                     continue
-                if lazy or id(array) in self._given:
+                if lazy or id(array) in self._inputs:
                     continue
                 is_due = is_new or (careful and (_is_float_buffer(array) or array.nbytes <= _MODERATE))
                 if is_due and array.nbytes <= budget:
                     budget -= array.nbytes
-                    self._on_trial.append((array, _copy(array)))
+                    self._tentative.append((array, _copy(array)))
                 elif frozen:
                     self.uncopied.append(array)
 
     def end_forward(self) -> None:
         with quietly():
-            changed = [pair for pair in self._on_trial if self._has_moved(pair[0]) or not _same(*pair)]
+            changed = [pair for pair in self._tentative if self._has_new_version(pair[0]) or not _same(*pair)]
             _changed_by_regions.update((array, True) for array, _ in changed)
             self._copies = changed + [
-                pair for pair in self._copies if id(pair[0]) not in self._given or self._has_moved(pair[0])
+                pair for pair in self._copies if id(pair[0]) not in self._inputs or self._has_new_version(pair[0])
             ]
-            self._on_trial = []
+            self._tentative = []
             copied = {id(array) for array, _ in changed}
             for key in (self._distant - copied) & self._versions.keys():
-                if not self._has_moved(self._versions[key][0]):
+                if not self._has_new_version(self._versions[key][0]):
                     del self._versions[key]
             self._trainable = [pair for pair in self._trainable if id(pair[0]) not in self._distant]
 
     def lost(self) -> Any:
         """A tensor that has changed and has no copy, if there is one."""
-        copied = {id(array) for array, _ in self._copies + self._on_trial}
+        copied = {id(array) for array, _ in self._copies + self._tentative}
         with quietly():
             return next(
                 (
                     tensor
                     for key, (tensor, _) in self._versions.items()
-                    if key not in copied and self._has_moved(tensor)
+                    if key not in copied and self._has_new_version(tensor)
                 ),
                 None,
             )
@@ -112,13 +120,18 @@ class Arrays:
             self._versions[id(view)] = view, self._versions.pop(id(tensor))[1]
 
     @contextmanager
-    def as_they_were(self) -> Iterator[None]:
-        """In place, so that views follow. With their versions, so that autograd's own checks go as in the plain run."""
-        then = self._then()
+    def rolled_back(self) -> Iterator[None]:
+        """Give the arrays their recorded values for the length of a `with` block.
+
+        They are written in place, so views follow. Their versions go back too, for autograd's own checks.
+        """
+        then = self._recorded()
         with quietly():
-            now = [(array, _copy(array), None if version is None else array._version) for array, _, version in then]
+            now = [
+                (array, _copy(array), None if version is None else compat.version(array)) for array, _, version in then
+            ]
         toggled = [(tensor, flag) for tensor, flag in self._trainable if tensor.requires_grad != flag]
-        hooks = [(tensor, set(tensor._backward_hooks or ())) for tensor, _ in self._versions.values()]
+        hooks = [(tensor, set(compat.backward_hooks(tensor) or ())) for tensor, _ in self._versions.values()]
         _write(then)
         try:
             for tensor, flag in toggled:
@@ -127,21 +140,21 @@ class Arrays:
         finally:
             for tensor, flag in toggled:
                 tensor.requires_grad_(not flag)
-            # Those that the region registers are there from its forward.
+            # Remove the hooks that the second run has registered. Those of the forward pass are still there.
             for tensor, known in hooks:
-                for key in set(tensor._backward_hooks or ()) - known:
-                    del tensor._backward_hooks[key]
+                for key in set(compat.backward_hooks(tensor) or ()) - known:
+                    del compat.backward_hooks(tensor)[key]
             _write(now)
 
-    def restore(self) -> None:
-        _write(self._then())
+    def roll_back(self) -> None:
+        _write(self._recorded())
 
-    def _then(self) -> list[tuple[Any, Any, int | None]]:
-        pairs = self._copies + self._on_trial
+    def _recorded(self) -> list[tuple[Any, Any, int | None]]:
+        pairs = self._copies + self._tentative
         return [(array, copy, self._versions.get(id(array), (0, None))[1]) for array, copy in pairs]
 
-    def _has_moved(self, array: Any) -> bool:
-        return id(array) in self._versions and bool(array._version != self._versions[id(array)][1])
+    def _has_new_version(self, array: Any) -> bool:
+        return id(array) in self._versions and bool(compat.version(array) != self._versions[id(array)][1])
 
 
 def _is_float_buffer(array: Any) -> bool:
@@ -166,7 +179,7 @@ def _can_write(array: Any) -> bool:
 def _copy(array: Any) -> Any:
     if isinstance(array, np.ndarray):
         return array.copy()
-    return array.clone() if array.dtype in _COMMON else with_kernels(array).clone().view(array.dtype)
+    return array.clone() if array.dtype in _WELL_SUPPORTED else with_kernels(array).clone().view(array.dtype)
 
 
 def _same(array: Any, copy: Any) -> bool:
@@ -177,7 +190,7 @@ def _same(array: Any, copy: Any) -> bool:
 
 
 def checksum(array: Any) -> torch.Tensor:
-    """Of an array's bits, as two floats on its device."""
+    """A checksum of an array's bits, as two floats on its device."""
     with quietly():
         if isinstance(array, np.ndarray):
             total = torch.tensor(hash(digest(array)) & 0xFFFFFFFF, device="cpu")
@@ -190,8 +203,8 @@ def checksum(array: Any) -> torch.Tensor:
 
 
 def with_kernels(tensor: torch.Tensor) -> torch.Tensor:
-    """Itself, or as integers if its dtype has few kernels, like the uint64 of flash attention's seed."""
-    return tensor if tensor.dtype in _COMMON else tensor.view(_INTEGERS[tensor.itemsize])
+    """The tensor, viewed as integers if its dtype has few kernels, like the uint64 of flash attention's seed."""
+    return tensor if tensor.dtype in _WELL_SUPPORTED else tensor.view(_INTEGERS[tensor.itemsize])
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -211,4 +224,4 @@ def _write(values: list[tuple[Any, Any, int | None]]) -> None:
                 with_kernels(array).copy_(with_kernels(copy))
         versioned = [(array, version) for array, _, version in values if version is not None]
         if versioned:
-            torch._C._autograd._unsafe_set_version_counter(*zip(*versioned, strict=True))
+            compat.set_versions(*zip(*versioned, strict=True))

@@ -5,32 +5,32 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from torch import nn
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
 
 from midrun._introspect.torch_modules import plain_names
 from midrun._patterns import Pattern
-from midrun._recompute.api import Method, run
 from midrun._recompute.options import Options
+from midrun._recompute.overrides import RecomputedMethod
+from midrun._recompute.torch import compat, region
 
 Which = type[nn.Module] | str | Iterable[type[nn.Module] | str]
 
 
-class Recomputed(ActivationWrapper):
-    """Its base gives it the `state_dict` and the attributes of the module within."""
+class Recomputed(compat.activation_wrapper()):  # type: ignore[misc]
+    """What `recomputed` returns for a module. Its base class gives it the inner module's `state_dict` and attributes."""
 
     def __init__(self, module: nn.Module, options: Options) -> None:
-        super().__init__(module)  # type: ignore[no-untyped-call]
+        super().__init__(module)
         self._options, self.training = options, module.training
 
     def __setattr__(self, name: str, value: Any) -> None:
-        inner = vars(self).get("_modules", {}).get("_checkpoint_wrapped_module")
+        inner = getattr(self, compat.WRAPPED_MODULE) if "_options" in vars(self) else None
         if inner is not None and name[0] != "_" and not hasattr(type(self), name) and name != "training":
             setattr(inner, name, value)
         else:
             super().__setattr__(name, value)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return run(self._checkpoint_wrapped_module, args, kwargs, self._options)
+        return region.run(getattr(self, compat.WRAPPED_MODULE), args, kwargs, self._options)
 
 
 class Handle:
@@ -38,9 +38,7 @@ class Handle:
 
     def __init__(self, modules: dict[str, nn.Module], options: Options) -> None:
         self.names = list(modules)
-        self._methods = [Method(module, "forward", options) for module in modules.values()]
-        for method in self._methods:
-            vars(method.owner)["forward"] = method
+        self._methods = [RecomputedMethod(each, "forward", region.run, options).install() for each in modules.values()]
 
     def remove(self) -> None:
         """Run the modules plainly again."""
@@ -55,12 +53,25 @@ class Handle:
 
 
 def recompute_modules(model: nn.Module, which: Which, *, check: bool | None = None) -> Handle:
-    """Recompute the `forward` of chosen modules. Names, `state_dict` and types stay as they are.
+    """Recompute the `forward` of chosen submodules. Names, `state_dict` and types stay as they are.
 
     Args:
-        which: a class, a pattern for names such as "transformer.h.*", or several. `*` stops at a dot, and `**` does
-            not. A module within another that is chosen is left to that one.
-        check: as for `recomputed`.
+        model: The model, which may be wrapped in DDP or sharded with FSDP2.
+        which: A class, a pattern for module names such as `"transformer.h.*"`, or a list of those. `*` stops at a dot,
+            and `**` does not. Where one chosen module contains another, only the outer one is recomputed.
+        check: As for `midrun.recomputed`.
+
+    Returns:
+        A handle. Its `names` are the chosen modules, and its `remove()` undoes this call. So does leaving a `with` block.
+
+    Raises:
+        ValueError: A class or pattern matches no module.
+
+    Example:
+        >>> import midrun, torch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU(), torch.nn.Linear(2, 2))
+        >>> midrun.torch.recompute_modules(model, torch.nn.Linear).names
+        ['0', '2']
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"recompute_modules() takes a torch module; got a {type(model).__name__}.")

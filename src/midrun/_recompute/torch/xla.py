@@ -4,9 +4,9 @@ import sys
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from midrun._introspect.global_rng.xla import model
+from midrun._recompute.torch import compat
 
 
 class Barrier:
@@ -19,12 +19,12 @@ class Barrier:
 
     def through(self, arguments: Any) -> Any:
         # Clones, since the barrier works in place.
-        clones = {id(leaf): leaf.detach().clone() for leaf in tree_leaves(arguments) if _on_xla(leaf)}
+        clones = {id(leaf): leaf.detach().clone() for leaf in compat.tree_leaves(arguments) if _on_xla(leaf)}
         gradients, self._gradients[:] = [each for each in self._gradients if each is not None], []
         if clones:
             with torch.no_grad():
                 model().optimization_barrier_([*clones.values(), *gradients])
-        return tree_map(
+        return compat.tree_map(
             lambda leaf: clones[id(leaf)].requires_grad_(leaf.requires_grad) if _on_xla(leaf) else leaf, arguments
         )
 
@@ -32,7 +32,7 @@ class Barrier:
 def barrier_for(output: Any) -> Barrier | None:
     if "torch_xla" not in sys.modules:
         return None
-    outputs = [leaf for leaf in tree_leaves(output) if _on_xla(leaf) and leaf.grad_fn is not None]
+    outputs = [leaf for leaf in compat.tree_leaves(output) if _on_xla(leaf) and leaf.grad_fn is not None]
     return Barrier(outputs) if outputs else None
 
 

@@ -49,8 +49,8 @@ def ignored(obj: Any, *, is_saved: bool) -> Callable[[str], Any]:
     if is_a(obj, "torch.optim", "Optimizer"):
         return lambda name: _OPTIMIZER.fullmatch(name) and (is_saved or name != "state")
     if is_a(obj, "flax.nnx", "Pytree"):
-        return lambda name: name.startswith(("_pytree__", "_object__"))
-    return lambda name: name.startswith("_midrun")
+        return lambda name: str(name).startswith(("_pytree__", "_object__"))
+    return lambda name: str(name).startswith("_midrun")
 
 
 @functools.cache

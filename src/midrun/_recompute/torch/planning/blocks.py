@@ -11,7 +11,7 @@ _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 def find_blocks(model: nn.Module, unfit: set[nn.Module]) -> dict[str, nn.Module]:
-    """By name. In place of an `unfit` one come the blocks within it. A model with no blocks is its own."""
+    """The blocks, by name. An `unfit` module gives way to those within it. A model with no blocks is one block."""
     names = {module: name for name, module in plain_names(model)}
     root = next(iter(names))
     found = [block for block in _within(root, unfit) if block in names] or [root] * (root not in unfit)

@@ -1,4 +1,4 @@
-"""One step with every block recomputed and watched, which leaves no mark on the model."""
+"""Measuring one step, with every block recomputed and traced. All of the step's effects are undone afterwards."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -11,17 +11,16 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from midrun._errors import RecomputeMismatch
-from midrun._introspect.compat import hidden_gradients
+from midrun._introspect.compat import hidden_gradients, submodules_of
 from midrun._introspect.torch_modules import plain_names
-from midrun._recompute import api
 from midrun._recompute.options import Options, thread
-from midrun._recompute.torch import check, transformer_engine
-from midrun._recompute.torch.arrays import local
-from midrun._recompute.torch.forward_state import World
+from midrun._recompute.overrides import Override
+from midrun._recompute.reachable import Reachable
+from midrun._recompute.torch import check, compat, region, transformer_engine
+from midrun._recompute.torch.forward_state import ForwardState
 from midrun._recompute.torch.planning.blocks import find_blocks
 from midrun._recompute.torch.planning.timeline import Timeline, named
 from midrun._recompute.torch.planning.trace import Call
-from midrun._recompute.torch.reachable import Reach
 
 
 class Measurement(NamedTuple):
@@ -29,7 +28,7 @@ class Measurement(NamedTuple):
     calls: dict[str, list[Call]]  # by block, in the order of the forward
 
 
-class _Unfit(Exception):
+class _NotRecomputable(Exception):
     """A block cannot be recomputed, as its forward has shown."""
 
 
@@ -41,9 +40,9 @@ def measure(model: nn.Module, step: Callable[[], Any]) -> Measurement:
             if _tries_kernels(model):
                 _measure(model, step, blocks)
             return _measure(model, step, blocks)
-        except _Unfit as error:
-            # Its likes go too, since each try costs a forward.
-            unfit |= {each for each in blocks.values() if _build(each) == _build(error.args[0])}
+        except _NotRecomputable as error:
+            # Give up on all blocks of the same structure at once, since each try costs a forward pass.
+            unfit |= {each for each in blocks.values() if _structure(each) == _structure(error.args[0])}
 
 
 def _tries_kernels(model: nn.Module) -> bool:
@@ -51,54 +50,61 @@ def _tries_kernels(model: nn.Module) -> bool:
     return bool(torch.backends.cudnn.benchmark) and any(each.is_cuda for each in model.parameters())
 
 
-def _build(block: nn.Module) -> list[type]:
+def _structure(block: nn.Module) -> list[type]:
     return [type(each) for each in block.modules()]
 
 
 def _measure(model: nn.Module, step: Callable[[], Any], blocks: dict[str, nn.Module]) -> Measurement:
-    reach = Reach(model, step)
-    leaves = [each for each in reach.arrays if isinstance(each, torch.Tensor) and each.is_leaf and each.requires_grad]
+    reachable = Reachable(model, step)
+    leaves = [
+        each for each in reachable.arrays if isinstance(each, torch.Tensor) and each.is_leaf and each.requires_grad
+    ]
     devices = [each.device for each in model.parameters()]
     timeline = Timeline(next((each for each in devices if each.type != "cpu"), torch.device("cpu")))
     calls: dict[str, list[Call]] = defaultdict(list)
     gradients: set[int] = set()
     with ExitStack() as stack:
-        stack.callback(World(reach, [], Options(), is_new=False).restore)
-        stack.enter_context(transformer_engine.scales_put_back(reach.modules))
+        # This also takes the replaced `forward` methods off again.
+        stack.callback(ForwardState(reachable, [], Options(), is_new=False).roll_back)
+        stack.enter_context(transformer_engine.scales_put_back(reachable.modules))
         stack.enter_context(_without_gradients(leaves))
-        stack.enter_context(_without_unreduced_gradients(reach.modules))
+        stack.enter_context(_without_unreduced_gradients(reachable.modules))
         stack.callback(register_optimizer_step_pre_hook(_refuse_optimizer).remove)
         inside = {each for block in blocks.values() for each in block.modules()}
         for name, module in plain_names(model):
             if name in blocks:
                 check.forget(module)  # the first calls are checked, and that needs the most memory
-                vars(module)["forward"] = _Watched(module, name, timeline, calls)
-            elif module not in inside and not module._modules:
+                _Traced(module, name, timeline, calls).install()
+            elif module not in inside and not submodules_of(module):
                 vars(module)["forward"] = partial(named, name, module.forward)
         with timeline.recording(gradients):
             step()
-            gradients.update(local(each.grad).untyped_storage().data_ptr() for each in leaves if _is_dense(each.grad))
+            gradients.update(
+                compat.local(each.grad).untyped_storage().data_ptr() for each in leaves if _is_dense(each.grad)
+            )
     if not any(call.recompute for each in calls.values() for call in each):
         raise ValueError("step() ran no backward through the model. It is to run one forward and one backward.")
     return Measurement(timeline, dict(calls))
 
 
-class _Watched(api.Method):
+class _Traced(Override):
+    """Recomputes a block whole, and records each call."""
+
     def __init__(self, block: nn.Module, name: str, timeline: Timeline, calls: dict[str, list[Call]]) -> None:
-        super().__init__(block, "forward", Options())
+        super().__init__(block, "forward")
         self._label, self._timeline, self._calls = name, timeline, calls
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if thread.depth or not torch.is_grad_enabled():
             return self.__wrapped__(*args, **kwargs)
-        if torch._C._current_graph_task_id() != -1 or torch._C._autograd._top_saved_tensors_default_hooks(True):
+        if compat.is_in_backward() or compat.saved_tensor_hooks():
             raise ValueError(f"{self._label} is recomputed or offloaded already. Turn that off: a plan replaces it.")
         call = Call(self._label, self._timeline)
         self._calls[self._label].append(call)
         try:
-            return named(self._label, api.run, self.__wrapped__, args, kwargs, Options(contexts=call.contexts))
+            return named(self._label, region.run, self.__wrapped__, args, kwargs, Options(contexts=call.contexts))
         except RecomputeMismatch as error:
-            raise _Unfit(self.owner) from error
+            raise _NotRecomputable(self.owner) from error
         finally:
             call.end = self._timeline.mark()
 
@@ -113,11 +119,15 @@ def _is_dense(gradient: torch.Tensor | None) -> bool:
 
 @contextmanager
 def _without_gradients(leaves: list[torch.Tensor]) -> Iterator[None]:
-    """Those that are there are set aside. New ones go at once, as if they had been added to those."""
+    """Set the present gradients aside. Free each new one at once, as if it had been accumulated into one of those."""
     before, nodes, hooks = [each.grad for each in leaves], [], []
-    # DDP's may lie in its buckets, which backward fills.
-    shared = [local(each) for each in before if _is_dense(each)]
-    copies = [(each, each.to("cpu", copy=True)) for each in shared if each._is_view() or each.storage_offset()]
+    # Under DDP they may be views of its buckets, which backward overwrites.
+    shared = [compat.local(each) for each in before if _is_dense(each)]
+    copies = [
+        (each, each.to("cpu", copy=True))
+        for each in shared
+        if compat.view_base(each) is not None or each.storage_offset()
+    ]
     try:
         for leaf in leaves:
             leaf.grad = None
@@ -136,7 +146,7 @@ def _without_gradients(leaves: list[torch.Tensor]) -> Iterator[None]:
 
 @contextmanager
 def _without_unreduced_gradients(modules: list[Any]) -> Iterator[None]:
-    """FSDP2 keeps its own while sync is off."""
+    """While gradient sync is off, FSDP2 holds gradients outside `.grad`. Drop those that the step leaves."""
 
     def pending() -> list[tuple[Any, str]]:
         return [place for module in modules for place in hidden_gradients(module)]

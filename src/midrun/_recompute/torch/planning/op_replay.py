@@ -11,10 +11,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch._compile import _disable_dynamo
 from torch.autograd.graph import saved_tensors_hooks
 
 from midrun._errors import RecomputeMismatch
+from midrun._recompute.torch import compat
 from midrun._recompute.torch.planning import ops
 from midrun._recompute.torch.settings import Settings
 
@@ -46,6 +46,8 @@ class _Value:
 
 
 class _Dropped(NamedTuple):
+    """An argument that is itself made again."""
+
     value: _Value
     layout: _Layout
 
@@ -53,14 +55,16 @@ class _Dropped(NamedTuple):
 class _Held:
     """An argument that stays in memory."""
 
-    __slots__ = ("__weakref__", "layout", "storage", "version", "witness")
+    __slots__ = ("__weakref__", "layout", "storage", "version", "version_probe")
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.storage, self.layout, self.version = tensor.untyped_storage(), _Layout.of(tensor), tensor._version
-        self.witness: torch.Tensor | None = tensor  # of changes; a copy needs none
+        self.storage, self.layout, self.version = tensor.untyped_storage(), _Layout.of(tensor), compat.version(tensor)
+        self.version_probe: torch.Tensor | None = tensor  # shows in-place changes. None once the storage is a copy
 
 
 class _Step:
+    """One recorded operation. Its tensor arguments are `_Dropped` or `_Held`."""
+
     __slots__ = ("args", "function", "in_place", "kwargs", "order", "outputs")
 
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], in_place: bool) -> None:
@@ -74,27 +78,29 @@ class _Step:
 
 
 class _Saved(NamedTuple):
-    tensor: torch.Tensor  # or, if dropped, its witness
+    tensor: torch.Tensor  # or, if it was dropped, an empty tensor that shares its version
     version: int
     latest: list[_Value] | None = None  # a list, since a change through `.data` shows in the plain run too
     layout: _Layout | None = None
 
 
-@_disable_dynamo
+@compat.without_dynamo
 def run(fn: Callable[..., Any], args: Any, kwargs: Any, name: str, chosen: frozenset[str], check: bool) -> Any:
-    if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
+    if not torch.is_grad_enabled() or compat.is_in_torch_func() or compat.is_jit_tracing():
         return fn(*args, **kwargs)
-    tape, player = _Tape(chosen, check), _Player(name)
+    recorder, replayer = _Recorder(chosen, check), _Replayer(name)
     try:
-        with saved_tensors_hooks(tape.pack, player.unpack), tape:
+        with saved_tensors_hooks(recorder.pack, replayer.unpack), recorder:
             return fn(*args, **kwargs)
     finally:
-        tape.finish()
+        recorder.finish()
 
 
-class _Tape(ops.Mode):
+class _Recorder(ops.Mode):
+    """In the forward pass: records the chosen operations, and drops their results where autograd would save them."""
+
     def __init__(self, chosen: frozenset[str], check: bool) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._chosen, self._check, self._names = chosen, check, ops.Numbering()
         self._dropped: weakref.WeakKeyDictionary[Any, list[_Value]] = weakref.WeakKeyDictionary()
         self._held: weakref.WeakKeyDictionary[Any, list[weakref.ref[_Held]]] = weakref.WeakKeyDictionary()
@@ -119,14 +125,14 @@ class _Tape(ops.Mode):
 
     def _record(self, op: Any, kind: ops.Kind, args: Any, kwargs: Any, outputs: list[torch.Tensor]) -> None:
         if kind.name == ops.MASK:
-            with ops.unseen():
+            with ops.unobserved():
                 step = _Step(ops.from_bits, (ops.to_bits(args[0]), args[0].dtype), {}, False)
         else:
             named = {name: self._argument(each) for name, each in kwargs.items()}
             step = _Step(op, self._argument(ops.for_replay(kind, args)), named, bool(kind.writes))
         for at in ops.worth_dropping(outputs):
             value, storage = _Value(step), outputs[at].untyped_storage()
-            value.version = outputs[at]._version + bool(kind.writes)  # autograd has yet to count this one
+            value.version = compat.version(outputs[at]) + bool(kind.writes)  # autograd has yet to count this one
             value.digest = ops.digest(storage) if self._check else None
             step.outputs.append((at, weakref.ref(value)))
             self._dropped.setdefault(storage, [value])[0] = value
@@ -147,44 +153,47 @@ class _Tape(ops.Mode):
 
     def _latest(self, tensor: torch.Tensor) -> list[_Value] | None:
         latest = self._dropped.get(storage := tensor.untyped_storage())
-        if latest and tensor._version > latest[0].version:  # a kernel that torch did not dispatch has said so
+        if latest and compat.version(tensor) > latest[0].version:  # changed by a kernel that bypasses the dispatcher
             self._dropped.pop(storage)[0] = _Value(None, storage)
             return None
         return latest
 
     def _copy_before_write(self, storage: torch.UntypedStorage) -> None:
         if holders := [held for each in self._held.pop(storage, ()) if (held := each())]:
-            with ops.unseen():
+            with ops.unobserved():
                 copy = storage.clone()
             for held in holders:
-                held.storage, held.witness = copy, None
+                held.storage, held.version_probe = copy, None
 
-    @_disable_dynamo
+    @compat.without_dynamo
     def pack(self, tensor: torch.Tensor) -> _Saved:
         if not ops.is_simple(tensor):
-            return _Saved(tensor.detach(), tensor._version)
+            return _Saved(tensor.detach(), compat.version(tensor))
         if (latest := self._latest(tensor)) is None:
-            with torch._C._DisableTorchDispatch():
-                return _Saved(tensor.detach(), tensor._version)
+            with compat.without_torch_dispatch():
+                return _Saved(tensor.detach(), compat.version(tensor))
         if self._check:  # again, since a kernel that torch did not dispatch may have changed it
             latest[0].digest = ops.digest(tensor.untyped_storage())
-        return _Saved(ops.witness(tensor), tensor._version, latest, _Layout.of(tensor))
+        return _Saved(ops.version_probe(tensor), compat.version(tensor), latest, _Layout.of(tensor))
 
     def finish(self) -> None:
         for held in filter(None, [each() for holders in self._held.values() for each in holders]):
-            # Not the tensor, whose graph could come to hold itself. Within a mode, a witness shares no version.
-            held.witness = None if held.witness is None else ops.witness(held.witness)
+            # Holding the tensor itself could make a cycle through its graph. This must happen outside the dispatch
+            # mode, or the new tensor would not share the version.
+            held.version_probe = None if held.version_probe is None else ops.version_probe(held.version_probe)
         self._dropped.clear()
         self._held.clear()
 
 
-class _Player:
+class _Replayer:
+    """In backward: makes a dropped value again when autograd first asks for it."""
+
     def __init__(self, name: str) -> None:
         self._name, self._settings, self._lock = name, Settings(), threading.RLock()
 
-    @_disable_dynamo
+    @compat.without_dynamo
     def unpack(self, saved: _Saved) -> torch.Tensor:
-        if saved.tensor._version != saved.version:  # hooks switch off autograd's own check
+        if compat.version(saved.tensor) != saved.version:  # autograd skips its own check after hooks
             raise RecomputeMismatch(
                 f"A tensor that {self._name} needs for its gradients has been modified by an inplace operation. "
                 "The plain call would fail too. Change a copy of it."
@@ -196,7 +205,7 @@ class _Player:
             if value.step:
                 self._replay(value.step)
         assert value.storage is not None
-        with ops.unseen():
+        with ops.unobserved():
             return saved.layout.over(value.storage)
 
     def _replay(self, last: _Step) -> None:
@@ -206,16 +215,16 @@ class _Player:
             steps |= new
             todo += new
         with (
-            self._settings.as_they_were(foreign_code=False),
+            self._settings.rolled_back(runs_user_code=False),
             torch.no_grad(),
-            torch._C._DisableAutocast(),
-            torch._C.DisableTorchFunction(),
+            compat.without_autocast(),
+            compat.without_torch_function(),
         ):
             for step in sorted(steps, key=lambda step: step.order):
                 self._run(step)
 
     def _run(self, step: _Step) -> None:
-        with ops.unseen():
+        with ops.unobserved():
             args, kwargs = self._resolve(step.args), {name: self._resolve(each) for name, each in step.kwargs.items()}
             if step.in_place and (type(target := step.args[0]) is not _Dropped or target.value.readers > 1):
                 args[0] = _Layout.of(args[0]).over(args[0].untyped_storage().clone())
@@ -237,7 +246,7 @@ class _Player:
         if type(given) is not _Held:
             return given
         freed = all(given.layout.shape) and not given.storage.nbytes()
-        if freed or (given.witness is not None and given.witness._version != given.version):
+        if freed or (given.version_probe is not None and compat.version(given.version_probe) != given.version):
             raise self._mismatch(f"a tensor of shape {list(given.layout.shape)} was changed or freed before backward")
         return given.layout.over(given.storage)
 

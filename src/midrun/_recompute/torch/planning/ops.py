@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils import flop_counter
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from midrun._recompute.torch import compat
 from midrun._recompute.torch.arrays import is_plain
 
-MASK = "bernoulli_"  # cannot be drawn again, but its result fits in bits
-WATCHING = 2e-5  # the seconds that a mode and hooks add to an operation
+MASK = "bernoulli_"  # dropout's mask cannot be drawn again, but can be stored as bits
+MODE_SECONDS = 2e-5  # the seconds that a mode and hooks add to an operation
 SMALL = 4 << 10
-TOUCHY = frozenset(["_linalg_svd", "_linalg_eigh"])  # under any mode, they give other bits
+MODE_SENSITIVE = frozenset(["_linalg_svd", "_linalg_eigh"])  # under any mode, they give other bits
 SCORES = frozenset(["bmm", "baddbmm"])
 PRODUCTS = frozenset(["mm", "addmm", "convolution"])
 _BATCH_NORMS = frozenset(["native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"])
-# With the pointwise ones, those that give the same bits each time. An unknown one may draw, or add in any order.
+# These and the pointwise operations give the same bits each time. Any other may be random, or sum in any order.
 _REPEATABLE = {
     *("_to_copy", "cat", "stack", "clone", "repeat", "tril", "triu", "constant_pad_nd", "mean", "sum", "amax"),
     *("glu", "gelu_", "silu_", "hardswish", "hardswish_", "hardtanh_", "masked_fill_"),
@@ -32,19 +32,19 @@ _REPEATABLE = {
 class Kind(NamedTuple):
     name: str
     repeatable: bool
-    writes: tuple[tuple[int, str], ...]  # each argument's place and name
+    writes: tuple[tuple[int, str], ...]  # the position and name of each argument that it writes to
 
 
 @functools.cache
 def kind_of(op: Any) -> Kind:
-    name, arguments = op.overloadpacket.__name__, op._schema.arguments
+    name, arguments = op.overloadpacket.__name__, compat.arguments_of(op)
     writes = tuple((at, each.name) for at, each in enumerate(arguments) if each.alias_info and each.alias_info.is_write)
     pointwise = torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
     known = op.namespace == "aten" and (pointwise or name in _REPEATABLE)
     return Kind(name, known and not op.is_view and all(at == 0 for at, _ in writes), writes)
 
 
-class Mode(TorchDispatchMode):
+class Mode(compat.TorchDispatchMode):  # type: ignore[misc]
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         """Otherwise a compiled function would run eagerly, from then on."""
@@ -53,7 +53,7 @@ class Mode(TorchDispatchMode):
     @classmethod
     def is_infra_mode(cls) -> bool:
         """The same, up to torch 2.8."""
-        return not hasattr(TorchDispatchMode, "ignore_compile_internals")
+        return not hasattr(compat.TorchDispatchMode, "ignore_compile_internals")
 
 
 class Numbering:
@@ -84,16 +84,16 @@ def for_replay(kind: Kind, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _updates_statistics(kind: Kind, args: tuple[Any, ...]) -> bool:
-    """Their schemas do not say so."""
+    """Batch norm writes to its running statistics, though its schema does not say so."""
     return kind.name in _BATCH_NORMS and bool(args[5])
 
 
 def has_storage(tensor: torch.Tensor) -> bool:
-    return is_plain(tensor) and tensor.device.type not in ("xla", "lazy") and torch._C._has_storage(tensor)
+    return is_plain(tensor) and tensor.device.type not in ("xla", "lazy") and compat.has_storage(tensor)
 
 
 def is_simple(tensor: torch.Tensor) -> bool:
-    """Whether its storage, dtype and strides say all."""
+    """Whether it can be rebuilt from its storage, dtype and strides."""
     return has_storage(tensor) and not (tensor.is_conj() or tensor.is_neg() or tensor.is_inference())
 
 
@@ -106,7 +106,7 @@ def can_replay(kind: Kind, args: tuple[Any, ...], kwargs: dict[str, Any]) -> boo
 
 
 def is_copied(tensor: torch.Tensor) -> bool:
-    """For a replay. Small buffers are, since the next call may change them before backward."""
+    """Whether a replay reads a copy of it. Small buffers are copied, since the next call may change them."""
     return tensor.untyped_storage().nbytes() <= SMALL and not tensor.requires_grad
 
 
@@ -124,7 +124,7 @@ def flops(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -
 
 
 def seconds(kind: Kind, tensor: torch.Tensor, flops: int, moved: int) -> float:
-    """On a typical machine of its kind. Only the ratios matter, and a clock would give another plan each time."""
+    """An estimate for a typical CPU or GPU. Only ratios matter, and real timings would give another plan each time."""
     if not tensor.is_cpu:
         return 5e-6 + moved / 1.5e12 + flops / (2e14 if tensor.itemsize < 4 else 3e13)
     return 2e-5 + moved / (1.5e9 if "pool" in kind.name else 1.5e10) + flops / 1e11
@@ -135,15 +135,15 @@ def seconds_to_draw(op: Any, tensor: torch.Tensor) -> float:
 
 
 @contextmanager
-def unseen() -> Iterator[None]:
+def unobserved() -> Iterator[None]:
     """Like `quietly`, but fast enough for each saved tensor, and without a change of grad mode."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+    with compat.without_torch_dispatch(), compat.without_torch_function(), compat.without_autocast():
         yield
 
 
-def witness(tensor: torch.Tensor) -> torch.Tensor:
-    """An empty tensor that shares its version."""
-    with unseen():
+def version_probe(tensor: torch.Tensor) -> torch.Tensor:
+    """An empty tensor that shares this one's version counter, and so shows a change without keeping its memory."""
+    with unobserved():
         empty = tensor.detach()
         empty.data = empty.new_empty(0)
         return empty
@@ -154,15 +154,15 @@ def flat(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.Tensor:
 
 
 def digest(storage: torch.UntypedStorage) -> torch.Tensor:
-    """With no copy: a wrapping sum of its bits, and some of them, since a sum misses negation and reordering."""
+    """A wrapping sum of its words, and a sample of them, since a sum misses reordering. It makes no copy."""
     dtype = torch.uint8 if storage.nbytes() % 4 else torch.int32
-    with unseen():
+    with unobserved():
         words = flat(storage, dtype)
         return torch.cat([words.sum(0, True, dtype=dtype), words[:: len(words) // 100 + 1 | 1]])
 
 
 def differ(a: torch.Tensor, b: torch.Tensor) -> bool:
-    with unseen():
+    with unobserved():
         return not torch.equal(a, b)
 
 

@@ -22,7 +22,7 @@ class Problem(NamedTuple):
 
 
 def solve(problem: Problem, budget: int) -> list[int]:
-    """If nothing fits, what needs the least."""
+    """The index of each block's choice. If nothing fits the budget, those that need the least memory."""
     if (picks := _within(problem, budget)) is not None:
         return picks
     best = [len(costs) - 1 for costs in problem.costs]

@@ -160,7 +160,7 @@ def _per_weight_state(optimizer: Any) -> dict[int, tuple[int, str]]:
     positions, seen = defaultdict[str, list[int]](list), Counter[str]()
     for position, variable in enumerate(trained):
         positions[variable.path.replace("/", "_")].append(position)
-    # Keras names such a variable "<weight's path>_<name>". If weights have the same path, theirs come in the same order.
+    # Keras names such a variable "<weight's path>_<name>". Those of weights with one path are in the same order.
     for variable in compat.own_variables(optimizer):
         cuts = (match.start() for match in reversed(list(re.finditer("_", variable.name))))
         if (cut := next((cut for cut in cuts if variable.name[:cut] in positions), None)) is not None:

@@ -1,0 +1,153 @@
+"""`plan_recompute` and `Plan`. What is particular to a framework is behind `Target`."""
+
+import json
+from collections.abc import Callable
+from typing import Any, Protocol, Self
+
+from rich.console import Console
+from rich.table import Table
+
+from midrun._arguments import as_bytes
+from midrun._introspect.kinds import is_a
+
+# A plan as it is saved: "budget", "peak" and "plain" in bytes, and "blocks", a row for each block. The rest, and the
+# keys of a row that are not printed, belong to the target. An empty dict is an empty plan.
+Contents = dict[str, Any]
+
+
+class Target(Protocol):
+    """What a plan is made for and applied to."""
+
+    def plan(self, step: Callable[[], Any], budget: int) -> Contents: ...
+
+    def check(self, contents: Contents) -> None:
+        """Raise a ValueError if the plan was made for something else."""
+
+    def apply(self, contents: Contents) -> None: ...
+
+    def remove(self) -> None: ...
+
+
+def plan_recompute(model: Any, step: Callable[[], Any], *, budget: int | str) -> "Plan":
+    """Choose what a torch model recomputes, so that a step fits in memory and takes the least time.
+
+    Args:
+        model: An eager torch module, which may be wrapped in DDP or sharded with FSDP2. Every rank must call this.
+        step: Runs one forward and backward pass, on the largest batch. midrun calls it, and undoes its effects.
+        budget: The most that the step may add to weights, gradients and optimizer state: bytes, or as `"6GiB"`.
+
+    Returns:
+        A plan, which takes effect when you call its `apply`.
+
+    Raises:
+        ValueError: No plan fits, and the message has the smallest budget that would. Or the model is compiled or
+            recomputed already, or `step` runs an optimizer or no backward.
+
+    Example:
+        >>> import midrun, torch
+        >>> model = torch.nn.Sequential(*(torch.nn.TransformerEncoderLayer(64, 4, 256) for _ in range(4)))
+        >>> x = torch.randn(128, 8, 64)
+        >>> plan = midrun.plan_recompute(model, lambda: model(x).square().mean().backward(), budget="32MiB").apply()
+        >>> print(str(plan).splitlines()[-1])
+        Peak ... MiB, within 32.0 MiB. With no recompute, ... MiB.
+    """
+    plan, limit = Plan(model), as_bytes(budget, "budget")
+    if not callable(step) or step is model:
+        raise TypeError("step is a function with no arguments that runs one forward and backward. Do not call it.")
+    plan._contents = plan._target.plan(step, limit)
+    return plan
+
+
+class Plan:
+    """What each block of a model recomputes. Print it to see the choices, or put it in a state to save it.
+
+    `plan_recompute` makes one. `Plan(model)` is empty and falsy, and is there to restore a saved plan into. As a
+    context manager, a plan is applied for the length of the block.
+
+    Args:
+        model: The torch module that the plan is for.
+
+    Raises:
+        TypeError: `model` is not a torch module.
+
+    Example:
+        >>> import midrun, torch
+        >>> model = torch.nn.Sequential(*(torch.nn.TransformerEncoderLayer(8, 2, 16) for _ in range(2)))
+        >>> x = torch.randn(4, 2, 8)
+        >>> midrun.save("plan", midrun.plan_recompute(model, lambda: model(x).sum().backward(), budget="1GiB"))
+        >>> plan = midrun.Plan(model)
+        >>> bool(plan), bool(midrun.load("plan", plan))
+        (False, True)
+    """
+
+    def __init__(self, model: Any) -> None:
+        if not is_a(model, "torch.nn", "Module"):
+            raise TypeError(f"A plan is for a torch module; got a {type(model).__name__}.")
+        from midrun._recompute.torch.planning.target import ModuleTarget
+
+        self._target: Target = ModuleTarget(model)
+        self._contents: Contents = {}
+        self._is_applied = False
+
+    def __bool__(self) -> bool:
+        return bool(self._contents)
+
+    def apply(self) -> Self:
+        """Make the model follow this plan, in place of any other. Its names and `state_dict` do not change.
+
+        Returns:
+            This plan.
+
+        Raises:
+            ValueError: The plan is empty, or the model's modules have changed since it was made.
+        """
+        if not self:
+            raise ValueError("This plan is empty. Restore a saved one into it, or call plan_recompute().")
+        self._target.check(self._contents)
+        self._target.apply(self._contents)
+        self._is_applied = True
+        return self
+
+    def remove(self) -> None:
+        """Run the model without recompute again."""
+        self._target.remove()
+        self._is_applied = False
+
+    def __enter__(self) -> Self:
+        return self.apply()
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def state_dict(self) -> dict[str, str]:
+        return {"json": json.dumps(self._contents)}
+
+    def load_state_dict(self, state: dict[str, str]) -> None:
+        if contents := json.loads(state["json"]):
+            self._target.check(contents)
+        was_applied = self._is_applied
+        self.remove()
+        self._contents = contents
+        if was_applied and self:
+            self.apply()
+
+    def __repr__(self) -> str:
+        if not self:
+            return "An empty plan"
+        blocks = self._contents["blocks"]
+        sums: dict[str, Any] = {key: sum(row[key] for row in blocks) for key in ("held", "flops", "moved", "time")}
+        table = Table("block", "recomputes", box=None, pad_edge=False)
+        for heading in ("holds MiB", "+GFLOP", "+MiB moved", "+time"):
+            table.add_column(heading, justify="right")
+        for row in (*blocks, {"name": "all", "choice": "", **sums}):
+            numbers = _mib(row["held"]), f"{row['flops'] / 1e9:,.2f}", _mib(row["moved"]), f"{row['time']:.1%}"
+            table.add_row(row["name"] or "(model)", row["choice"], *numbers)
+        console = Console(width=1000, color_system=None, markup=False, force_jupyter=False)
+        with console.capture() as text:
+            console.print(table)
+        peak, budget, plain = (_mib(self._contents[key]) for key in ("peak", "budget", "plain"))
+        return f"{text.get()}Peak {peak} MiB, within {budget} MiB. With no recompute, {plain} MiB."
+
+
+def _mib(size: int) -> str:
+    return f"{size / 2**20:,.1f}"
