@@ -43,7 +43,7 @@ ANY_FRAMEWORK = [
 
 @pytest.fixture(autouse=True)
 def importable(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'tests'}")
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'tests'}", prepend=":")
 
 
 def run(script, count, folder, *scenarios, passes=True, options=(), torchrun=False):

@@ -1,7 +1,7 @@
 """A region within a JAX transformation, such as the step of Keras or torchax.
 
-The region becomes a `jax.checkpoint`. That traces it once, so nothing is changed twice. But an array that is made within
-may leave only as a result, and these libraries leave arrays in variables, losses and masks. So each such array is
+The region becomes a `jax.checkpoint`. That traces it once, so nothing is changed twice. But an array that is made
+within may leave only as a result, and these libraries leave arrays in variables, losses and masks. So each one is
 returned from the traced function, and the result is put in its place.
 """
 

@@ -16,7 +16,7 @@ Which = type[nn.Module] | str | Iterable[type[nn.Module] | str]
 
 
 class Recomputed(compat.activation_wrapper()):  # type: ignore[misc]
-    """What `recomputed` returns for a module. Its base class gives it the inner module's `state_dict` and attributes."""
+    """What `recomputed` returns for a module. Its base class shows the inner module's `state_dict` and attributes."""
 
     def __init__(self, module: nn.Module, options: Options) -> None:
         super().__init__(module)
@@ -62,7 +62,7 @@ def recompute_modules(model: nn.Module, which: Which, *, check: bool | None = No
         check: As for `midrun.recomputed`.
 
     Returns:
-        A handle. Its `names` are the chosen modules, and its `remove()` undoes this call. So does leaving a `with` block.
+        A handle. Its `names` are the chosen modules, and its `remove()` undoes this call, as does leaving `with`.
 
     Raises:
         ValueError: A class or pattern matches no module.
