@@ -107,6 +107,15 @@ def python(code, *arguments, status=0, prefix=()):
     return result
 
 
+def cli(*arguments, status=0, **options):
+    result = subprocess.run(
+        [sys.executable, "-m", "midrun", *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
+    )
+    assert result.returncode == status, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr or arguments[0] == "check"
+    return json.loads(result.stdout) if "--json" in arguments else result.stdout + result.stderr
+
+
 def numbered(step):
     """A state that shows which step it is from."""
     return {"w": np.full(1000, step, np.float32), "n": step}

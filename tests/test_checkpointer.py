@@ -10,7 +10,7 @@ import torch
 from support import assert_same, contents, damage, make_run, numbered, packs, python, resumed
 
 import midrun
-from midrun._checkpoint import trigger
+from midrun._checkpoint import save, trigger
 from midrun._io.formats.native import commit
 
 
@@ -46,6 +46,38 @@ def test_every_as_a_duration(path, monkeypatch):
             clock.now += 250
             ckpt.save(step, {})
     assert ckpt.steps() == [3, 6, 9]
+
+
+@pytest.mark.parametrize(("share", "stall"), [("2%", 0.5), (" 10 %", 0.5), ("2%", 0.125), ("0.5%", 0.0625)])
+def test_every_as_a_share_of_the_time(path, monkeypatch, share, stall):
+    class Stalls:
+        def state_dict(self):
+            clock.now += stall
+            return {}
+
+        def load_state_dict(self, state): ...
+
+    clock, saves = SimpleNamespace(now=0), 0
+    for module in (trigger, save):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now, time=lambda: 0))
+    with midrun.Checkpointer(path, every=share, keep=1) as ckpt:
+        for step in range(1, 2001):
+            clock.now += 0.25
+            saves += ckpt.save(step, Stalls())
+            ckpt.wait()
+    assert 100 * saves * stall / clock.now == pytest.approx(float(share.strip(" %")), rel=0.06)
+
+
+def test_with_a_share_no_save_is_due_while_one_is_being_written(path, gate):
+    with midrun.Checkpointer(path, every="99%") as ckpt:
+        assert [ckpt.save(step, step) for step in range(1, 1000)] == [True] + [False] * 998
+        gate.set()
+
+
+@pytest.mark.parametrize("every", ["0%", "100%", "-2%", "2,5%", "%", "two%"])
+def test_a_bad_share(path, every):
+    with pytest.raises(ValueError, match="above '0%' and below '100%'"):
+        midrun.Checkpointer(path, every=every)
 
 
 @pytest.mark.parametrize(("direction", "kept"), [("min", [2, 5, 7]), ("max", [1, 4, 7])])
@@ -139,7 +171,7 @@ def test_going_back_abandons_the_later_steps_and_destroys_none(path, next_step):
         assert ckpt.steps() == [5, next_step] and midrun.load(path)["n"] == -1
         for step in range(next_step + 1, 23):
             ckpt.save(step, numbered(step))
-    assert ckpt.steps() == [21, 22]
+    assert ckpt.steps() == [5, 21, 22]
     assert [midrun.load(folder)["n"] for folder in sorted(path.glob("abandoned-*"))] == [10, 15]
 
 

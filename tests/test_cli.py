@@ -1,6 +1,5 @@
 """The command line, in real processes."""
 
-import json
 import os
 import pty
 import subprocess
@@ -9,18 +8,9 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support import ROOT, contents, damage, make_run, numbered, python
+from support import ROOT, cli, contents, damage, make_run, numbered, python
 
 import midrun
-
-
-def cli(*arguments, status=0, **options):
-    result = subprocess.run(
-        [sys.executable, "-m", "midrun", *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
-    )
-    assert result.returncode == status, result.stdout + result.stderr
-    assert "Traceback" not in result.stderr or arguments[0] == "check"
-    return json.loads(result.stdout) if "--json" in arguments else result.stdout + result.stderr
 
 
 def test_ls_verify_and_prune(place):
@@ -39,11 +29,11 @@ def test_ls_verify_and_prune(place):
     assert entries[0]["bytes"] > 4000 and entries[0]["metrics"] == {"loss": 1}
     assert cli("verify", place).count(": ok") == 5
     rules = ["--keep", 1, "--keep-best", "loss", "min", 1, "--abandoned"]
-    assert "Would delete 5 steps" in cli("prune", place, *rules, "--dry-run")
+    assert "Would delete 4 steps" in cli("prune", place, *rules, "--dry-run")
     assert "No step has the metric" in cli("prune", place, "--keep-best", "los", "min", 1, status=2)
     assert cli("ls", place, "--json") == entries
     cli("prune", place, *rules)
-    assert [each["step"] for each in cli("ls", place, "--json")] == [2, 5]
+    assert [each["step"] for each in cli("ls", place, "--json")] == [2, 4, 5]  # 4 is pinned
 
 
 def test_damage(tmp_path):

@@ -34,6 +34,17 @@ def save_one(n):
     return lambda root: midrun.save(root / "one", state(n), overwrite=True)
 
 
+def add_metrics(root):
+    midrun.open(root / "runs/a").add_metrics({"a": 1, "b": 2})
+
+
+def number_of(loaded):
+    """Of a state that must be whole, or exactly what slimming leaves."""
+    n = int(loaded["w"][0])
+    assert_same(loaded, state(n) if "n" in loaded else {"w": state(n)["w"]})
+    return n if "n" in loaded else f"slim {n}"
+
+
 def view(root):
     """What a fresh process finds, by step. All of it must load whole."""
     found = {}
@@ -41,19 +52,19 @@ def view(root):
         found["one"] = midrun.load(root / "one")
     ckpt = midrun.Checkpointer(root / "runs/a")
     found |= {step: midrun.load(root / "runs/a", step=step) for step in ckpt.steps()}
-    for each in found.values():
-        assert_same(each, state(each["n"]))
+    metrics = {name: x for step in ckpt.steps() for name, x in midrun.open(root / "runs/a", step=step).metrics.items()}
     assert ckpt.resume(state(0))[1] == max(ckpt.steps(), default=0)
-    return {key: each["n"] for key, each in found.items()}
+    return {key: number_of(each) for key, each in found.items()} | ({"metrics": metrics} if metrics else {})
 
 
 class Scenario(NamedTuple):
     setup: list
     action: object
     views: list  # in turn; the last once the action has returned
+    may_stop_at: int = -1  # or from this one on, after a failure that is only warned of
 
 
-ONE, THREE = [save(1, 1)], [save(n, n) for n in (1, 2, 3)]
+ONE, TWO, THREE = [save(1, 1)], [save(2, 2)], [save(n, n) for n in (1, 2, 3)]
 SHARED = [save(n, n, share_unchanged=True, keep=1) for n in (1, 2)]
 SCENARIOS = {
     "save": Scenario([], save_one(1), [{}, {"one": 1}]),
@@ -62,8 +73,10 @@ SCENARIOS = {
     "same step": Scenario(ONE, save(1, 7), [{1: 1}, {1: 7}]),
     "retention": Scenario(ONE, save(2, 2, keep=1), [{1: 1}, {1: 1, 2: 2}, {2: 2}]),
     "sharing": Scenario(SHARED, save(3, 3, share_unchanged=True, keep=1), [{2: 2}, {2: 2, 3: 3}, {3: 3}]),
-    "rollback": Scenario(THREE, save(2, 7, start=1), [{1: 1, 2: 2, 3: 3}, {1: 1, 2: 7}]),
-    "rollback past": Scenario(THREE, save(4, 4, start=2), [{1: 1, 2: 2, 3: 3}, {1: 1, 2: 2, 4: 4}]),
+    "rollback": Scenario(THREE, save(2, 7, start=1), [{1: 1, 2: 2, 3: 3}, {1: 1}, {1: 1, 2: 7}]),
+    "rollback past": Scenario(THREE, save(4, 4, start=2), [{1: 1, 2: 2, 3: 3}, {1: 1, 2: 2}, {1: 1, 2: 2, 4: 4}]),
+    "slim": Scenario(TWO, save(3, 3, keep_every=2, slim="w"), [{2: 2}, {2: 2, 3: 3}, {2: "slim 2", 3: 3}], 1),
+    "late metrics": Scenario(ONE, add_metrics, [{1: 1}, {1: 1, "metrics": {"a": 1, "b": 2}}]),
 }
 
 
@@ -126,6 +139,7 @@ def test_a_power_cut_before_every_call_and_in_the_recovery(bench):
 @pytest.mark.filterwarnings(
     "ignore:midrun. this run has been trained on from"
 )  # going back, tried again after a commit
+@pytest.mark.filterwarnings("ignore:midrun. step 2 was not slimmed")
 @pytest.mark.parametrize("fault", FAULTS)
 def test_every_call_fails_in_turn(bench, fault):
     scenario, failures = bench.scenario, 0
@@ -137,7 +151,7 @@ def test_every_call_fails_in_turn(bench, fault):
                 scenario.action(root)
                 acknowledged = True
             disk.fail_at, failures = None, failures + (not acknowledged)
-            allowed = scenario.views[-1:] if acknowledged else scenario.views
+            allowed = scenario.views[scenario.may_stop_at :] if acknowledged else scenario.views
             assert view(root) in allowed
             disk.look(root)
             worst = {next(disk.cuts(bench.rng, 0))}
@@ -146,7 +160,8 @@ def test_every_call_fails_in_turn(bench, fault):
                 disk.before_call = lambda disk, worst=worst: worst.update(disk.cuts(bench.rng, 0))
             scenario.action(root)
         assert all(bench.view(tree) in [*allowed, scenario.views[-1]] for tree in worst)
-        assert bench.view(next(disk.cuts(bench.rng, 0))).items() >= scenario.views[-1].items()
+        final = bench.view(next(disk.cuts(bench.rng, 0)))
+        assert any(final.items() >= each.items() for each in scenario.views[scenario.may_stop_at :])
     assert failures > 5
 
 
@@ -185,7 +200,11 @@ def test_no_step_goes_on_the_word_of_a_commit_that_failed_to_sync(tmp_path, acti
         root, worst = bench.fresh(bench.start), set()
         with Disk(root, lambda disk, worst=worst: worst.add(next(disk.cuts(bench.rng, 0))), number, "I/O error"):
             action(root)
-        assert all(max(bench.view(tree), default=0) >= 3 for tree in worst)
+        for tree in worst:
+            # Step 3 may go only for a later one, or by being set aside whole.
+            if max(bench.view(tree), default=0) < 3:
+                (aside,) = bench.fresh(tree, "after").glob("runs/a/abandoned-step-00000003-*")
+                assert bench.view(tree) == {1: 1} and number_of(midrun.load(aside)) == 3
 
 
 @pytest.mark.parametrize(("start", "step"), [(3, 4), (1, 4), (1, 2)])

@@ -35,6 +35,8 @@ ANY_FRAMEWORK = [
     "a_mismatch_in_one_changes_none",
     "a_call_that_is_not_due_never_waits",
     "all_agree_on_the_clock",
+    "all_agree_on_a_share",
+    "operating_a_run",
     "preempted,SIGTERM",
     "preempted,SIGUSR1",
     "no_key_is_left_behind",

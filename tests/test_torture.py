@@ -90,6 +90,54 @@ def test_kills_at_random_moments(place):
     assert seen["before the commit"] + seen["after it"]
 
 
+KEEPERS = """
+import os, random, sys, time, warnings, numpy as np, midrun
+if "://" in sys.argv[1]: import botocore.session, obstore
+warnings.simplefilter("ignore")
+def say(*words): os.write(1, f"{' '.join(map(str, words))}\\n".encode())
+def state(n): return {"model": {"frozen": np.arange(70_000.0), "w": np.full(70_000, n)}, "opt": np.full(70_000, -n)}
+def train(rng):
+    ckpt = midrun.Checkpointer(sys.argv[1], keep_every=2, slim="model", share_unchanged=rng.random() < 0.5)
+    _, step = ckpt.resume(state(0))
+    say(os.getpid())
+    while True:
+        ckpt.save(step := step + 1, state(step))
+        if step > 2:  # beside the save, which may be slimming this very step
+            scored, name = (step - 1) // 2 * 2, f"{rng.randrange(1 << 60):x}"
+            midrun.open(sys.argv[1], step=scored).add_metrics({f"a{name}": 1, f"b{name}": 2})
+            say("scored", scored, name)
+        ckpt.wait()
+        say("saved", step)
+""" + TRAINERS[TRAINERS.index("for line in sys.stdin") :]
+
+
+def test_kills_while_slimming_and_adding_metrics(place):
+    rng, newest, scores, seen = random.Random(SEED), 0, [], Counter()
+    with subprocess.Popen(command(KEEPERS, place), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as keepers:
+        for round_ in range(rounds := 1000 if TORTURE else 15):
+            print(rng.random(), file=keepers.stdin, flush=True)
+            pid, since = int(keepers.stdout.readline()), newest - 6
+            time.sleep(rng.uniform(0, 0.6 if "://" in place else 0.1))
+            os.kill(pid, signal.SIGKILL)
+            while (line := keepers.stdout.readline().split())[0] != "ended":
+                assert line[0] != "failed" or ("://" in place and "Another" in " ".join(line)), line
+                newest = int(line[1]) if line[0] == "saved" else newest
+                scores += [(int(line[1]), line[2])] if line[0] == "scored" else []
+            time.sleep(0.05 * ("://" in place))
+            steps = midrun.Checkpointer(place).steps()
+            assert set(range(2, newest + 1, 2)) <= set(steps) and max(steps, default=0) >= newest
+            for step in [each for each in steps if each > since or round_ == rounds - 1]:
+                loaded, metrics = midrun.load(place, step=step), midrun.open(place, step=step).metrics
+                expected = {"model": {"frozen": np.arange(70_000.0), "w": np.full(70_000, step)}}
+                is_whole = "opt" in loaded or step == steps[-1]
+                assert_same(loaded, expected | ({"opt": np.full(70_000, -step)} if is_whole else {}))
+                halves = [{name[1:] for name in metrics if name[0] == half} for half in "ab"]
+                assert halves[0] == halves[1] >= {name for scored, name in scores if scored == step}
+                seen["whole" if is_whole else "slim"] += round_ == rounds - 1
+    print(f"seed {SEED}: {dict(seen)}, {len(scores)} scores")
+    assert seen["slim"] and scores
+
+
 def test_random_damage_gives_the_right_data_or_corrupt_checkpoint(path):
     folder, rng, seen = (
         shutil.copytree(ROOT / "tests/samples/format-1/step-00000002", path),

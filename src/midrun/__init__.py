@@ -9,8 +9,11 @@ if _sys.platform == "win32":
     raise ImportError("midrun supports Linux and macOS, and not Windows. On Windows, run it in WSL.")
 
 from midrun._checkpoint.api import load, open, save
+from midrun._checkpoint.average import average
 from midrun._checkpoint.checkpointer import Checkpointer
 from midrun._checkpoint.convert import convert
+from midrun._checkpoint.follow import follow
+from midrun._checkpoint.save import SaveInfo
 from midrun._checkpoint.view import Checkpoint
 from midrun._data.api import resumable
 from midrun._errors import (
@@ -25,6 +28,7 @@ from midrun._errors import (
 from midrun._recompute.api import is_recomputing, recompute, recomputed
 from midrun._recompute.plan import Plan, plan_recompute
 from midrun._state.registry import register
+from midrun._version import __version__ as __version__
 
 __all__ = [
     "Checkpoint",
@@ -35,9 +39,12 @@ __all__ = [
     "Plan",
     "Preempted",
     "RecomputeMismatch",
+    "SaveInfo",
     "StateMismatch",
     "UnsupportedState",
+    "average",
     "convert",
+    "follow",
     "is_recomputing",
     "load",
     "open",

@@ -50,7 +50,14 @@ def as_bytes(value: Any, argument: str) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** ("KMGT".index(match[2]) + 1))
 
 
+def check_is_metrics(metrics: Any) -> None:
+    """Without looking at the values, which would wait for an accelerator."""
+    if metrics is not None and not isinstance(metrics, Mapping):
+        raise TypeError(f"metrics is a dict of numbers, such as {{'val_loss': 0.3}}; got a {type(metrics).__name__}.")
+
+
 def as_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    check_is_metrics(metrics)
     numbers = {}
     for name, value in (metrics or {}).items():
         try:

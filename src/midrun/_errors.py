@@ -158,6 +158,10 @@ class Vanished(CheckpointNotFound):
     """A writer took the checkpoint away during the read."""
 
 
+class Slimmed(CheckpointError):
+    """The step lacks what a resume needs."""
+
+
 class DanglingLink(CheckpointNotFound):
     """As to a disk that is not mounted."""
 

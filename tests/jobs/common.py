@@ -5,6 +5,7 @@ A job's script is called as `script.py folder scenario...`. Each scenario gets a
 
 import faulthandler
 import itertools
+import logging
 import os
 import signal
 import sys
@@ -305,3 +306,60 @@ def in_a_bucket(folder, url):
         ckpt.save(1, mixed(1)), ckpt.save(2, mixed(2))
         assert_same(ckpt.resume(mixed(0)), (mixed(2), 2))
     assert ckpt.steps() == [2]
+
+
+def all_agree_on_a_share(folder):
+    class Stalls:
+        def state_dict(self):
+            time.sleep(0.1 * (RANK == SIZE - 1))
+            return {}
+
+        def load_state_dict(self, state): ...
+
+    with midrun.Checkpointer(folder, every="20%", timeout=20) as ckpt:
+        saved = []
+        for step in itertools.count(1):
+            meet(folder, step)
+            if ckpt.save(step, Stalls()):
+                saved.append((step, time.monotonic()))
+            if len(saved) == 3:
+                break
+    assert ckpt.steps() == [step for step, _ in saved]
+    # By the slowest rank's stall: four times as long.
+    assert all(later - earlier > 0.3 for (_, earlier), (_, later) in itertools.pairwise(saved))
+
+
+def operating_a_run(folder):
+    """The last rank alone gets NaN."""
+
+    def state(step):
+        own = np.full(1000, np.nan if step > 4 and RANK == SIZE - 1 else step * 10.0 + RANK)
+        model = {"same": np.full(50_000, step), "own": own, f"only{RANK}": np.full(3, step)}
+        return {"model": model, "opt": {"same": np.full(50_000, -step), "own": np.full(9, RANK)}}
+
+    infos, logged = [], []
+    handler = logging.Handler()
+    handler.emit = logged.append
+    (logger := logging.getLogger("midrun")).addHandler(handler)
+    logger.setLevel(logging.INFO)
+    with (
+        warnings.catch_warnings(record=True) as told,
+        midrun.Checkpointer(folder, keep_every=3, slim="model", on_saved=infos.append) as ckpt,
+    ):
+        warnings.simplefilter("always")
+        ckpt.resume(state(0))
+        for step in range(1, 9):
+            ckpt.save(step, state(step))
+        ckpt.wait()
+        assert ckpt.steps() == [3, 4, 6, 8] and [each.step for each in infos] == ([] if RANK else [*range(1, 9)])
+        assert ["step 5 has NaN in model/own" in str(each.message) for each in told] == [True] * (RANK == 0)
+        assert_same(midrun.load(folder, {"model": state(0)["model"]}, step=3), {"model": state(3)["model"]})
+        assert not [name for name in midrun.open(folder, step=3) if "model" not in name]
+        meet(folder, "looked")
+        with pytest.raises(midrun.CheckpointError, match="slimmed"):
+            ckpt.resume(state(0), step=3)
+        assert_same(ckpt.resume(state(0), step=4), (state(4), 4))
+        ckpt.save(5, state(1))
+    logger.removeHandler(handler)
+    logger.setLevel(logging.NOTSET)
+    assert ckpt.steps() == [3, 4, 5] and bool(logged) == (RANK == 0)

@@ -45,6 +45,16 @@ def cell_count(cuts: Cuts) -> int:
     return math.prod(len(points) + 1 for points in cuts)
 
 
+def cell_shape(shape: Shape, cuts: Cuts, cell: int) -> Shape:
+    """Of the cell with this number."""
+    sizes = []
+    for size, points in reversed(list(zip(shape, cuts or ((),) * len(shape), strict=True))):
+        cell, position = divmod(cell, len(points) + 1)
+        edges = (0, *points, size)
+        sizes.append(edges[position + 1] - edges[position])
+    return tuple(reversed(sizes))
+
+
 def cells(shape: Shape, cuts: Cuts, slice_: Slice) -> Iterator[tuple[int, Slice]]:
     """The number and slice of each cell of the grid that lies within the bounds of `slice_`, in row-major order."""
     if not all(slice_):

@@ -18,6 +18,7 @@ from midrun._io.formats.native.commit import Draft
 from midrun._io.formats.native.source import open_native
 from midrun._io.source import Source
 from midrun._io.storage import TIMEOUT, Folder, PathLike, folder_at
+from midrun._progress import progress_bar
 from midrun._state import restore, stages
 from midrun._state.surgery import Derive, Rename, Select, Surgery
 from midrun._state.world_size import RankInfo
@@ -34,6 +35,7 @@ def save(
     overwrite: bool = False,
     metadata: Mapping[str, Any] | None = None,
     collective: bool = False,
+    progress: bool | None = None,
 ) -> None:
     """Write a state as one checkpoint, and return when it is durable.
 
@@ -47,6 +49,7 @@ def save(
         metadata: Plain values to keep beside the state. `open(path).metadata` gives them back.
         collective: Every process of the job makes this call, writes its share, and waits up to 10 minutes for the
             others. Otherwise no other process is involved.
+        progress: As for `load`.
 
     Raises:
         UnsupportedState: The state holds something that cannot be saved.
@@ -58,7 +61,7 @@ def save(
         >>> midrun.load("ckpt")
         {'w': array([1., 1., 1.]), 'step': 7}
     """
-    flags(overwrite=overwrite, collective=collective)
+    flags(overwrite=overwrite, collective=collective, progress=progress)
     folder = folder_at(path, writes=True)
     if metadata is not None and not isinstance(metadata, Mapping):
         raise TypeError(f"metadata is a dict of plain values; got a {type(metadata).__name__}.")
@@ -71,11 +74,15 @@ def save(
             f"metadata holds a {error.args[0].__name__}. Keep it to numbers, strings, lists and dicts, "
             "and put the rest in the state."
         ) from None
-    with start_save(folder, job.for_collective() if collective else job.ALONE, overwrite) as save, collector_paused():
+    with (
+        start_save(folder, job.for_collective() if collective else job.ALONE, overwrite) as save,
+        progress_bar("Saving", progress, rank=job.current().rank) as bar,
+        collector_paused(),
+    ):
         save.metadata = plain
         for task in save.take_snapshot(state).tasks:
             task()
-        save.store(Destination(Draft(folder, replace=overwrite)))
+        save.store(Destination(Draft(folder, replace=overwrite), progress=bar))
         del save.snapshot  # while the collector is paused
 
 
@@ -101,6 +108,7 @@ def load(
     cast: bool = False,
     device: Any = None,
     process: int | None = None,
+    progress: bool | None = None,
 ) -> Any:
     """Read a checkpoint of midrun's or of another tool's, or a step of a run.
 
@@ -121,6 +129,8 @@ def load(
             sharding. By default torch's CPU and JAX's default device.
         process: Whose value to take, of a leaf that differed between the saving processes. By default this
             process's own; outside a job, process 0's, with the layers of any other pipeline stages.
+        progress: Whether to show a progress bar. By default one appears after a second. There is none unless standard
+            error is a terminal, and in a job only on process 0.
 
     Returns:
         The restored state.
@@ -136,6 +146,7 @@ def load(
         >>> midrun.load("ckpt", {"new": np.zeros(3, "float32")}, rename={"old": "new"}, cast=True)
         {'new': array([0., 1., 2.], dtype=float32)}
     """
+    flags(progress=progress)
     matching = restore.Matching(allow_missing, allow_unused, cast, device, Surgery(select, rename, derive))
     if into is None and (matching.allow_missing or matching.allow_unused or cast or device is not None):
         raise ValueError("allow_missing, allow_unused, cast and device apply to a target. Pass into= too.")
@@ -146,10 +157,11 @@ def load(
         is_per_rank = chosen is None and ours.size > 1 and (source.per_rank or source.merged)
         ranks = RankInfo(ours.rank, ours.size) if is_per_rank else None
         if into is None:
-            return restore.read_all(matching.surgery.apply_to_all(source), ranks)
+            return restore.read_all(matching.surgery.apply_to_all(source), ranks, matching.progress)
         return restore.Restore(source, matching, ranks).into(into)
 
-    return reading(path, step, read, chosen)
+    with progress_bar("Loading", progress, rank=ours.rank) as matching.progress:
+        return reading(path, step, read, chosen)
 
 
 def reading(path: PathLike, step: int | None, work: Callable[[Source], T], process: int | None = None) -> T:

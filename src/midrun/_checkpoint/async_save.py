@@ -28,6 +28,11 @@ class AsyncSaver:
         self._leases: list[Lease] = []  # the one that the next optimizer step waits for
         self._unhook: Callable[[], object] | None = None
 
+    @property
+    def deferred_stall(self) -> float:
+        """With `overlap`: the seconds for which the optimizer has waited for the last save."""
+        return self._leases[0].waited if self._leases else 0.0
+
     def start(self, found: Flattened, cleanup: ExitStack, work: Work) -> None:
         """Returns when training may go on. The background takes over the `cleanup` once the first copy is made."""
         snapshot, finish_copy = found.snapshot, None

@@ -12,25 +12,21 @@ from contextlib import suppress
 
 
 class Background:
-    def __init__(self) -> None:
+    def __init__(self, what: str = "a background save") -> None:
+        self._what = what
         self._done = threading.Event()
         self._done.set()
         self._failures: list[BaseException] = []
         self._process = os.getpid()
         # At exit this runs after Python has waited for the thread.
-        weakref.finalize(self, _report, self._failures, self._process)
+        weakref.finalize(self, _report, what, self._failures, self._process)
 
     def start(self, job: Callable[[], None]) -> None:
         done = threading.Event()
 
         def work() -> None:
             try:
-                job()
-            except BaseException as error:
-                self._failures.append(error)
-                if multiprocessing.parent_process() is not None:
-                    # Such a process may end without running any exit handler.
-                    threading.Thread(target=self._end_child, name="midrun-exit").start()
+                self.attempt(job)
             finally:
                 done.set()
 
@@ -43,10 +39,20 @@ class Background:
         work()
         self.raise_failure()
 
+    def attempt(self, job: Callable[[], None]) -> None:
+        """Run it on this thread, and keep a failure for `raise_failure`."""
+        try:
+            job()
+        except BaseException as error:
+            self._failures.append(error)
+            if multiprocessing.parent_process() is not None:
+                # Such a process may end without running any exit handler.
+                threading.Thread(target=self._end_child, name="midrun-exit").start()
+
     def _end_child(self) -> None:
         threading.main_thread().join()
         if self._failures:
-            _print(self._failures)
+            _print(self._what, self._failures)
             sys.stdout.flush()
             os._exit(1)
 
@@ -64,17 +70,17 @@ class Background:
         return self._done.is_set() or self._process != os.getpid()
 
 
-def _report(failures: list[BaseException], process: int) -> None:
+def _report(what: str, failures: list[BaseException], process: int) -> None:
     """Of failures that no call is left to raise. The process must then not end as if it had saved."""
     if failures and process == os.getpid():
-        _print(failures)
+        _print(what, failures)
         # No handler of Python's can set the status without skipping the others. C's run after all of them.
         libc = ctypes.CDLL(None)
         libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)
 
 
-def _print(failures: list[BaseException]) -> None:
+def _print(what: str, failures: list[BaseException]) -> None:
     for error in failures:
-        print("midrun: a background save failed:", file=sys.stderr)
+        print(f"midrun: {what} failed:", file=sys.stderr)
         traceback.print_exception(error)
     sys.stderr.flush()

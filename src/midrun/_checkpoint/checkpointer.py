@@ -1,9 +1,9 @@
 """The training loop's view of a run."""
 
 import atexit
-import math
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
@@ -11,16 +11,17 @@ from functools import cached_property, partial, wraps
 from typing import Any, Self, TypeVar, cast
 
 from midrun import _patterns
-from midrun._arguments import as_bytes, as_metrics, flags, seconds, whole_number
+from midrun._arguments import as_bytes, as_metrics, check_is_metrics, flags, seconds, whole_number
 from midrun._checkpoint import events, request, resume
 from midrun._checkpoint.async_save import AsyncSaver
 from midrun._checkpoint.collector import collector_paused
 from midrun._checkpoint.interruption import Interruptions
+from midrun._checkpoint.reporting import Reporter
 from midrun._checkpoint.run import folder_checks
 from midrun._checkpoint.run.retention import Retention
 from midrun._checkpoint.run.steps import Run
 from midrun._checkpoint.run.writer import RunWriter
-from midrun._checkpoint.save import Save
+from midrun._checkpoint.save import Save, SaveInfo
 from midrun._checkpoint.schedule import Schedule
 from midrun._checkpoint.trigger import DistributedTrigger, Trigger
 from midrun._distributed import job
@@ -29,8 +30,9 @@ from midrun._distributed.collective import start_collective, withdraw
 from midrun._errors import CheckpointError, Preempted, UnsupportedState, explained, warn
 from midrun._introspect import global_rng
 from midrun._io import values
-from midrun._io.sharing import Sharing
 from midrun._io.storage import TIMEOUT, PathLike, folder_at
+from midrun._log import announce
+from midrun._progress import progress_bar
 from midrun._signals import PreemptionListener
 from midrun._state import adapters, restore
 from midrun._state.flatten import Flattened
@@ -57,6 +59,7 @@ def _not_reentrant(method: Method) -> Method:
 
     @wraps(method)
     def call(self: "Checkpointer", *args: Any, **kwargs: Any) -> Any:
+        self._reporter.refuse_within_callback(method.__name__)
         with self._calls:
             if self._in_call:
                 raise CheckpointError(
@@ -77,16 +80,23 @@ class Checkpointer:
 
     In a distributed job every process makes one, and makes the same calls of `resume` and `save`. Calls from several
     threads take turns. With none of the three `keep` rules every step is kept; with any, the newest step and those
-    that a rule names.
+    that a rule names. A step also stays, whole, while it is pinned, a live `follow` has not passed it, or it is the
+    last before the model got NaN or infinity.
 
     Args:
         directory: The run's folder, or a bucket URL.
         every: Save when the step reaches or passes a multiple of this; or once a duration such as "30s", "10min" or
-            "2h" has passed since the last save.
+            "2h" has passed since the last save; or, with a share such as "2%", as often as possible while saves stall
+            training for no more than that share of the time.
         keep: Keep this many of the newest steps.
         keep_every: Save and keep each step that is a multiple of this.
         keep_best: `(metric, "min" or "max", count)`. Save each step that has this metric, and keep the best ones.
-            NaN is never the best.
+            NaN is never the best. The metric may also come later, from `Checkpoint.add_metrics`.
+        slim: Patterns, such as "model". A step that only `keep_every` or `keep_best` keeps is cut down to those leaves.
+            It can then be loaded, but not resumed.
+        on_saved: Called with a `SaveInfo` when a step is durable, before retention can delete it. It runs on process 0,
+            on the background thread, and the next save waits for it. An exception is raised by the next call on this
+            object, and stops no save.
         timeout: How long to wait for another process, or to retry a bucket that is down: seconds, or a duration.
         preemption: After SIGTERM, SIGUSR1 or Ctrl-C to any process, save a step just ahead and raise `Preempted`.
         share_unchanged: Write arrays that do not change only once, and share their files between steps.
@@ -122,6 +132,8 @@ class Checkpointer:
         keep: int | None = None,
         keep_every: int | None = None,
         keep_best: tuple[str, str, int] | None = None,
+        slim: str | Iterable[str] | None = None,
+        on_saved: Callable[[SaveInfo], object] | None = None,
         timeout: float | str = TIMEOUT,
         preemption: bool = False,
         share_unchanged: bool = False,
@@ -140,11 +152,15 @@ class Checkpointer:
         self._timeout = seconds(timeout, "timeout is a number of seconds")
         self._run = Run(folder_at(directory, self._timeout, writes=True))
         self._schedule, self._retention = Schedule(every), Retention(keep, keep_every, keep_best)
-        self._writer = RunWriter(self._run, self._retention, Sharing(share_unchanged))
+        slim = _patterns.as_patterns(() if slim is None else slim, "slim")
+        if slim and not self._retention.keeps_long_term:
+            raise ValueError("slim applies to the steps that keep_every or keep_best keeps. Pass one of those too.")
+        self._writer = RunWriter(self._run, self._retention, shares=share_unchanged, slim=slim)
+        self._reporter = Reporter(on_saved)
         self._saver = AsyncSaver(overlap, None if staging_limit is None else as_bytes(staging_limit, "staging_limit"))
         self._calls, self._in_call, self._closed = threading.RLock(), False, False
         self._listener = PreemptionListener() if preemption else None
-        self._trigger, self._resumes = Trigger(self._schedule.seconds, self._listener), 0
+        self._trigger, self._resumes = Trigger(self._schedule, self._listener), 0
         self._request: request.Request = {}
         self._interruptions = Interruptions()
         self._went_aside = False  # the last save, since some rank was interrupted in mid-step
@@ -172,6 +188,7 @@ class Checkpointer:
         allow_unused: str | Iterable[str] = (),
         cast: bool = False,
         device: Any = None,
+        progress: bool | None = None,
     ) -> tuple[T, int]:
         """Restore the newest step that is not damaged, and the global RNGs. It changes no step.
 
@@ -181,13 +198,15 @@ class Checkpointer:
         Args:
             state: The state as the script has built it. Live objects are filled in place and immutable leaves are
                 replaced, so use the result.
-            step: Restore exactly this step. The next save sets the later ones aside.
+            step: Go back to exactly this step. The first call of `save`, due or not, pins it and sets the later steps
+                aside.
             select: As for `load`.
             rename: As for `load`.
             allow_missing: As for `load`.
             allow_unused: As for `load`.
             cast: As for `load`.
             device: As for `load`.
+            progress: As for `load`.
 
         Returns:
             The state and its step. In a new run, the state as it was and 0.
@@ -196,39 +215,52 @@ class Checkpointer:
             StateMismatch: The step does not fit the state, which is then unchanged.
             UnsupportedState: The state holds something that could not be saved.
             CorruptCheckpoint: Every step is damaged, or the one asked for.
-            CheckpointError: The folder holds another kind of run, or the processes do not share it.
+            CheckpointError: The folder holds another kind of run, the processes do not share it, or the step that was
+                asked for has been slimmed.
         """
         self._check_open()
+        flags(progress=progress)
         if self._listener is not None:
             self._listener.arm()
-        with start_collective(self._channel, f"read {self._run.folder}") as collective:
+        with (
+            start_collective(self._channel, f"read {self._run.folder}") as collective,
+            progress_bar("Resuming", progress, rank=collective.rank) as bar,
+        ):
             self.wait()
+            started, passed_over = time.monotonic(), list[str]()
             select = None if select is None else _patterns.as_patterns(select, "select")
-            matching = restore.Matching(allow_missing, allow_unused, cast, device, Surgery(select, rename))
+            matching = restore.Matching(allow_missing, allow_unused, cast, device, Surgery(select, rename), bar)
             step = None if step is None else whole_number(step, "step", 0)
             asked = request.describe(step, select, rename)
-            steps, done = collective.gather_broadcast(
-                lambda: step, partial(self._survey, asked), (int | None, tuple[list[int], list[str]])
-            )
+            in_use = [each._run.folder.path for each in _open]
+            survey = partial(resume.survey, self._run, asked if self._is_new() else {}, in_use)
+            steps, done = collective.gather_broadcast(lambda: step, survey, (int | None, tuple[list[int], list[str]]))
             folder_checks.check_shared(self._run.folder, collective)
             if done:
                 request.announce(asked, done, steps[-1])
             matching.surgery = Surgery() if "surgery" in done else matching.surgery
-            if step is not None and "step" not in done:
+            was_chosen = step is not None and "step" not in done
+            if step is not None and was_chosen:
                 state = resume.restore_step(collective, self._run, step, state, matching, self._tracker)
+                passed_over = [f"later steps up to {steps[-1]}"] * (steps[-1] > step)
             elif steps:
-                state, step = resume.restore_newest(collective, self._run, steps, state, matching, self._tracker)
+                state, step, passed_over = resume.restore_newest(
+                    collective, self._run, steps, state, matching, self._tracker
+                )
             else:
                 # Better now than at the first save, which may be hours away.
                 collective.on_all_ranks(lambda: self._begin(restore.rehearse(state)))
+        is_repeat = self._resumes and (step, None) == (self._writer.order.current, self._writer.order.first)
+        if collective.rank == 0 and not is_repeat:
+            announce(resume.describe(self._run, step, time.monotonic() - started, passed_over))
         if self._is_new():
             self._request = asked
         self._interruptions = Interruptions()
-        self._writer.order.resumed(step, steps)
+        self._writer.order.resumed(step, steps, was_chosen=was_chosen)
         self._schedule.last = step
         # What was agreed belongs to the old count of steps.
         self._trigger.close()
-        self._trigger, self._resumes = Trigger(self._schedule.seconds, self._listener), self._resumes + 1
+        self._trigger, self._resumes = Trigger(self._schedule, self._listener), self._resumes + 1
         for subscriber in self._subscribers:
             subscriber.on_resume(step or 0)
         return state, step or 0
@@ -258,19 +290,18 @@ class Checkpointer:
         self._check_open()
         flags(force=force)
         step = whole_number(step, "step", 0)
-        if metrics is not None and not isinstance(metrics, Mapping):
-            raise TypeError(
-                f"metrics is a dict of numbers, such as {{'val_loss': 0.3}}; got a {type(metrics).__name__}."
-            )
+        check_is_metrics(metrics)
         if self._writer.order.first is None:
             self._first_call(step)
+        if self._writer.order.abandoned:
+            self._go_back(step)
         self._tracker.on_step(step)
         self._interruptions.on_step(step)
         asking = [subscriber for subscriber in self._subscribers if subscriber.on_step(step)]
         force = force or bool(asking)
         triggered = self._trigger.check(step)
         if not (self._schedule.is_due(step) | self._retention.wants(step, metrics) or force or triggered):
-            self._saver.background.raise_failure()
+            self._raise_news()
             if not self._tracker.is_watching and step == self._writer.order.first:
                 with suppress(UnsupportedState):  # a due save will say so
                     self._tracker.watch(adapters.walker().walk(state, "saved"), step)
@@ -281,7 +312,7 @@ class Checkpointer:
                 started = self._start(step, state, metrics, force or bool(signal))
             self._trigger.restart()
             if signal or asking:
-                self.wait()
+                self._wait_for_save()
         except BaseException:
             self._interruptions.excuse()
             if signal and self._listener:
@@ -294,6 +325,7 @@ class Checkpointer:
             raise Preempted(step, signal)
         if asking and started and not self._went_aside:
             self._pause(asking, step, state)
+        self._reporter.raise_failure()
         return started
 
     def wait(self) -> None:
@@ -302,9 +334,9 @@ class Checkpointer:
         Raises:
             CheckpointError: A save has failed. Earlier steps are intact.
         """
-        self._saver.background.wait()
-        while notices := self._writer.sharing.notices:
-            warn(notices.pop(0))
+        self._reporter.refuse_within_callback("wait")
+        self._wait_for_save()
+        self._reporter.raise_failure()
 
     @_not_reentrant
     def close(self) -> None:
@@ -333,9 +365,31 @@ class Checkpointer:
         Returns:
             The committed steps, ascending. A save that is still being written is not among them.
         """
-        self._saver.background.raise_failure()
+        self._raise_news()
         with explained(f"read {self._run.folder}"):
             return self._run.steps()
+
+    def _wait_for_save(self) -> None:
+        self._saver.background.wait()
+        self._give_notices()
+
+    def _raise_news(self) -> None:
+        """Whatever the background has to report, with no wait."""
+        self._saver.background.raise_failure()
+        self._give_notices()
+        self._reporter.raise_failure()
+
+    def _give_notices(self) -> None:
+        while self._writer.notices:
+            warn(self._writer.notices.pop(0))
+
+    def _go_back(self, step: int) -> None:
+        """Training has gone on from an earlier step, so from now on a restart must too."""
+        if step > (self._writer.order.current or 0):
+            action = f"set aside the later steps of {self._run.folder}"
+            with start_collective(self._channel, action, "No step is lost.") as collective:
+                self._wait_for_save()
+                self._writer.go_back(collective)
 
     def _pause(self, subscribers: list[events.Subscriber], step: int, state: Any) -> None:
         changed = self._tracker.audit.digests() if self._tracker.audit else {}
@@ -357,12 +411,12 @@ class Checkpointer:
 
     def _first_call(self, step: int) -> None:
         self._writer.order.first = step
-        timed = self._listener is not None or self._schedule.seconds < math.inf
+        timed = self._listener is not None or self._schedule.is_timed
         if self._listener is not None:
             self._listener.arm()
         if self._channel.size > 1 and timed:
             name = f"agree/{self._resumes}"
-            self._trigger = DistributedTrigger(self._schedule.seconds, self._listener, self._channel, step, name)
+            self._trigger = DistributedTrigger(self._schedule, self._listener, self._channel, step, name)
 
     def _is_new(self) -> bool:
         return not self._resumes and self._writer.order.first is None
@@ -382,24 +436,6 @@ class Checkpointer:
             internal.children[request.KEY] = Plain(None, values.encode(self._request))
         return internal
 
-    def _survey(self, asked: request.Request, wanted: list[int | None]) -> tuple[list[int], list[str]]:
-        """The steps, and the parts of the request that an earlier start has fulfilled."""
-        if len(set(wanted)) > 1:
-            raise CheckpointError(f"The processes ask to resume different steps: {set(wanted)}. Pass the same to each.")
-        folder_checks.check_is_run(self._run.folder)
-        steps = self._run.up_to_newest()
-        done = request.fulfilled(self._run, steps, asked) if self._is_new() else []
-        if wanted[0] is not None and "step" not in done:
-            self._run.require(wanted[0], steps)
-        if not steps:
-            folder_checks.check_empty(self._run.folder, [each._run.folder.path for each in _open])
-        for empty in [] if steps else self._run.empty_steps():
-            warn(
-                f"starting from step 0, though {empty} exists. It is empty: "
-                "its save was killed at once, or its files were deleted."
-            )
-        return steps, done
-
     def _start(self, step: int, state: Any, metrics: Mapping[str, Any] | None, force: bool) -> bool:
         if self._channel.size == 1 < job.current().size:
             raise CheckpointError(
@@ -413,7 +449,8 @@ class Checkpointer:
                 cleanup.enter_context(start_collective(self._channel, action, "Earlier steps are intact.")), step
             )
             save.metrics = as_metrics(metrics)
-            self.wait()
+            self._wait_for_save()
+            cleanup.enter_context(self._schedule.saving())
             if force:  # it may be the last
                 self._tracker.compare_in_full()
             found = save.take_snapshot(state, partial(self._internal, step))
@@ -438,8 +475,14 @@ class Checkpointer:
         if self._went_aside:
             self._writer.write_aside(save, step, on_arrays_read)
         else:
-            record = self._writer.write(save, step, on_arrays_read)
+            info = self._writer.write(save, step, on_arrays_read)
+            if save.collective.rank == 0:
+                self._reporter.saved(info)
             for subscriber in self._subscribers:
-                subscriber.on_commit(record)
+                subscriber.on_commit(info)
             self._writer.prune(save.collective)
+        if self._schedule.follows_stalls:
+            stall = save.stall_seconds + self._saver.deferred_stall
+            longest: float = save.collective.gather_broadcast(lambda: stall, lambda each: max(each), (float, float))
+            self._schedule.stalled(longest)
         self._tracker.check_after_save(step)

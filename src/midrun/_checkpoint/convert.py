@@ -1,7 +1,7 @@
 """`convert`: any checkpoint to another format, with no more than one array in memory."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,8 @@ from midrun._io.plan_read import LazyArray
 from midrun._io.snapshot import Snapshot
 from midrun._io.source import Source, add_lazy
 from midrun._io.storage import Folder, PathLike, folder_at
-from midrun._io.tree import Branch, Saved
+from midrun._io.tree import Branch, map_arrays
+from midrun._progress import Progress, progress_bar
 from midrun._state import adapters
 from midrun._state.surgery import Derive, Rename, Select, Surgery
 
@@ -43,6 +44,7 @@ def convert(
     derive: Derive = None,
     dtype: str | None = None,
     overwrite: bool = False,
+    progress: bool | None = None,
 ) -> None:
     """Write any checkpoint that `load` reads in another format, with at most one array in memory.
 
@@ -57,6 +59,7 @@ def convert(
         derive: As for `load`.
         dtype: The name of a float type, to which float arrays are rounded.
         overwrite: Replace what is there, once the new one is complete.
+        progress: As for `load`.
 
     Raises:
         UnsupportedState: The format cannot hold some leaves. Select the others.
@@ -69,24 +72,28 @@ def convert(
         >>> midrun.load("model.safetensors")
         {'w': array([1., 1.], dtype=float16)}
     """
-    flags(overwrite=overwrite)
-    Conversion(source, step, Surgery(select, rename, derive), dtype).write(destination, to, overwrite)
+    flags(overwrite=overwrite, progress=progress)
+    conversion = Conversion(open_source(source, step), Surgery(select, rename, derive), dtype)
+    with progress_bar("Converting", progress) as bar:
+        conversion.write(destination, to, overwrite, bar)
 
 
 class Conversion:
-    """`source` is what will be written. `advance` is told the bytes of each part that has been read."""
+    """`source` is what will be written."""
 
-    def __init__(self, path: PathLike, step: int | None, surgery: Surgery, dtype: str | None) -> None:
+    def __init__(self, source: Source, surgery: Surgery, dtype: str | None) -> None:
         if dtype is not None and (dtype not in dtypes.NAMES or dtypes.category(dtype) != "float"):
             raise ValueError(f"dtype is the name of a float type, such as 'bfloat16'; got {dtype!r}.")
         self._surgery, self._unrounded = surgery, dict[int, int]()
-        self.advance: Callable[[int], None] = lambda size: None
-        source = surgery.apply_to_all(open_source(path, step))
+        self._progress = Progress()
+        source = surgery.apply_to_all(source)
         warn_of_ranks(source)
         source = source if surgery.is_empty else source.replace(internal=None)
         self.source = source if dtype is None else self._rounded(source, dtype)
 
-    def write(self, destination: PathLike, to: str | None, overwrite: bool) -> None:
+    def write(self, destination: PathLike, to: str | None, overwrite: bool, progress: Progress) -> None:
+        self._progress = progress
+        progress.expect(self.source.total_size())
         target = folder_at(destination, writes=True)
         to = to or _format_by_suffix(os.path.splitext(target.path)[1])
         if to not in FORMATS:
@@ -116,11 +123,15 @@ class Conversion:
             view = _Streamed(self._data(name, array), source.size_of(array))
             return snapshot.add(name, structs.replace(source.info(array), layout=0), [view])
 
-        snapshot.tree = _mapped(source.tree, "", add, done)
-        snapshot.internal = None if source.internal is None else _mapped(source.internal, names.INTERNAL, add, done)
+        snapshot.tree = map_arrays(source.tree, "", add, done)
+        snapshot.internal = None if source.internal is None else map_arrays(source.internal, names.INTERNAL, add, done)
         snapshot.seal()
         with start_save(folder, job.ALONE, overwrite) as save:
-            save.snapshot, save.metadata, save.metrics = snapshot, dict(source.metadata), dict(source.metrics) or None
+            save.snapshot, save.metadata, save.metrics = (
+                snapshot,
+                dict(source.metadata),
+                source.current_metrics() or None,
+            )
             save.store(Destination(Draft(folder, replace=overwrite)))
 
     def _rounded(self, source: Source, dtype: str) -> Source:
@@ -137,13 +148,13 @@ class Conversion:
             self._unrounded[number] = array
             return number
 
-        return source.replace(tree=_mapped(source.tree, "", rounded, {}), lazy=lazy)
+        return source.replace(tree=map_arrays(source.tree, "", rounded, {}), lazy=lazy)
 
     def _data(self, name: str, array: int) -> Iterator[memoryview]:
         # From the unrounded array, which may be cheaper to read whole than in parts.
         for part in read.parts(self.source, name, self._unrounded.get(array, array)):
             part = _round(name, part, self.source.info(array).dtype)
-            self.advance(part.nbytes)
+            self._progress.advance(part.nbytes)
             yield part.view(np.uint8).data
 
 
@@ -166,15 +177,6 @@ def _round(name: str, values: Any, dtype: str) -> Any:
     if rounded is not values and not np.isfinite(rounded).all() and (np.isfinite(values) > np.isfinite(rounded)).any():
         raise ValueError(f"{name} has values that are too large for {dtype}; nothing was written. Choose a wider type.")
     return rounded
-
-
-def _mapped(node: Saved, name: str, change: Callable[[str, int], int], done: dict[int, int]) -> Saved:
-    if type(node) is Branch:
-        items = {key: _mapped(child, names.join(name, key), change, done) for key, child in node.items.items()}
-        return structs.replace(node, items=items)
-    if type(node) is int and node not in done:
-        done[node] = change(name, node)
-    return done[node] if type(node) is int else node
 
 
 class _Streamed(ShardView):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from midrun._checkpoint.save import SaveRecord
+from midrun._checkpoint.save import SaveInfo
 from midrun._distributed.collective import Collective
 
 
@@ -30,7 +30,7 @@ class Subscriber:
         """At each call of `save`. Returning True forces the save, and `on_pause` follows."""
         return False
 
-    def on_commit(self, record: SaveRecord) -> None:
+    def on_commit(self, info: SaveInfo) -> None:
         """In the background, when a step is durable and before retention can delete it."""
 
     def on_pause(self, paused: Paused) -> None:

@@ -3,10 +3,12 @@
 from functools import partial
 from typing import Any, TypeVar
 
+from midrun._checkpoint import request
 from midrun._checkpoint.collector import collector_paused
+from midrun._checkpoint.run import folder_checks
 from midrun._checkpoint.run.steps import Run
 from midrun._distributed.collective import Collective
-from midrun._errors import CheckpointError, CorruptCheckpoint, Damaged, warn
+from midrun._errors import CheckpointError, CorruptCheckpoint, Damaged, Slimmed, warn
 from midrun._introspect import global_rng
 from midrun._io import names, tree
 from midrun._io.formats.native import checksums
@@ -24,26 +26,76 @@ from midrun._state.world_size import RankInfo
 T = TypeVar("T")
 
 
+def survey(
+    run: Run, asked: request.Request, in_use: list[str], wanted: list[int | None]
+) -> tuple[list[int], list[str]]:
+    """On rank 0: the run's steps, and the parts of the request that an earlier start has fulfilled.
+
+    `wanted` is the step that each rank asks for, and `in_use` has the folders of this process's Checkpointers.
+    """
+    if len(set(wanted)) > 1:
+        raise CheckpointError(f"The processes ask to resume different steps: {set(wanted)}. Pass the same to each.")
+    folder_checks.check_is_run(run.folder)
+    steps = run.up_to_newest()
+    done = request.fulfilled(run, steps, asked)
+    if wanted[0] is not None and "step" not in done:
+        run.require(wanted[0], steps)
+    if not steps:
+        folder_checks.check_empty(run.folder, in_use)
+    for empty in [] if steps else run.empty_steps():
+        warn(
+            f"starting from step 0, though {empty} exists. It is empty: "
+            "its save was killed at once, or its files were deleted."
+        )
+    return steps, done
+
+
+def describe(run: Run, step: int | None, seconds: float, passed_over: list[str]) -> str:
+    if step is None:
+        return f"{run.folder} has no steps; starting from step 0"
+    return f"resumed {run.folder} from step {step} in {seconds:.2f} s" + (
+        f", passing over {', '.join(passed_over)}" if passed_over else ""
+    )
+
+
 def restore_newest(
     collective: Collective, run: Run, steps: list[int], state: T, matching: Matching, tracker: Tracker
-) -> tuple[T, int]:
-    damage: list[Damaged] = []
+) -> tuple[T, int, list[str]]:
+    """Also returns the step, and a few words for each that was passed over."""
+    damage, slimmed, passed_over = list[Damaged](), list[Slimmed](), list[str]()
+    finding = ""
     for step in reversed(steps):
-        if damage and not collective.on_rank_0(partial(run.is_step, step), bool):
+        if passed_over and not collective.on_rank_0(partial(run.is_step, step), bool):
             continue
-        if damage:
-            warn(f"passing over a damaged step, and trying step {step}. {damage[-1].finding}")
+        if finding:
+            warn(f"passing over a damaged step, and trying step {step}. {finding}")
         try:
-            return restore_step(collective, run, step, state, matching, tracker), step
+            restored = restore_step(collective, run, step, state, matching, tracker)
+            if slimmed:
+                warn(f"resuming from step {step}, since the later steps are slimmed{' or damaged' * bool(damage)}.")
+            return restored, step, passed_over
+        except Slimmed as error:
+            finding = ""
+            slimmed.append(error.with_traceback(None))
+            passed_over.append(f"step {step} (slimmed)")
         except Damaged as error:
+            finding = error.finding
             damage.append(error.with_traceback(None))
+            passed_over.append(f"step {step} (damaged)")
         except CheckpointError as error:
             if any(earlier.partly_restored for earlier in damage):
                 error.add_note("A damaged later step was tried first, so the target is partly restored.")
             raise
+    if not damage:
+        raise slimmed[0]
     outcome = "The target is partly restored. " if any(error.partly_restored for error in damage) else ""
     raise CorruptCheckpoint(
-        "\n".join([f"Every step of {run.folder} is damaged.", *(f"  {error.finding}" for error in damage)])
+        "\n".join(
+            [
+                f"Every step of {run.folder} is {'slimmed or ' * bool(slimmed)}damaged.",
+                *(f"  {error.finding}" for error in damage),
+            ]
+        )
         + f"\n{outcome}Bring back a copy of the run, or move the folder away to start from scratch."
     )
 
@@ -82,6 +134,11 @@ def _open_step(collective: Collective, run: Run, step: int) -> Source:
             raise CheckpointError(
                 f"{run.at(step)} holds step {source.step}. Give the folder its own name back; "
                 "to start a new count from this checkpoint, use midrun.load."
+            )
+        if patterns := source.index.manifest.slim:
+            raise Slimmed(
+                f"{run.at(step)} has been slimmed to {', '.join(patterns)}, so the run cannot be resumed from it. "
+                "Resume from a whole step, which `midrun ls` shows, or start a new run from it with midrun.load."
             )
         opened.append(stages.for_world_size(source, collective.size))
         return source.index.manifest.token

@@ -11,48 +11,74 @@ others on a background thread. An error on any rank is raised on all, and the sa
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from msgspec import UNSET, UnsetType
+
+from midrun._checkpoint.watch import Finding, Watch
 from midrun._distributed.collective import Collective
 from midrun._errors import CheckpointError
 from midrun._io import names, planner, values
 from midrun._io.formats.native import checksums, commit, manifest
 from midrun._io.formats.native.commit import Draft
-from midrun._io.formats.native.manifest import Manifest, Pack
+from midrun._io.formats.native.manifest import Manifest, NonFinite, Pack
 from midrun._io.planner import ArrayTable, Assignment, GlobalPlan, LocalPlan, RankReport, StateSummary
 from midrun._io.sharing import Sharing
 from midrun._io.snapshot import Snapshot
 from midrun._io.storage import Folder
 from midrun._io.write import Written, write_rank
+from midrun._progress import Progress
 from midrun._state import adapters
 from midrun._state.flatten import Flattened, flatten
 from midrun._state.nodes import Node
 
 
 @dataclass(frozen=True)
-class SaveRecord:
-    """What a committed save did. The bytes are those of all ranks' packs, and the seconds are this rank's."""
+class SaveInfo:
+    """What `on_saved` is told about a step that has become durable.
 
-    step: int | None
-    folder: Folder
+    | Attribute | Meaning |
+    |---|---|
+    | `step`, `path` | The step, and its folder or URL as a string |
+    | `metrics` | The metrics that it was saved with |
+    | `bytes` | The size of its arrays' files, of all processes |
+    | `bytes_written` | Less than `bytes` if `share_unchanged` has reused files of the step before |
+    | `stall_seconds` | How long the call of `save` took on process 0, including any wait for the save before |
+    | `write_seconds` | How long writing and committing took, in the background |
+
+    Example:
+        >>> import midrun
+        >>> with midrun.Checkpointer("run", on_saved=lambda info: print(info.step, info.metrics)) as ckpt:
+        ...     _ = ckpt.save(1, {"n": 1}, metrics={"loss": 0.5})
+        1 {'loss': 0.5}
+    """
+
+    __module__ = "midrun"
+
+    step: int
+    path: str
     metrics: dict[str, float]
     bytes: int
-    bytes_written: int  # less than `bytes` if packs are shared with the step before
-    stall_seconds: float  # for which the caller was held up
-    write_seconds: float  # from the plan to the commit
+    bytes_written: int
+    stall_seconds: float
+    write_seconds: float
 
 
 @dataclass(frozen=True)
 class Destination:
-    """Where a save goes. Only rank 0's draft counts, and only rank 0 makes the two calls."""
+    """Where a save goes. Only rank 0's draft counts, and only rank 0 makes the calls."""
 
     draft: Draft
     before_write: Callable[[], None] = lambda: None
     before_commit: Callable[[], None] = lambda: None
     sharing: Sharing | None = None
     previous: Folder | None = None  # the step that packs may be shared with
+    first_token: Callable[[], str | None] = lambda: None  # the identity of the step that this saves again
+    is_being_read: Callable[[], bool] = lambda: False  # whether that step's files must stay for now
+    judge: Callable[[list[Finding]], NonFinite] | None = None  # with this, the arrays are scanned for NaN and infinity
+    progress: Progress = field(default_factory=Progress)
 
 
 class Save:
@@ -68,36 +94,42 @@ class Save:
         self._released: float | None = None
         self._table: ArrayTable | None = None  # on rank 0, once planned
         self._packs: list[Pack] = []  # this rank's, once written
+        self._watch = Watch()
 
     def take_snapshot(self, state: Any, internal: Callable[[Node, Flattened], Node] | None = None) -> Flattened:
         """Copies no array yet. `internal` gives what midrun saves besides the state."""
         root = adapters.walker().walk(state, "saved")
         found = flatten(root, internal and partial(internal, root), alone=self.collective.size == 1, step=self.step)
-        self.snapshot = found.snapshot
+        self.snapshot, self._watch = found.snapshot, Watch(found.weights, found.may_overflow)
         return found
 
     def release_caller(self) -> None:
         """Note that the training loop goes on from here, while `store` runs in the background."""
         self._released = time.monotonic()
 
-    def store(self, to: Destination, on_arrays_read: Callable[[], None] = lambda: None) -> SaveRecord:
+    @property
+    def stall_seconds(self) -> float:
+        return (self._released or time.monotonic()) - self._started
+
+    def store(self, to: Destination, on_arrays_read: Callable[[], None] = lambda: None) -> SaveInfo:
         """Plan, write and commit. `on_arrays_read` is called once the live arrays may change again."""
         started = time.monotonic()
         try:
+            if to.judge:
+                self._watch.mark(self.snapshot)
             token, plan = self._plan(to)
             total, written = self.collective.gather_broadcast(
                 partial(self._write, to, token, plan, on_arrays_read),
                 partial(self._commit, to, plan),
-                (Written, tuple[int, int]),
+                (tuple[Written, list[Finding]], tuple[int, int]),
             )
         except BaseException:
             to.draft.discard(others_may_write=not self.collective.all_heard)
             raise
         if to.sharing:
             to.sharing.wrote(self._packs)
-        now = time.monotonic()
-        stall = (self._released or now) - self._started
-        return SaveRecord(self.step, to.draft.folder, self.metrics or {}, total, written, stall, now - started)
+        seconds = self.stall_seconds, time.monotonic() - started
+        return SaveInfo(self.step or 0, str(to.draft.folder), dict(self.metrics or {}), total, written, *seconds)
 
     def _plan(self, to: Destination) -> tuple[str, LocalPlan]:
         """Also begins the draft. Returns its token, which starts the name of each file, and this rank's work."""
@@ -134,7 +166,9 @@ class Save:
         assert assignment is not None
         return token, planner.local_plan(snapshot, per_rank, assignment)
 
-    def _write(self, to: Destination, token: str, plan: LocalPlan, on_arrays_read: Callable[[], None]) -> Written:
+    def _write(
+        self, to: Destination, token: str, plan: LocalPlan, on_arrays_read: Callable[[], None]
+    ) -> tuple[Written, list[Finding]]:
         rank = self.collective.rank
         packs = to.sharing.arrange(plan.packs, to.previous, rank) if to.sharing else [(p, None) for p in plan.packs]
 
@@ -145,17 +179,31 @@ class Save:
                 if pack.is_live:
                     pack.views = []
 
-        written, self._packs = write_rank(to.draft.folder, token, rank, plan, packs, let_go)
-        return written
+        to.progress.expect(sum(pack.size for pack, _ in packs))
+        written, self._packs = write_rank(to.draft.folder, token, rank, plan, packs, let_go, to.progress.advance)
+        return written, self._watch.findings(self.snapshot, (piece for pack, _ in packs for piece in pack.pieces))
 
-    def _commit(self, to: Destination, plan: LocalPlan, ranks: list[Written]) -> tuple[int, int]:
+    def _commit(
+        self, to: Destination, plan: LocalPlan, reports: list[tuple[Written, list[Finding]]]
+    ) -> tuple[int, int]:
         """On rank 0, once every rank's files are durable."""
         assert self._table is not None
+        ranks = [written for written, _ in reports]
+        nonfinite = to.judge([each for _, found in reports for each in found]) if to.judge else UNSET
+        data = self.encode_manifest(to.draft.token, plan, self._table, ranks, to.first_token() or UNSET, nonfinite)
         to.before_commit()
-        to.draft.commit(self.encode_manifest(to.draft.token, plan, self._table, ranks))
+        to.draft.commit(data, to.is_being_read)
         return sum(each.bytes for each in ranks), sum(each.bytes_written for each in ranks)
 
-    def encode_manifest(self, token: str, plan: LocalPlan, table: ArrayTable, ranks: list[Written]) -> bytes:
+    def encode_manifest(
+        self,
+        token: str,
+        plan: LocalPlan,
+        table: ArrayTable,
+        ranks: list[Written],
+        first_token: str | UnsetType = UNSET,
+        nonfinite: NonFinite | UnsetType = UNSET,
+    ) -> bytes:
         return manifest.encode_manifest(
             Manifest(
                 token=token,
@@ -163,6 +211,8 @@ class Save:
                 step=self.step,
                 metadata=values.encode(self.metadata),
                 metrics=values.encode(self.metrics),
+                first_token=first_token,
+                nonfinite=nonfinite,
                 block=checksums.BLOCK,
                 tree=plan.roots[""],
                 internal=plan.roots.get(names.INTERNAL),

@@ -1,20 +1,29 @@
-"""When a save is due by the count of steps."""
+"""When a save is due: by the count of steps, or after so many seconds, which a `Trigger` watches for."""
 
 import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from midrun._arguments import seconds, whole_number
 
+_SHARE = re.compile(r"\s*(\S*?)\s*%\s*")
+
 
 class Schedule:
-    """`every`, as steps or as `seconds`. A `Trigger` watches the clock."""
+    """`every`, as a number of steps, a duration, or a share of the wall time."""
 
     def __init__(self, every: int | str) -> None:
-        self._steps, self.seconds = 0, math.inf
-        if isinstance(every, str):
-            self.seconds = seconds(every, "every is a number of steps")
-        else:
+        self._steps, self._share, self.seconds = 0, 0.0, math.inf
+        if not isinstance(every, str):
             self._steps = whole_number(every, "every", 1)
+        elif match := _SHARE.fullmatch(every):
+            self._share, self.seconds = _share(match[1], every), 0.0  # the first save measures the stall
+        else:
+            self.seconds = seconds(every, "every is a number of steps, a share of the time such as '2%',")
+        self.is_timed, self.follows_stalls = not self._steps, bool(self._share)
         self.last: int | None = None
+        self._after_save = self.seconds
 
     def is_due(self, step: int) -> bool:
         if not self._steps:
@@ -22,3 +31,24 @@ class Schedule:
         # A count of tokens or samples may jump over every multiple.
         last, self.last = self.last, step
         return step % self._steps == 0 or (last is not None and step // self._steps > last // self._steps)
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """With a share, no save is due while one is being written: it would stall until that is done."""
+        self.seconds = math.inf if self._share else self.seconds
+        try:
+            yield
+        finally:
+            self.seconds = self._after_save
+
+    def stalled(self, seconds: float) -> None:
+        """Within `saving`. The next save is due once training has run for long enough to pay for this one."""
+        self._after_save = seconds * (1 / self._share - 1)
+
+
+def _share(number: str, every: str) -> float:
+    if not re.fullmatch(r"\d+\.?\d*|\.\d+", number) or not 0 < float(number) < 100:
+        raise ValueError(
+            f"As a share of the time, every is above '0%' and below '100%', such as '2.5%'; got {every!r}."
+        )
+    return float(number) / 100

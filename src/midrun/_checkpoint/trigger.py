@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec import msgpack
 
+from midrun._checkpoint.schedule import Schedule
 from midrun._distributed.channel import Channel, Gather, StoreLost
 from midrun._distributed.collective import check_nobody_left
 from midrun._errors import CheckpointError
@@ -25,8 +26,8 @@ class Due(NamedTuple):
 class Trigger:
     """For one process."""
 
-    def __init__(self, seconds: float, listener: PreemptionListener | None) -> None:
-        self._seconds, self._listener = seconds, listener
+    def __init__(self, schedule: Schedule, listener: PreemptionListener | None) -> None:
+        self._schedule, self._listener = schedule, listener
         self.restart()
 
     def restart(self) -> None:
@@ -43,7 +44,7 @@ class Trigger:
         return self._listener.pending if self._listener else 0
 
     def _expired(self) -> bool:
-        return time.monotonic() - self._since >= self._seconds
+        return time.monotonic() - self._since >= self._schedule.seconds
 
     def _fire(self, due: Due) -> Due:
         if due.signal and self._listener:
@@ -64,15 +65,16 @@ class DistributedTrigger(Trigger):
     """
 
     def __init__(
-        self, seconds: float, listener: PreemptionListener | None, channel: Channel, step: int, name: str
+        self, schedule: Schedule, listener: PreemptionListener | None, channel: Channel, step: int, name: str
     ) -> None:
-        super().__init__(seconds, listener)
+        super().__init__(schedule, listener)
         self._channel, self._step, self._name = channel, step, name
         self._pause = min(max(0.05, channel.size / 2000), 0.2)  # seconds between looks at the store
         self._marks = [(time.monotonic(), step)] * 2  # for the loop's recent speed
         self._offer: tuple[str, int] | None = None  # the round's verdict key, and our step
         self._agreed: list[Due] = []
         self._number = self._cancels = 0
+        self._has_fired = False  # until the next check, the loop is in the save that this has asked for
         self._wanted_since: float | None = None
         self._lost: StoreLost | None = None
         self._lock, self._closing = threading.Lock(), threading.Event()
@@ -87,7 +89,7 @@ class DistributedTrigger(Trigger):
 
     def check(self, step: int) -> Due | None:
         with self._lock:
-            self._step = step
+            self._step, self._has_fired = step, False
             if self._offer is not None and step >= self._offer[1]:
                 self._take_over(self._channel.claim(self._offer[0], _CANCELLED))
             if not self._agreed and (self._signal() or self._expired()):
@@ -96,6 +98,7 @@ class DistributedTrigger(Trigger):
             if not reached:
                 return None
             self._agreed = [due for due in self._agreed if step < due.step]
+            self._has_fired = True
             self.restart()
             return self._fire(Due(step, max(due.signal for due in reached)))
 
@@ -160,7 +163,7 @@ class DistributedTrigger(Trigger):
         with self._lock:
             if self._signal():
                 return not any(due.signal for due in self._agreed)
-            return self._channel.rank == 0 and self._expired() and not self._agreed
+            return self._channel.rank == 0 and self._expired() and not self._agreed and not self._has_fired
 
     def _take_over(self, verdict: bytes) -> None:
         self._offer, self._cancels = None, self._cancels + 1 if verdict == _CANCELLED else 0

@@ -4,25 +4,32 @@ import copy
 import difflib
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from midrun._arguments import as_metrics
 from midrun._array import dtypes
 from midrun._array.slices import Shape, Slice
-from midrun._errors import explained
+from midrun._checkpoint.run.steps import Run
+from midrun._errors import CheckpointError, Vanished, explained
 from midrun._io import names, read, tree
+from midrun._io.formats.native import annotations, commit
+from midrun._io.formats.native.source import NativeSource
 from midrun._io.source import Source
+from midrun._io.storage import Folder, split
 from midrun._state import restore
 
 
 class Checkpoint(Mapping[str, Any]):
-    """What `open` returns: a read-only mapping from leaf name to leaf. It holds no file open.
+    """What `open` and `follow` give: a read-only mapping from leaf name to leaf. It holds no file open.
 
     Plain values come as they are. An array leaf has `shape`, `dtype` and `nbytes`. Indexing it with integers, slices
-    and `...` reads and verifies only that part, and gives a NumPy array.
+    and `...` reads and verifies only that part, and gives a NumPy array. A function that takes a checkpoint's path
+    takes this object too.
 
     Example:
         >>> import midrun, numpy as np
@@ -35,10 +42,15 @@ class Checkpoint(Mapping[str, Any]):
     __module__ = "midrun"
 
     def __init__(self, source: Source) -> None:
-        self._source = source
+        self._source, self._metrics = source, dict(source.metrics)
         self._leaves = dict(tree.leaves(source.tree))
         if source.internal is not None:
             self._leaves.update(tree.leaves(source.internal, names.INTERNAL))
+
+    @property
+    def path(self) -> str:
+        """Its folder, file or URL. For a run, that of the one step."""
+        return str(self._source.folder)
 
     @property
     def step(self) -> int | None:
@@ -52,8 +64,60 @@ class Checkpoint(Mapping[str, Any]):
 
     @property
     def metrics(self) -> dict[str, float]:
-        """What `Checkpointer.save` was given as `metrics`."""
-        return copy.deepcopy(dict(self._source.metrics))
+        """What `Checkpointer.save` was given as `metrics`, and over those what `add_metrics` has added by now."""
+        with explained(f"read {self.path}"), suppress(Vanished):
+            self._metrics |= self._source.current_metrics()
+        return dict(self._metrics)
+
+    def add_metrics(self, metrics: Mapping[str, Any]) -> None:
+        """Durably record metrics that were measured after the save, for `keep_best` and `midrun ls`.
+
+        Any number of processes may do so, beside the run's writer. Each call takes effect whole or not at all. A later
+        value replaces an earlier one of the same name.
+
+        Args:
+            metrics: Maps names to single numbers.
+
+        Raises:
+            CheckpointNotFound: The checkpoint has been deleted.
+            CheckpointError: It is in another tool's format, or the storage failed.
+        """
+        if added := as_metrics(metrics):
+            self._annotate("add metrics to", lambda folder, identity: annotations.add_metrics(folder, identity, added))
+            self._metrics |= added
+
+    def pin(self) -> None:
+        """Keep this step, whatever the `keep` rules and `midrun prune` say, and do not slim it.
+
+        Raises:
+            CheckpointError: As for `add_metrics`.
+        """
+        self._annotate("pin", annotations.pin)
+
+    def unpin(self) -> None:
+        """Undo `pin`. The next save deletes the step unless a rule keeps it.
+
+        Raises:
+            CheckpointError: As for `add_metrics`.
+        """
+        self._annotate("unpin", annotations.unpin)
+
+    def _annotate(self, action: str, write: Callable[[Folder, str], None]) -> None:
+        if not isinstance(source := self._source, NativeSource):
+            raise CheckpointError(f"Cannot {action} {self.path}, which is not in midrun's format. Convert it first.")
+        identity = source.index.manifest.identity
+        with explained(f"{action} {self.path}"):
+            try:
+                write(source.folder, identity)
+            except Vanished:
+                # The run may have gone back meanwhile.
+                aside = Run(split(source.folder)[0]).abandoned(self.step or 0, identity)
+                if commit.summary(aside) is None:
+                    raise
+                write(aside, identity)
+
+    def __fspath__(self) -> str:
+        return self.path
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._leaves:

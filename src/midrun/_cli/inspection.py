@@ -1,7 +1,7 @@
 """`show`, `verify` and `diff`: what they find, as plain values. Arrays are read a part at a time."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,24 +9,14 @@ from numpy.typing import NDArray
 
 from midrun._array import dtypes
 from midrun._errors import explained
-from midrun._io import names, read, tree
+from midrun._io import read, tree
+from midrun._io.plan_read import Advance
 from midrun._io.source import Source
 from midrun._io.tree import Branch, Saved, Value
 
-Advance = Callable[[int], None]
 
-
-def leaves(source: Source, *, internal: bool) -> dict[str, Saved]:
-    found = dict(tree.leaves(source.tree))
-    return (
-        found | dict(tree.leaves(source.internal, names.INTERNAL))
-        if internal and source.internal is not None
-        else found
-    )
-
-
-def total(source: Source, listed: dict[str, Saved]) -> int:
-    return sum(source.size_of(array) for array in {leaf for leaf in listed.values() if type(leaf) is int})
+def leaves(source: Source) -> dict[str, Saved]:
+    return dict(tree.leaves(source.tree))
 
 
 def describe(source: Source, leaf: Saved) -> dict[str, Any]:
@@ -60,7 +50,7 @@ def verify(source: Source, advance: Advance) -> bool:
 
 
 def differences(a: Source, b: Source, advance: Advance) -> Iterator[dict[str, Any]]:
-    left, right = leaves(a, internal=False), leaves(b, internal=False)
+    left, right = leaves(a), leaves(b)
     for name in left | right:
         if name not in left or name not in right:
             yield {"name": name, "kind": "only in the first" if name in left else "only in the second"}

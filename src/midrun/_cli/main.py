@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import sys
 import tempfile
 import time
@@ -13,19 +14,24 @@ import typer
 
 from midrun import _patterns
 from midrun._array import dtypes
+from midrun._checkpoint import average as averaging
 from midrun._checkpoint import convert as converting
 from midrun._checkpoint.api import open_source
 from midrun._checkpoint.run.retention import Retention
+from midrun._checkpoint.view import Checkpoint
 from midrun._cli import inspection, output, runs
 from midrun._cli.check import EXACT, ResumeCheck
-from midrun._cli.output import progress, say, short, size
+from midrun._cli.output import say, short
 from midrun._errors import CheckpointError, CorruptCheckpoint, DanglingLink, OutsideLink, Vanished
 from midrun._io.source import Source
 from midrun._io.storage import folder_at
+from midrun._log import size
+from midrun._progress import progress_bar
 from midrun._state.surgery import Surgery
+from midrun._version import __version__
 
 app = typer.Typer(
-    help="Look into, compare, convert and prune checkpoints, in folders and buckets.",
+    help="Look into, compare, convert, average and prune checkpoints, in folders and buckets.",
     add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,
@@ -37,6 +43,12 @@ RunPath = Annotated[str, typer.Argument(help="The folder or URL of a run.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Step = Annotated[int | None, typer.Option(help="Which step of a run; by default the newest.")]
 Select = Annotated[list[str] | None, typer.Option(help="Only the leaves that match this pattern. May be repeated.")]
+Destination = Annotated[str, typer.Argument(help="A folder, or a file that ends in .safetensors, .pt, .pth or .bin.")]
+Format = Annotated[
+    str | None, typer.Option(metavar="|".join(converting.FORMATS), help="By default by the suffix, or else midrun.")
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is there.")]
+PinnedStep = Annotated[int | None, typer.Argument(help="Which step, if the path is a run.")]
 Rename = Annotated[
     list[str] | None, typer.Option(metavar="OLD=NEW", help="Patterns, as in 'model/a.*=b.*'. May be repeated.")
 ]
@@ -53,16 +65,36 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (CheckpointError, OSError, TypeError, ValueError) as error:
-        message = "\n".join([str(error), *getattr(error, "__notes__", ())]).replace("overwrite=True", "--overwrite")
+        message = "\n".join([str(error), *getattr(error, "__notes__", ())])
+        message = re.sub(r"\b(overwrite=True|(select|from_last)=)", _as_option, message)
         say(f"midrun: {message}", error=True)
         if "--json" in sys.argv:
             output.as_json({"error": message})
         sys.exit(1 if isinstance(error, CorruptCheckpoint) else 2)
 
 
+def _as_option(keyword: re.Match[str]) -> str:
+    return f"--{keyword[0].partition('=')[0].replace('_', '-')}"
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        say(f"midrun {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def ls(run: RunPath, json: Json = False) -> None:
-    """List a run's steps, with their sizes, times and metrics."""
+    """List a run's steps, with their sizes, times and metrics; then each branch that it has left."""
     entries = runs.listing(folder_at(run))
     output.as_json(entries) if json else _steps(entries)
 
@@ -79,16 +111,13 @@ def show(
 ) -> None:
     """Show a checkpoint's leaves, with their shapes, dtypes and sizes."""
     source = _open(path, step, select, None)
-    listed = inspection.leaves(source, internal=False)
-    leaves, total = (
-        {name: inspection.describe(source, leaf) for name, leaf in listed.items()},
-        inspection.total(source, listed),
-    )
-    with progress("Reading", total * stats) as advance:
+    listed, total = inspection.leaves(source), source.total_size()
+    leaves = {name: inspection.describe(source, leaf) for name, leaf in listed.items()}
+    with progress_bar("Reading", total=total) as bar:
         for name, leaf in listed.items() if stats else ():
-            leaves[name] |= inspection.statistics(source, name, leaf, advance) if type(leaf) is int else {}
+            leaves[name] |= inspection.statistics(source, name, leaf, bar.advance) if type(leaf) is int else {}
     head = {"path": str(source.folder), "format": source.format, "step": source.step, "bytes": total}
-    labels = {"metadata": dict(source.metadata), "metrics": dict(source.metrics)}
+    labels = {"metadata": dict(source.metadata), "metrics": source.current_metrics()}
     if json:
         output.as_json(head | labels | {"leaves": leaves})
         return
@@ -117,10 +146,9 @@ def verify(
     for place in [entry["path"] for entry in entries if entry["status"] != "abandoned"] or [path]:
         try:
             source = open_source(place, step)
-            with progress("Verifying", inspection.total(source, inspection.leaves(source, internal=True))) as advance:
-                results.append(
-                    {"path": str(source.folder), "ok": True, "checksums": inspection.verify(source, advance)}
-                )
+            with progress_bar("Verifying", total=source.total_size()) as bar:
+                checksums = inspection.verify(source, bar.advance)
+            results.append({"path": str(source.folder), "ok": True, "checksums": checksums})
         except (CorruptCheckpoint, DanglingLink, OutsideLink) as error:
             if not entries and not isinstance(error, CorruptCheckpoint):
                 raise
@@ -153,9 +181,9 @@ def diff(
     a, b = (Surgery(select or None).apply(each).source for each in (a, b))
     for source in (a, b):
         converting.warn_of_ranks(source)
-    with progress("Comparing", inspection.total(a, inspection.leaves(a, internal=False))) as advance:
-        found = list(inspection.differences(a, b, advance))
-    count = len(inspection.leaves(a, internal=False) | inspection.leaves(b, internal=False))
+    with progress_bar("Comparing", total=a.total_size()) as bar:
+        found = list(inspection.differences(a, b, bar.advance))
+    count = len(inspection.leaves(a) | inspection.leaves(b))
     if json:
         output.as_json({"leaves": count, "differences": found})
     else:
@@ -167,28 +195,75 @@ def diff(
 @app.command()
 def convert(
     source: SourcePath,
-    destination: Annotated[
-        str, typer.Argument(help="A folder, or a file that ends in .safetensors, .pt, .pth or .bin.")
-    ],
-    to: Annotated[
-        str | None, typer.Option(metavar="|".join(converting.FORMATS), help="By default by the suffix, or else midrun.")
-    ] = None,
+    destination: Destination,
+    to: Format = None,
     step: Step = None,
     select: Select = None,
     rename: Rename = None,
     dtype: Annotated[str | None, typer.Option(help="Round float arrays to this, such as bfloat16.")] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what is there.")] = False,
+    overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
     """Write a checkpoint in another format."""
-    conversion = converting.Conversion(source, step, Surgery(select or None, _renames(rename)), dtype)
-    listed = inspection.leaves(conversion.source, internal=False)
-    with progress("Converting", total := inspection.total(conversion.source, listed)) as conversion.advance:
-        conversion.write(destination, to, overwrite)
+    conversion = converting.Conversion(open_source(source, step), Surgery(select or None, _renames(rename)), dtype)
+    listed, total = inspection.leaves(conversion.source), conversion.source.total_size()
+    with progress_bar("Converting") as bar:
+        conversion.write(destination, to, overwrite, bar)
     if json:
         output.as_json({"path": destination, "leaves": len(listed), "bytes": total})
     else:
         say(f"Wrote {len(listed)} leaves, {size(total)}, to {destination}.")
+
+
+@app.command()
+def average(
+    sources: Annotated[list[str], typer.Argument(help="Checkpoints of any format, such as runs/gpt/step-*.")],
+    destination: Destination,
+    select: Select = None,
+    weight: Annotated[
+        list[float] | None, typer.Option(help="Give it once for each source, in order. By default all are equal.")
+    ] = None,
+    from_last: Annotated[
+        list[str] | None, typer.Option(help="Take the leaves that match from the last source. May be repeated.")
+    ] = None,
+    to: Format = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Write the mean of several checkpoints."""
+    options: dict[str, Any] = {"select": select or None, "weights": weight or None, "from_last": from_last or ()}
+    averaging.average(sources, destination, to=to, overwrite=overwrite, **options)
+    if json:
+        output.as_json({"path": destination, "sources": sources})
+    else:
+        say(f"Wrote the mean of {len(sources)} checkpoints to {destination}.")
+
+
+@app.command()
+def pin(path: RunPath, step: PinnedStep = None, json: Json = False) -> None:
+    """Keep a step, whole, whatever the keep rules say."""
+    (checkpoint := _one_step(path, step)).pin()
+    output.as_json({"path": checkpoint.path, "pinned": True}) if json else say(f"Pinned {checkpoint.path}.")
+
+
+@app.command()
+def unpin(path: RunPath, step: PinnedStep = None, json: Json = False) -> None:
+    """Leave a pinned step to the keep rules again."""
+    (checkpoint := _one_step(path, step)).unpin()
+    output.as_json({"path": checkpoint.path, "pinned": False}) if json else say(f"Unpinned {checkpoint.path}.")
+
+
+@app.command()
+def rollback(
+    run: RunPath, step: Annotated[int, typer.Argument(help="The step to go on from.")], json: Json = False
+) -> None:
+    """Make a stopped run go on from an earlier step. That is verified and pinned, and the later ones are set aside."""
+    with progress_bar("Verifying") as bar:
+        abandoned = runs.rollback(folder_at(run), step, bar)
+    if json:
+        output.as_json({"step": step, "abandoned": abandoned})
+    else:
+        say(f"{run} will resume from step {step}. Set aside {len(abandoned)} later steps.")
 
 
 @app.command()
@@ -205,14 +280,12 @@ def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     json: Json = False,
 ) -> None:
-    """Delete the steps that no rule keeps. The newest stays, and is verified first."""
+    """Delete the steps that no rule, pin or follower keeps. The newest stays, and is verified first."""
     folder, retention = folder_at(run), Retention(keep, keep_every, keep_best)
     if not retention.active and not abandoned:
         raise ValueError("Say what to keep, with --keep, --keep-every or --keep-best; or pass --abandoned.")
-    entries, newest = runs.to_delete(folder, retention, abandoned)
-    if entries and not dry_run:
-        with progress("Verifying the newest step", entries[-1]["bytes"] or 0) as advance:
-            runs.prune(folder, entries, newest, advance)
+    with progress_bar("Verifying the newest step") as bar:
+        entries = runs.prune(folder, retention, abandoned=abandoned, dry_run=dry_run, progress=bar)
     if json:
         output.as_json({"dry_run": dry_run, "deleted": entries})
     else:
@@ -255,6 +328,12 @@ def _open(path: str, step: int | None, select: list[str] | None, rename: list[st
     return Surgery(select or None, _renames(rename)).apply(open_source(path, step)).source
 
 
+def _one_step(path: str, step: int | None) -> Checkpoint:
+    if step is None and runs.is_run(folder_at(path)):
+        raise ValueError(f"{path} is a run. Give a step after it, or pass a step's folder.")
+    return Checkpoint(open_source(path, step))
+
+
 def _renames(given: list[str] | None) -> dict[str, str | None]:
     if odd := [each for each in given or () if "=" not in each]:
         raise ValueError(f"--rename takes OLD=NEW, as in 'model/a.*=b.*'; got {odd[0]!r}.")
@@ -267,13 +346,18 @@ def _steps(entries: list[dict[str, Any]]) -> None:
             "" if entry["step"] is None else entry["step"],
             "" if entry["bytes"] is None else size(entry["bytes"]),
             "" if entry["time"] is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry["time"])),
-            "  ".join(
-                [entry["status"]] * (entry["status"] != "ok") + [f"{k}={short(v)}" for k, v in entry["metrics"].items()]
-            ),
+            "  ".join([*_remarks(entry), *(f"{k}={short(v)}" for k, v in entry["metrics"].items())]),
         ]
         for entry in entries
     ]
     output.rows(["step", "size", "saved", "metrics"] if body else [], body)
+
+
+def _remarks(entry: dict[str, Any]) -> list[str]:
+    remarks = [entry["status"]] * (entry["status"] != "ok")
+    if entry["branch"] is not None:
+        remarks[0] += f" (branch {entry['branch']}, left for step {entry['went_back_to']})"
+    return remarks + [word.replace("_", " ") for word in ("pinned", "slim", "diverged", "last_finite") if entry[word]]
 
 
 def _spelled(leaf: dict[str, Any]) -> str:

@@ -3,8 +3,7 @@
 import json
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -42,28 +41,6 @@ def _jsonable(value: Any) -> Any:
     return value if plain else repr(value)
 
 
-def size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
-        if count < 1024 or unit == "TiB":
-            break
-        count /= 1024
-    return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
-
-
 def short(value: object) -> str:
     spelled = f"{value:.6g}" if isinstance(value, float) else repr(value)
     return spelled if len(spelled) <= 60 else f"{spelled[:57]}..."
-
-
-@contextmanager
-def progress(action: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A bar of bytes, on a terminal only."""
-    if not sys.stderr.isatty():
-        yield lambda count: None
-        return
-    from rich import console, progress
-
-    columns = (action, progress.BarColumn(), progress.DownloadColumn(binary_units=True), progress.TimeRemainingColumn())
-    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
-        task = bar.add_task(action, total=total)
-        yield lambda count: bar.advance(task, count)

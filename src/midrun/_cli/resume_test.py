@@ -13,12 +13,12 @@ from typing import Any, ClassVar
 import msgspec
 
 from midrun._checkpoint import events
-from midrun._checkpoint.save import SaveRecord
+from midrun._checkpoint.save import SaveInfo
 from midrun._io import names, tree
 from midrun._io.formats.native import checksums, commit
 from midrun._io.formats.native.source import open_native
 from midrun._io.source import Source
-from midrun._io.storage import Folder, redirect
+from midrun._io.storage import Folder, LocalFolder, redirect
 from midrun._state import adapters, nodes
 
 FOLDER, LIMIT, KILLED_AT = "MIDRUN_CHECK_FOLDER", "MIDRUN_CHECK_STEPS", "MIDRUN_CHECK_KILLED_AT"
@@ -74,8 +74,8 @@ class _ResumeTest(events.Subscriber):
                 self._die()
         return self._tested is self
 
-    def on_commit(self, record: SaveRecord) -> None:
-        self._folders = [*(each for each in self._folders if each.path != record.folder.path), record.folder]
+    def on_commit(self, info: SaveInfo) -> None:
+        self._folders = [*(each for each in self._folders if each.path != info.path), LocalFolder(info.path)]
 
     def on_pause(self, paused: events.Paused) -> None:
         *older, newest = self._folders

@@ -14,6 +14,8 @@ from midrun._array.info import ArrayInfo
 from midrun._array.slices import Slice
 from midrun._array.views import ShardView
 
+Advance = Callable[[int], None]  # is told of each so many bytes that are done, on any thread
+
 PART = 2 << 20  # the elements of an array that are in memory at a time, where it is read in parts
 
 
@@ -34,7 +36,7 @@ class ReadPlan:
 
     def __init__(self, lazy: Mapping[int, LazyArray]) -> None:
         self._lazy = lazy
-        self._transfers: list[Callable[[], None]] = []
+        self._transfers: list[Callable[[Advance], None]] = []
 
     def add(self, name: str, array: int, views: Sequence[ShardView], dtype: str) -> None:
         """Plan to read an array into views whose elements are `dtype`. `name` is for errors."""
@@ -43,9 +45,9 @@ class ReadPlan:
     def check_files(self) -> None:
         """Raise for the damage that can be found without reading, such as a missing or short file."""
 
-    def run(self) -> None:
+    def run(self, advance: Advance = lambda count: None) -> None:
         for transfer in self._transfers:
-            transfer()
+            transfer(advance)
 
 
 def convert(values: NDArray[Any], dtype: dtypes.DType) -> NDArray[Any]:
@@ -58,7 +60,7 @@ def convert(values: NDArray[Any], dtype: dtypes.DType) -> NDArray[Any]:
         return values.astype(np.float64).astype(dtype)
 
 
-def _transfer(array: LazyArray, views: Sequence[ShardView], dtype: str) -> None:
+def _transfer(array: LazyArray, views: Sequence[ShardView], dtype: str, advance: Advance) -> None:
     everything = slices.whole(array.info.shape)
     held = [(view, everything if view.slice is None else view.slice) for view in views]
     # For several shards, once.
@@ -71,3 +73,4 @@ def _transfer(array: LazyArray, views: Sequence[ShardView], dtype: str) -> None:
                 wanted = tuple(axis[at.start : at.stop] for axis, at in zip(slice_, some, strict=True))
                 values = array.get(wanted) if whole is None else whole[slices.strided(wanted)]
                 view.put(slices.index(some), convert(values, dtypes.to_numpy(dtype)))
+                advance(values.nbytes)

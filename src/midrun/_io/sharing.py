@@ -3,11 +3,8 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 
-import msgspec
-
-from midrun._array import memory
 from midrun._array.views import BytesView, ShardView
 from midrun._errors import CheckpointError
 from midrun._io.formats.native import checksums, pack
@@ -29,11 +26,10 @@ Link = Callable[[Folder, str], bool]
 class Sharing:
     """Of one rank, from one save to the next. Each rank shares the packs that it wrote."""
 
-    def __init__(self, enabled: bool) -> None:
-        self._enabled, self._saves = enabled, 0
+    def __init__(self, enabled: bool, notify: Callable[[str], None]) -> None:
+        self._enabled, self._notify, self._saves = enabled, notify, 0
         self._due: dict[str, tuple[int, float]] = {}  # by a pack's contents, the save and time of its next check
         self._last: set[str] | None = set()  # the checksums of the last save's pieces, until the advice is given
-        self.notices: list[str] = []
 
     def arrange(self, plans: list[PackPlan], previous: Folder | None, rank: int) -> list[tuple[PackPlan, Link | None]]:
         self._saves += 1
@@ -57,7 +53,7 @@ class Sharing:
                 plan = PackPlan([ours[name][:2] for name in same], False)
                 plan.checksums = record.checksums
                 if checksums.digest(plan.header()) == record.header_checksum and self._is_sound(earlier, record):
-                    arranged.append((plan, _link(earlier.folder, record.file)))
+                    arranged.append((plan, link_to(earlier.folder, record.file)))
                     for name in same:
                         del ours[name]
         return arranged + [(plan, None) for plan in _repacked(ours, unchanged)]
@@ -67,17 +63,13 @@ class Sharing:
         with suppress(CheckpointError, OSError, ValueError):
             earlier = PackIndex(previous, rank)
             for record in earlier.of_rank(rank).packs:
-                header = b""
-                with suppress(EOFError, FileNotFoundError), closing(earlier.folder.reader(record.file)) as reader:
-                    header = bytes(reader.read(0, record.header_size, memory.Scratch()))
-                if checksums.digest(header) == record.header_checksum:
-                    listed = msgspec.json.decode(header[8:], type=dict[str, msgspec.Raw])
-                    yield earlier, record, [name for name in listed if name != "__metadata__"]
+                if (listed := earlier.piece_names(record)) is not None:
+                    yield earlier, record, listed
                 else:
                     self._notice(f"{record.file} in {previous} is missing, or its header is damaged.")
 
     def _notice(self, finding: str) -> None:
-        self.notices.append(f"a pack was written anew, so this step is whole. Earlier ones stay damaged. {finding}")
+        self._notify(f"a pack was written anew, so this step is whole. Earlier ones stay damaged. {finding}")
 
     def wrote(self, records: list[Pack]) -> None:
         """Call once they are committed."""
@@ -96,7 +88,7 @@ class Sharing:
             self._last = {joined for joined, _ in sizes}
             if same >= max(_WORTH_SAYING, total / 2):
                 self._last = None
-                self.notices.append(
+                self._notify(
                     f"{same / total:.0%} of the state did not change between two saves. With share_unchanged=True, "
                     "the Checkpointer writes that only once."
                 )
@@ -119,7 +111,7 @@ def _contents(record: Pack) -> str:
     return checksums.digest("".join([record.header_checksum, *record.checksums]).encode())
 
 
-def _link(source: Folder, file: str) -> Link:
+def link_to(source: Folder, file: str) -> Link:
     return lambda target, name: source.share(file, target, name)
 
 

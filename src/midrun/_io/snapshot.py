@@ -7,7 +7,8 @@ copies nothing: it has views of the live arrays, until `staging.py` gives a pack
 import itertools
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Literal
 
 from msgspec import Struct
@@ -17,7 +18,7 @@ from midrun._array import dtypes, memory, slices
 from midrun._array.info import ArrayInfo
 from midrun._array.slices import Cuts, Shape, Slice
 from midrun._array.views import BytesView, ShardView
-from midrun._io import names
+from midrun._io import names, nonfinite
 from midrun._io.formats.native import checksums
 from midrun._io.formats.native.pack import header, piece_name
 from midrun._io.tree import Saved, Value
@@ -39,6 +40,8 @@ class Piece(Struct, gc=False):
     shape: Shape
     slice: Slice | None
     size: int
+    is_scanned: bool = False  # for NaN and infinity, whenever it is hashed
+    worst: int = nonfinite.FINITE  # what that has found
 
 
 class PackPlan:
@@ -56,9 +59,6 @@ class PackPlan:
         *self.offsets, self.size = itertools.accumulate((piece.size for piece in self.pieces), initial=0)
         self.image: memoryview | None = None
 
-    def hasher(self) -> checksums.PieceHasher:
-        return checksums.PieceHasher((piece.size, dtypes.itemsize(piece.dtype)) for piece in self.pieces)
-
     def header(self) -> bytes:
         return header((piece_name(each.name, each.slice), each.dtype, each.shape, each.size) for each in self.pieces)
 
@@ -71,7 +71,19 @@ class PackPlan:
         start = self.offsets[number]
         return self.views[number] if self.image is None else BytesView(self.image[start:][: self.pieces[number].size])
 
-    def chunks(self, scratch: memory.Scratch, lead: int = 0) -> Iterator[tuple[int, int, memoryview]]:
+    def hashed_chunks(
+        self, scratch: memory.Scratch, on_end: Callable[[list[str]], None], lead: int = 0
+    ) -> Iterator[tuple[int, int, memoryview]]:
+        """`_chunks`, each hashed and scanned on the way. `on_end` is given the checksums of each piece."""
+        hasher = checksums.PieceHasher((piece.size, dtypes.itemsize(piece.dtype)) for piece in self.pieces)
+        scanner = nonfinite.Scanner(self.pieces if self.checksums is None else (), self.offsets)
+        for start, size, chunk in self._chunks(scratch, lead):
+            hasher.feed(chunk[:size])
+            scanner.feed(start, chunk[:size])
+            yield start, size, chunk
+        on_end(hasher.result())
+
+    def _chunks(self, scratch: memory.Scratch, lead: int) -> Iterator[tuple[int, int, memoryview]]:
         """The offset and size of each chunk, and page-aligned memory that starts with its bytes.
 
         Disks are faster with round offsets, so the cuts allow for the `lead` bytes that precede the data.
@@ -203,9 +215,7 @@ def hash_packs(packs: list[PackPlan]) -> None:
     scratch = memory.Scratch()
 
     def one(plan: PackPlan) -> None:
-        hasher = plan.hasher()
-        for _, size, chunk in plan.chunks(scratch):
-            hasher.feed(chunk[:size])
-        plan.checksums = hasher.result()
+        for _ in plan.hashed_chunks(scratch, partial(setattr, plan, "checksums")):
+            pass
 
     _threads.each(one, [plan for plan in packs if plan.checksums is None], min(_threads.cores(), 8))

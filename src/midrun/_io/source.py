@@ -12,7 +12,7 @@ from midrun._errors import CheckpointError, Damaged
 from midrun._io import values
 from midrun._io.plan_read import LazyArray, ReadPlan
 from midrun._io.storage import Folder
-from midrun._io.tree import Saved
+from midrun._io.tree import Saved, leaves
 
 # Arrays by number, each with the slice that is wanted, or None for all of it.
 Wanted = list[tuple[int, Slice | None]]
@@ -34,6 +34,7 @@ class Source(ABC):
     step: int | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
     metrics: Mapping[str, float] = field(default_factory=dict)
+    has_late_metrics: bool = False  # whether its folder may have more, for `current_metrics`
     lazy: Mapping[int, LazyArray] = field(default_factory=dict)
     unreadable: tuple[str, ...] = ()  # items of another tool's checkpoint that the tree lacks
 
@@ -60,6 +61,10 @@ class Source(ABC):
     def verify(self, advance: Callable[[int], None]) -> bool:
         """Read every byte, telling `advance` how many, and raise for damage. Returns whether there were checksums."""
 
+    def current_metrics(self) -> dict[str, float]:
+        """The `metrics` that it was saved with, and any that have been added since."""
+        return dict(self.metrics)
+
     def checksums(self, array: int) -> Mapping[Slice | None, str | None]:
         """Of each piece that the array is stored in, by its slice; the whole array's key is None."""
         return {None: None}
@@ -81,6 +86,10 @@ class Source(ABC):
 
     def size_of(self, array: int) -> int:
         return self.info(array).size_of(None)
+
+    def total_size(self) -> int:
+        """Of the tree's arrays."""
+        return sum(map(self.size_of, {leaf for _, leaf in leaves(self.tree) if type(leaf) is int}))
 
     def is_coarse(self, array: int) -> bool:
         return array in self.lazy and self.lazy[array].coarse

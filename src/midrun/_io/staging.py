@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -28,6 +29,7 @@ class Lease:
     def __init__(self, watch: Callable[[], None] = lambda: None) -> None:
         """`watch` raises if it sees that one has changed."""
         self._watch, self._returned, self._recalled, self._process = watch, threading.Event(), False, os.getpid()
+        self.waited = 0.0  # seconds, by all who have
 
     def give_back(self) -> None:
         """By the save, once it has read them. Raises if what it has read may be torn."""
@@ -49,8 +51,10 @@ class Lease:
 
     def wait(self) -> None:
         # A forked child has the event, but not the thread that would set it.
-        if self._process == os.getpid():
+        if self._process == os.getpid() and not self._returned.is_set():
+            started = time.monotonic()
             self._returned.wait()
+            self.waited += time.monotonic() - started
 
 
 class Staging:

@@ -106,3 +106,15 @@ def put(root: Saved, name: str, node: Saved | None) -> Saved:
     else:
         items[segment] = node
     return structs.replace(root, items=items)
+
+
+def map_arrays(node: Saved, name: str, change: Callable[[str, int], int], done: dict[int, int] | None = None) -> Saved:
+    """The tree with each array's number changed. With `done`, which collects them, each is changed only once."""
+    if type(node) is Branch:
+        items = {key: map_arrays(child, names.join(name, key), change, done) for key, child in node.items.items()}
+        return structs.replace(node, items=items)
+    if type(node) is not int:
+        return node
+    if done is not None and node not in done:
+        done[node] = change(name, node)
+    return change(name, node) if done is None else done[node]

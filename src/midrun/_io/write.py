@@ -1,12 +1,14 @@
 """Writing one rank's part of a checkpoint: its packs, and then the index that says what is in them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from midrun import _threads
 from midrun._array import memory
 from midrun._io.formats.native import checksums, manifest
 from midrun._io.formats.native.manifest import Index, Pack
+from midrun._io.plan_read import Advance
 from midrun._io.planner import LocalPlan
 from midrun._io.sharing import Link
 from midrun._io.snapshot import PackPlan
@@ -29,12 +31,13 @@ def write_rank(
     plan: LocalPlan,
     packs: Sequence[tuple[PackPlan, Link | None]],
     on_arrays_read: Callable[[], None] = lambda: None,
+    advance: Advance = lambda count: None,
 ) -> tuple[Written, list[Pack]]:
     """`packs` are the plan's, each with a link to an earlier step's file if that has the same bytes.
 
     Packs that are read from live arrays go first, since training waits for `on_arrays_read`.
     """
-    uploads = [_upload(manifest.pack_file(token, rank, number), pack) for number, (pack, _) in enumerate(packs)]
+    uploads = [_upload(manifest.pack_file(token, rank, n), pack, advance) for n, (pack, _) in enumerate(packs)]
 
     def is_shared(number: int) -> bool:
         (_, link), (upload, _) = packs[number], uploads[number]
@@ -57,7 +60,7 @@ def write_rank(
     return Written(checksums.digest(index), *sizes), records
 
 
-def _upload(name: str, plan: PackPlan) -> tuple[Upload, Pack]:
+def _upload(name: str, plan: PackPlan, advance: Advance) -> tuple[Upload, Pack]:
     """The record gets its checksums when the last chunk has been drawn."""
     header = plan.header()
     record = Pack(
@@ -75,10 +78,8 @@ def _upload(name: str, plan: PackPlan) -> tuple[Upload, Pack]:
         aligned = memory.allocate(len(header))
         aligned[:] = header
         yield 0, len(header), aligned
-        hasher = plan.hasher()
-        for start, size, chunk in plan.chunks(scratch, len(header)):
-            hasher.feed(chunk[:size])
+        for start, size, chunk in plan.hashed_chunks(scratch, partial(setattr, record, "checksums"), len(header)):
+            advance(size)
             yield len(header) + start, size, chunk
-        record.checksums = hasher.result()
 
     return Upload(name, record.size, chunks, steady=plan.image is not None), record

@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 
 from midrun._array import dtypes
 from midrun._array.info import ArrayInfo
+from midrun._array.slices import Slice
 from midrun._io import read
 from midrun._io.plan_read import convert
 from midrun._io.source import Source
 from midrun._io.tree import Saved
+from midrun._progress import Progress
 from midrun._state import compare, nodes
 from midrun._state.nodes import Array, Build, Mode, Node, Stateful
 from midrun._state.report import Mismatches
@@ -47,6 +49,7 @@ class Fills:
         self._numbers: list[Callable[[], None]] = []
         self._plan = source.plan_read()
         self._swaps: list[_Fill] = []
+        self._slices: list[tuple[ArrayInfo, Slice | None]] = []  # all that `read` will read
         self._device: Any = None
         self._in_place: dict[int, _Fill] | None = None
         self._shardings = shardings
@@ -105,11 +108,13 @@ class Fills:
             if fill.first is None and fill.target.swaps and isinstance(fill.array, int):
                 self._swaps.append(fill)
                 inspectors = [read.Inspector(slice_=slice_) for slice_ in fill.target.wanted(device)]
+                self._slices += [(fill.info, each.slice) for each in inspectors]
                 (rehearsal if verify_first else later).add(fill.name, fill.array, inspectors, fill.info.dtype)
             elif fill.first is None:
                 views = fill.target.open(fill.info, device)
                 if isinstance(fill.array, int):
                     self._plan.add(fill.name, fill.array, views, fill.target.dtype)
+                    self._slices += [(fill.info, view.slice) for view in views]
                     if verify_first:
                         rehearsal.add(
                             fill.name, fill.array, [read.Inspector(slice_=w.slice) for w in views], fill.info.dtype
@@ -124,8 +129,10 @@ class Fills:
         """Whether `read` writes to the target's own memory."""
         return any(fill.target.in_place and not fill.target.abstract for fill in self._fills)
 
-    def read(self) -> None:
-        self._plan.run()
+    def read(self, progress: Progress) -> None:
+        if progress.is_shown:
+            progress.expect(sum(info.size_of(slice_) for info, slice_ in self._slices))
+        self._plan.run(progress.advance)
         for put in self._numbers:
             put()
         for group in _groups(self._swaps):
@@ -133,7 +140,7 @@ class Fills:
             for fill in group:
                 assert isinstance(fill.array, int)
                 plan.add(fill.name, fill.array, fill.target.open(fill.info, self._device), fill.target.dtype)
-            plan.run()
+            plan.run(progress.advance)
             self._close(group)
 
     def replaced(self, target: Node) -> list[Any]:

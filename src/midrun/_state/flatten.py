@@ -28,6 +28,8 @@ class Flattened:
     watched: list[tuple[str, Node]] = field(default_factory=list)  # the nodes that are `is_watched`, by name
     statics: dict[str, Any] = field(default_factory=dict)  # of pytrees, by name
     shardings: dict[Any, list[str]] = field(default_factory=dict)  # the names of the arrays that have each
+    weights: list[str] = field(default_factory=list)  # the names for `Group.parameter_segments`
+    may_overflow: list[str] = field(default_factory=list)  # and for `Group.overflowing_segments`
 
 
 def flatten(
@@ -70,6 +72,9 @@ class _Flattener:
             if node.is_optimizer:
                 self.found.optimizers.append(node.obj)
             prefix = names.join(name, "")
+            if node.is_watched:
+                self.found.weights += [prefix + segment for segment in node.parameter_segments()]
+                self.found.may_overflow += [prefix + segment for segment in node.overflowing_segments()]
             items = {segment: self.saved(child, prefix + segment) for segment, child in node.children.items()}
             return Branch(node.kind, items, node.keys, of=node.of)
         if isinstance(node, Stateful):

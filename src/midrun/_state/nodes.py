@@ -8,7 +8,7 @@
 An adapter's handlers make these. The methods with a default are for features that few nodes need.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from enum import Enum
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
@@ -261,6 +261,14 @@ class Group(Node):
     def is_optimizer(self) -> bool:
         """Whether its object is an optimizer, which `adapter.Overlap` is given."""
         return False
+
+    def parameter_segments(self) -> Iterable[str]:
+        """If `is_watched`: the segments of the children that are known to be a model's parameters."""
+        return ()
+
+    def overflowing_segments(self) -> Iterable[str]:
+        """If `is_watched`: the segments of the children in which NaN and infinity are part of healthy training."""
+        return ()
 
     def restore(self, matcher: "Matcher", saved: Branch, name: str, mode: Mode) -> Build:
         """Subclasses with rules of their own override this."""

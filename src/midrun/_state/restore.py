@@ -11,6 +11,7 @@ from midrun._errors import Damaged, explained, warn
 from midrun._io import tree
 from midrun._io.source import Source
 from midrun._io.tree import Saved
+from midrun._progress import Progress
 from midrun._state import adapters, nodes, numpy_arrays, pipeline, recreate, world_size
 from midrun._state.fill import Fills
 from midrun._state.match import Matcher
@@ -30,6 +31,7 @@ class Matching:
     cast: bool = False
     device: Any = None
     surgery: Surgery = field(default_factory=Surgery)
+    progress: Progress = field(default_factory=Progress)
 
     def __post_init__(self) -> None:
         self.allow_missing = _patterns.as_patterns(self.allow_missing, "allow_missing")
@@ -54,7 +56,7 @@ def _warn_of_copies(state: Any) -> None:
             )
 
 
-def read_tree(source: Source, saved: Saved, name: str = "") -> Any:
+def read_tree(source: Source, saved: Saved, name: str = "", progress: Progress | None = None) -> Any:
     """A part of the saved tree, with no target: arrays as NumPy, records as dicts."""
     with explained(f"read {source.folder}"):
         report = Mismatches(str(source.folder), (), ())
@@ -62,18 +64,18 @@ def read_tree(source: Source, saved: Saved, name: str = "") -> Any:
         matcher = Matcher(source, report, fills, numpy_arrays.blank, recreate.UNTARGETED)
         build = matcher.as_saved(saved, name, records=True)
         fills.prepare(None, verify_first=False)
-        fills.read()
+        fills.read(progress or Progress())
         fills.close()
         return build()
 
 
-def read_all(source: Source, ranks: RankInfo | None) -> Any:
+def read_all(source: Source, ranks: RankInfo | None, progress: Progress) -> Any:
     """The whole saved tree, with no target."""
     if ranks is not None and ranks.world_size != source.world_size:
         report = Mismatches(str(source.folder), (), ())
         world_size.adapt(source, None, report, ranks, every_entry=True)
         report.check(tree.leaves(source.tree))
-    return read_tree(source, source.tree)
+    return read_tree(source, source.tree, progress=progress)
 
 
 class Restore:
@@ -150,7 +152,7 @@ class Restore:
     def _read(self, fills: Fills) -> None:
         outcome = "The target is partly restored." if fills.changes_target() else ""
         with explained(f"read {self._source.folder}", outcome):
-            fills.read()
+            fills.read(self._matching.progress)
 
     def _build(self, target: Node, fills: Fills, build: Build) -> Any:
         if self._is_resume:

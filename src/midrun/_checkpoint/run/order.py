@@ -13,11 +13,12 @@ class StepOrder:
     current: int | None = None  # the step last saved or resumed
     first: int | None = None  # the first that `save` was given since, due or not
     found: list[int] | None = None  # the steps that `resume` found; None if it was not called
-    abandoned: list[int] = field(default_factory=list)  # those after the step resumed, which the next commit hides
+    abandoned: list[int] = field(default_factory=list)  # those after the step resumed, until they are set aside
+    was_chosen: bool = False  # whether the user asked for the step resumed
     _attempts: dict[int, list[str]] = field(default_factory=dict)  # by step, the tokens of saves that have failed
 
-    def resumed(self, step: int | None, found: list[int]) -> None:
-        self.found, self.current, self.first = found, step, None
+    def resumed(self, step: int | None, found: list[int], *, was_chosen: bool) -> None:
+        self.found, self.current, self.first, self.was_chosen = found, step, None, was_chosen
         self.abandoned = [later for later in found if step is not None and later > step]
 
     def check_next(self, step: int, force: bool) -> None:
@@ -50,14 +51,18 @@ class StepOrder:
         return steps
 
     def draft(self, step: int) -> commit.Draft:
-        """For a save of this step, which may replace only what this process has saved or gone back over."""
-        replaces = step == self.current or step in self.abandoned or self._is_from_failed_attempt(step)
+        """For a save of this step, which may replace only what this process has saved or resumed."""
+        replaces = step == self.current or self._is_from_failed_attempt(step)
         draft = commit.Draft(self.run.at(step), replace=replaces)
         self._attempts.setdefault(step, []).append(draft.token)
         return draft
 
+    def went_back(self) -> None:
+        self.found = [step for step in self.found or () if step not in self.abandoned]
+        self.abandoned = []
+
     def committed(self, step: int) -> None:
-        self.current, self.abandoned = step, []
+        self.current = step
         self._attempts.clear()
 
     def _is_from_failed_attempt(self, step: int) -> bool:

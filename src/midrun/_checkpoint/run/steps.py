@@ -1,11 +1,12 @@
 """The steps in a run's folder, and going back to an earlier one.
 
-A rollback has to take effect with the next commit, and not before. So a note, written first, names the save
-and the steps that it abandons. The note counts only once that save's manifest is in place, and it is deleted
-when those steps have been set aside.
+Going back has to take effect at once, for all the later steps. So a note, written first, names the step that the run
+goes on from and hides those that it abandons. They are then moved to folders of another name, and the note is deleted.
+A note counts only if the step that it names has the token in the note's own name: midrun 0.1 wrote it ahead of a save.
 """
 
 import re
+import time
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -13,17 +14,22 @@ import msgspec
 
 from midrun import _threads
 from midrun._errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint
-from midrun._io.formats.native import commit
+from midrun._io.formats.native import annotations, commit
+from midrun._io.formats.native.annotations import LeftBranch
 from midrun._io.formats.native.manifest import DATA_FILE, MANIFEST
 from midrun._io.storage import Folder
+from midrun._log import announce
 
 INTERRUPTED = re.compile(r"interrupted-step-(\d{8,})", re.ASCII)
+ABANDONED = re.compile(r"abandoned-step-(\d+)-[0-9a-f]{8}", re.ASCII)
 _NOTE = re.compile(r"rollback-([0-9a-f]{8})\.json")
+_NOTE_DRAFT = ".rollback"
 
 
 class _Rollback(msgspec.Struct):
     step: int
     abandons: list[int]
+    time: float | None = None
 
 
 class StepNames(NamedTuple):
@@ -55,10 +61,13 @@ class Run:
     def all_interrupted(self) -> list[Folder]:
         return [self.folder.child(name) for name in self.folder.list() if INTERRUPTED.fullmatch(name)]
 
-    def listed(self) -> list[int]:
+    def abandoned(self, step: int, identity: str) -> Folder:
+        return self.folder.child(f"abandoned-step-{step:08d}-{identity}")
+
+    def listed(self, names: list[str] | None = None) -> list[int]:
         """The numbers of the folders that are not abandoned, ascending. Some may hold no step."""
-        names = self.folder.list()
-        hidden = {step for _, abandons in self._rollbacks(names) for step in abandons}
+        names = self.folder.list() if names is None else names
+        hidden = {step for _, note in self._rollbacks(names) for step in note.abandons}
         return [step for step in self._names.steps_among(names) if step not in hidden]
 
     def is_step(self, step: int) -> bool:
@@ -96,18 +105,31 @@ class Run:
             raise CheckpointNotFound(f"{self.folder} has no step {step}. {advice}")
         return self.at(step)
 
-    def announce_rollback(self, token: str, step: int, abandons: list[int]) -> None:
-        """Call before the save of `step` with this token."""
-        if step in abandons:
-            self._copy_aside(step)
-        note = _Rollback(step, [other for other in abandons if other != step])
-        self.folder.write(f"rollback-{token}.json", msgspec.json.encode(note))
-        self.folder.sync()
+    def go_back(self, step: int, abandons: list[int], *, pin: bool) -> None:
+        """Durably set these later steps aside. Only the run's writer may."""
+        self.finish_rollbacks()
+        if (head := commit.summary(self.at(step))) is None:
+            raise CheckpointNotFound(
+                f"{self.at(step)} has been deleted, so the run cannot go on from it. Resume again."
+            )
+        if pin and not self.at(step).is_link():
+            annotations.pin(self.at(step), head.identity)
+        # Atomically: a note that can be seen is acted on, and so must be whole after a power cut too.
+        name, note = f"rollback-{head.token}.json", _Rollback(step, abandons, time.time())
+        self.folder.delete(_NOTE_DRAFT)
+        self.folder.write(_NOTE_DRAFT, b"")
+        self.folder.publish(_NOTE_DRAFT, name, msgspec.json.encode(note), self.folder.version(name))
+        self.finish_rollbacks()
+        later = f"step {abandons[0]} is" if len(abandons) == 1 else f"steps {abandons[0]} to {abandons[-1]} are"
+        announce(
+            f"{self.folder} goes on from step {step}{', which is now pinned' * pin}; {later} set aside until "
+            "`midrun prune --abandoned`"
+        )
 
     def finish_rollbacks(self) -> None:
-        for name, abandons in self._rollbacks(self.folder.list(), durably=True):
-            for step in abandons:
-                self._copy_aside(step)
+        for name, note in self._rollbacks(self.folder.list(), durably=True):
+            for step in note.abandons:
+                self._copy_aside(step, note)
                 commit.remove(self.at(step))
             self.folder.sync()
             self.folder.delete(name)
@@ -127,21 +149,22 @@ class Run:
         status = "committed" if self.at(step).has(MANIFEST) else commit.status(self.at(step).list())
         return "no manifest" if status == "none" and self.at(step).is_link() else status
 
-    def _rollbacks(self, names: list[str], *, durably: bool = False) -> list[tuple[str, list[int]]]:
-        """Each note, with the steps that it hides: none, if its save did not commit."""
+    def _rollbacks(self, names: list[str], *, durably: bool = False) -> list[tuple[str, _Rollback]]:
+        """Each note by its name. One that does not count abandons nothing."""
         notes = []
         for match in filter(None, map(_NOTE.fullmatch, names)):
-            abandons = []
+            counted = _Rollback(0, [])
             with suppress(msgspec.DecodeError, FileNotFoundError, CorruptCheckpoint):
                 note = msgspec.json.decode(commit.read_json(self.folder, match[0]), type=_Rollback)
                 if (head := commit.summary(self.at(note.step))) and head.token == match[1]:
-                    abandons = note.abandons
-                    if durably:  # its writer may have failed just before that
+                    counted = note
+                    if durably:  # their writer may have failed just before that
                         self.at(note.step).sync()
-            notes.append((match[0], abandons))
+                        self.folder.sync()
+            notes.append((match[0], counted))
         return notes
 
-    def _copy_aside(self, step: int) -> None:
+    def _copy_aside(self, step: int, note: _Rollback) -> None:
         source = self.at(step)
         names = source.list()
         if commit.status(names) not in ("committed", "no manifest"):
@@ -149,12 +172,15 @@ class Run:
         token = min(commit.settled_tokens(names), default="00000000")
         with suppress(CheckpointError):
             if head := commit.summary(source):
-                token = head.token
-        aside = self.folder.child(f"abandoned-step-{step:08d}-{token}")
+                token = head.identity
+        aside = self.abandoned(step, token)
         if aside.is_link():
             aside.remove()
         aside.create()
-        _threads.each(lambda name: source.copy(name, aside), list(filter(DATA_FILE.fullmatch, names)), source.requests)
+        files = [*filter(DATA_FILE.fullmatch, names), *annotations.among(names)]
+        _threads.each(lambda name: source.copy(name, aside), files, source.requests)
+        if note.time is not None:
+            annotations.set_left_branch(aside, token, LeftBranch(note.step, note.time))
         aside.sync()
         if MANIFEST in names:
             source.copy(MANIFEST, aside)

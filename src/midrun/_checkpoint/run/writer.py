@@ -1,27 +1,55 @@
 """Adding steps to a run: a `Save`, between the checks that come before it and the retention that follows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 
+from midrun._checkpoint.run import followers
+from midrun._checkpoint.run.divergence import Divergence
 from midrun._checkpoint.run.lock import WriterLock
 from midrun._checkpoint.run.order import StepOrder
-from midrun._checkpoint.run.retention import Pruner, Retention
+from midrun._checkpoint.run.pruner import Pruner
+from midrun._checkpoint.run.retention import Retention
+from midrun._checkpoint.run.slimming import Slimmer
 from midrun._checkpoint.run.steps import Run
 from midrun._checkpoint.run.unchanged import is_stored
-from midrun._checkpoint.save import Destination, Save, SaveRecord
+from midrun._checkpoint.save import Destination, Save, SaveInfo
 from midrun._distributed.collective import Collective
-from midrun._errors import CheckpointExists, warn
+from midrun._errors import CheckpointError, CheckpointExists, warn
 from midrun._io import values
+from midrun._io.formats.native import commit, manifest
 from midrun._io.formats.native.commit import Draft
+from midrun._io.formats.native.manifest import Summary
 from midrun._io.sharing import Sharing
 
 
 class RunWriter:
     """Every rank has one. Rank 0 alone locks and deletes."""
 
-    def __init__(self, run: Run, retention: Retention, sharing: Sharing) -> None:
-        self._run, self.sharing = run, sharing
+    def __init__(self, run: Run, retention: Retention, *, shares: bool = False, slim: Iterable[str] = ()) -> None:
+        self.notices: list[str] = []  # from the background, for the caller's thread to warn of
+        self._run, self._sharing = run, Sharing(shares, self.notices.append)
         self.order, self.lock, self._pruner = StepOrder(run), WriterLock(run), Pruner(run, retention)
+        self._divergence = Divergence(run, self.notices.append)
+        self._slimmer = Slimmer(run, self._pruner, slim, self.notices.append)
         self._is_locked = self._has_taken_over = False
+
+    def go_back(self, collective: Collective) -> None:
+        """Set aside the steps after the one that was resumed."""
+        order = self.order
+
+        def on_rank_0() -> None:
+            assert order.current is not None
+            self._take_over()
+            self.lock.check_held()
+            self._run.go_back(order.current, order.abandoned, pin=order.was_chosen)
+
+        self._ensure_locked(collective)
+        collective.on_rank_0(on_rank_0)
+        for step in order.abandoned:
+            self._pruner.forget(step)
+        for each in (order, self._divergence, self._slimmer):
+            each.went_back()
 
     def admit(self, save: Save, step: int, force: bool) -> bool:
         """On the caller's thread: raise if the step may not be saved, and return False if it is there already.
@@ -29,6 +57,7 @@ class RunWriter:
         The ranks communicate here only on the first save, or when a step is saved again.
         """
         collective, order = save.collective, self.order
+        self._slimmer.check_patterns(save)
         # A bucket has no lock that could refuse, and may be down, so there a resumed run locks in the background.
         if order.found is None or self._run.folder.atomic_markers or step == order.current:
             self._ensure_locked(collective)
@@ -42,37 +71,45 @@ class RunWriter:
             )
         return True
 
-    def write(self, save: Save, step: int, on_arrays_read: Callable[[], None]) -> SaveRecord:
+    def write(self, save: Save, step: int, on_arrays_read: Callable[[], None]) -> SaveInfo:
         run, order = self._run, self.order
         self._ensure_locked(save.collective)
-        draft = order.draft(step)
+        if order.abandoned:  # the step that was resumed is being saved again
+            self.go_back(save.collective)
+        is_again = step == order.current
 
         def before_write() -> None:
             self._take_over()
             self.lock.check_held()
             run.finish_rollbacks()
-            if order.abandoned:
-                run.announce_rollback(draft.token, step, order.abandoned)
 
-        previous = None if order.current is None else run.at(order.current)
-        record = save.store(
-            Destination(draft, before_write, self.lock.check_held, self.sharing, previous), on_arrays_read
+        destination = Destination(
+            order.draft(step),
+            before_write,
+            before_commit=self.lock.check_held,
+            sharing=self._sharing,
+            previous=None if order.current is None else run.at(order.current),
+            first_token=lambda: head.identity if is_again and (head := self._head(step)) else None,
+            is_being_read=partial(followers.is_being_read, run.folder, step),
+            judge=partial(self._divergence.judge, step, order.current),
         )
-        self._pruner.committed(step, record.metrics, replacing=order.abandoned)
+        info = save.store(destination, on_arrays_read)
+        self._pruner.committed(step, info.metrics)
+        self._pruner.last_finite = self._divergence.committed(step)
         order.committed(step)
-        return record
+        return info
 
     def prune(self, collective: Collective) -> None:
-        """After `write`."""
+        """After `write`: delete and slim the older steps."""
 
         def on_rank_0() -> None:
             self.lock.remove_leftovers()
-            self._run.finish_rollbacks()
             self._pruner.prune()
 
         collective.action = f"clear away old steps of {self._run.folder}"
         collective.outcome = f"Step {self.order.current} is saved."
         collective.on_rank_0(on_rank_0)
+        self._slimmer.slim_due(collective, self.lock.check_held)
 
     def write_aside(self, save: Save, step: int, on_arrays_read: Callable[[], None]) -> None:
         """For a state that may hold half a step. It is no step of the run."""
@@ -86,13 +123,18 @@ class RunWriter:
         """Otherwise the save that replaces the step keeps its earlier metrics too."""
 
         def decide(stored: list[bool]) -> bool:
-            earlier = self._pruner.metrics.of(step) or {}
+            earlier = manifest.decode_metrics(head.metrics) if (head := self._head(step)) else {}
             save.metrics = earlier | (save.metrics or {})
             return all(stored) and values.encode(save.metrics) == values.encode(earlier)
 
         collective = save.collective
         collective.on_rank_0(self._take_over)
         return collective.gather_broadcast(lambda: is_stored(save, self._run.at(step)), decide, (bool, bool))
+
+    def _head(self, step: int) -> Summary | None:
+        with suppress(CheckpointError):
+            return commit.summary(self._run.at(step))
+        return None
 
     def _ensure_locked(self, collective: Collective) -> None:
         if not self._is_locked:

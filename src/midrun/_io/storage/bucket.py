@@ -68,6 +68,9 @@ class Bucket(Folder):
     def size(self, name: str) -> int:
         return int(self.request(name, lambda store: store.head(self._key(name)))["size"])
 
+    def modified(self, name: str) -> float:
+        return float(self.request(name, lambda store: store.head(self._key(name)))["last_modified"].timestamp())
+
     def version(self, name: str) -> object:
         with suppress(FileNotFoundError):
             head = self.request(name, lambda store: store.head(self._key(name)))

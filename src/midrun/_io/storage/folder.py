@@ -96,6 +96,10 @@ class Folder(ABC):
     def size(self, name: str) -> int: ...
 
     @abstractmethod
+    def modified(self, name: str) -> float:
+        """When the file was last written, in seconds by the storage's own clock."""
+
+    @abstractmethod
     def version(self, name: str) -> object:
         """A token for the file's present version, to pass to `publish`. None if there is no such file."""
 

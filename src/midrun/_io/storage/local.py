@@ -64,6 +64,12 @@ class LocalFolder(Folder):
     def size(self, name: str) -> int:
         return files.require_regular(os.stat(self._readable(name)), self._at(name)).st_size
 
+    def modified(self, name: str) -> float:
+        # Opening it makes NFS ask the server, where a `stat` may give what it has cached.
+        files.require_regular(os.stat(path := self._readable(name)), self._at(name))
+        with open(path, "rb") as file:
+            return os.fstat(file.fileno()).st_mtime
+
     def version(self, name: str) -> object:
         try:
             return os.lstat(self._at(name))

@@ -7,24 +7,26 @@ manifest. A commit needs its pending file, so a save that was swept can no longe
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Literal
 
 from midrun._errors import CheckpointError, CheckpointExists, Damaged, OutsideLink
 from midrun._io import limits
 from midrun._io.formats.native import manifest
-from midrun._io.formats.native.manifest import DATA_FILE, MANIFEST, Summary
+from midrun._io.formats.native.manifest import ANNOTATION, DATA_FILE, MANIFEST, Summary
 from midrun._io.storage import Folder, LocalFolder, split
 
 _MARKER = re.compile(r"([0-9a-f]{8})\.(?:pending|trash)")
+_SETTLE_SECONDS = 5
 
 # "no manifest": a checkpoint whose manifest is gone, which is damage.
 Status = Literal["committed", "no manifest", "unfinished", "none"]
 
 
 def is_ours(name: str) -> bool:
-    return bool(DATA_FILE.fullmatch(name) or _MARKER.fullmatch(name))
+    return bool(DATA_FILE.fullmatch(name) or _MARKER.fullmatch(name) or ANNOTATION.fullmatch(name))
 
 
 def status(names: Sequence[str]) -> Status:
@@ -77,6 +79,18 @@ def is_gone(folder: Folder, token: str | None) -> bool:
     return head is not None and head.token != token
 
 
+def settled_summary(folder: Folder) -> Summary | None:
+    """The `summary`, once a deletion or replacement that is under way has ended. One that takes long is not waited for.
+
+    Whoever deletes or slims a step first writes a marker, and then looks for a reason not to: a follower, a pin or a
+    new metric. Whoever gives such a reason writes it first, and then calls this. So one of the two sees the other.
+    """
+    deadline = time.monotonic() + _SETTLE_SECONDS
+    while _tokens(names := folder.list(), _MARKER) and MANIFEST in names and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return summary(folder)
+
+
 def is_pending(folder: Folder, token: str) -> bool:
     return folder.await_shared(f"{token}.pending")
 
@@ -97,7 +111,8 @@ class Draft:
         self.folder.write(f"{self.token}.pending", b"")
         self.folder.sync()
 
-    def commit(self, data: bytes) -> None:
+    def commit(self, data: bytes, is_being_read: Callable[[], bool] = lambda: False) -> None:
+        """The files of what it replaces are deleted, unless that `is_being_read`."""
         self.folder.sync()
         others = [name for name in self.folder.list() if is_ours(name) and not name.startswith(self.token)]
         self._published = True
@@ -111,7 +126,8 @@ class Draft:
         # The checkpoint stands; what cannot be deleted now goes with the next sweep.
         if others:
             with suppress(OSError, CheckpointError):
-                _sweep(self.folder, others)
+                if not is_being_read():
+                    _sweep(self.folder, others)
 
     def discard(self, *, others_may_write: bool) -> None:
         """Remove what the save wrote. While more of its files may come, a marker stays to account for them."""
@@ -143,7 +159,8 @@ def sweep(folder: Folder) -> None:
 
 
 def has_leftovers(names: Sequence[str]) -> bool:
-    return bool(_tokens(names, _MARKER)) or len(_tokens(names, DATA_FILE)) > 1
+    saves = _tokens(names, DATA_FILE)
+    return bool(_tokens(names, _MARKER)) or len(saves) > 1 or (not saves and bool(_tokens(names, ANNOTATION)))
 
 
 def _retire(folder: Folder, names: list[str]) -> None:
@@ -160,28 +177,44 @@ def _sweep(folder: Folder, names: list[str]) -> None:
     # From here on none of these tokens can commit, so the manifest has the last word.
     head = summary(folder)
     folder.sync()  # its writer may have failed or died just before that
+    if head or tokens <= marked:
+        _delete_annotations(folder, names, but=head.identity if head else None)
     for token in tokens if head else marked:
         _delete(folder, token, [] if head and token == head.token else names)
 
 
-def remove(folder: Folder) -> None:
-    """Delete a checkpoint, and its folder unless somebody else's files are in it."""
+def remove(folder: Folder, unless: Callable[[], bool] = lambda: False) -> bool:
+    """Delete a checkpoint, and its folder unless somebody else's files are in it. Returns whether it did.
+
+    `unless` is asked at the last moment: see `settled_summary`.
+    """
     if folder.is_link():
         # The files are another run's.
         folder.remove()
-        return
+        return True
     names = folder.list()
     tokens = _tokens(names, DATA_FILE) | _tokens(names, _MARKER)
     if not tokens and MANIFEST not in names:
-        return
+        return False
     for token in tokens:
         folder.write(f"{token}.trash", b"")
     folder.sync()
+    if unless():
+        folder.delete(*(f"{token}.trash" for token in tokens))
+        return False
+    _retire(folder, names)  # it may be being slimmed
     folder.delete(MANIFEST)
     folder.sync()
+    _delete_annotations(folder, names)
     for token in tokens:
         _delete(folder, token, names)
     folder.remove()
+    return True
+
+
+def _delete_annotations(folder: Folder, names: list[str], but: str | None = None) -> None:
+    if files := [match[0] for match in map(ANNOTATION.fullmatch, names) if match and match[1] != but]:
+        folder.delete(*files)
 
 
 def _delete(folder: Folder, token: str, names: list[str], *, markers: bool = True) -> None:

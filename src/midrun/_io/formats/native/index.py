@@ -1,11 +1,15 @@
 """Where each piece of a committed checkpoint lies. The ranks' index files are read as they are needed."""
 
 from collections.abc import Iterable
+from contextlib import closing, suppress
+
+import msgspec
 
 from midrun import _threads
+from midrun._array import memory
 from midrun._array.info import ArrayInfo
 from midrun._errors import CheckpointError, Damaged, Vanished
-from midrun._io.formats.native import commit, manifest
+from midrun._io.formats.native import checksums, commit, manifest
 from midrun._io.formats.native.manifest import MANIFEST, Index, Layout, Pack
 from midrun._io.storage import Folder
 
@@ -76,6 +80,15 @@ class PackIndex:
             return pieces[array if array >= 0 else self._home_of(array)[1], cell]
         except KeyError:
             raise self.damaged(f"the index of process {writer} lacks piece {cell} of array {array}") from None
+
+    def piece_names(self, pack: Pack) -> list[str] | None:
+        """The keys in its header, in the order of its rows. None if that is missing or damaged."""
+        with suppress(EOFError, FileNotFoundError), closing(self.folder.reader(pack.file)) as reader:
+            header = bytes(reader.read(0, pack.header_size, memory.Scratch()))
+            if checksums.digest(header) == pack.header_checksum:
+                keys = msgspec.json.decode(header[8:], type=dict[str, msgspec.Raw])
+                return [name for name in keys if name != "__metadata__"]
+        return None
 
     def check_file(self, pack: Pack, holds: str) -> None:
         """Raise if it is missing or short."""

@@ -6,7 +6,7 @@ import re
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-from msgspec import Meta, Struct, field
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from midrun._array import dtypes, slices
 from midrun._array.info import ArrayInfo, Size
@@ -20,7 +20,10 @@ MANIFEST = "manifest.json"
 
 # Every file of a save but the manifest starts with that save's token.
 DATA_FILE = re.compile(r"([0-9a-f]{8})-\d{5,}(?:\.index\.json|-\d{3,}\.safetensors)")
+# A file that was added to a committed checkpoint starts with its `identity`. See `annotations.py`.
+ANNOTATION = re.compile(r"([0-9a-f]{8})\.(pin|branch\.json|metrics-\d{6}-[0-9a-f]{8}\.(?:json|tmp))")
 
+Token = Annotated[str, Meta(pattern=r"^[0-9a-f]{8}\Z")]
 T = TypeVar("T")
 S = TypeVar("S", bound="Summary")
 
@@ -45,12 +48,31 @@ class Envelope(Struct, kw_only=True):
     version: int = 1
 
 
+class NonFinite(Struct, omit_defaults=True):
+    """The leaves of a run's step that hold NaN or infinity. See `_checkpoint/run/divergence.py`."""
+
+    by_design: dict[str, bool] = {}  # those that always have, and whether that includes NaN
+    diverged: dict[str, Size | None] = {}  # the others, oldest first, each with the step to go back to
+    is_spreading: bool = False  # whether this step has added to those
+
+    @property
+    def last_finite_steps(self) -> set[int]:
+        return {step for step in self.diverged.values() if step is not None}
+
+
 class Summary(Envelope, kw_only=True):
-    token: Annotated[str, Meta(pattern=r"^[0-9a-f]{8}\Z")]
+    token: Token
     time: Annotated[float, Meta(ge=0, le=1e11)]
     step: Size | None
     metadata: Any
     metrics: Any
+    first_token: Token | UnsetType = UNSET  # if the step has been saved again or slimmed, that of its first save
+    slim: list[str] | UnsetType = UNSET  # the patterns that it has been cut down to
+    nonfinite: NonFinite | UnsetType = UNSET
+
+    @property
+    def identity(self) -> str:
+        return self.first_token or self.token
 
 
 class Manifest(Summary, kw_only=True):
@@ -86,13 +108,24 @@ _BODY = len(_OPENING) + checksums.DIGITS
 
 def encode_manifest(manifest: Manifest) -> bytes:
     _check_savable(manifest.arrays)
-    # A reader of version 1 would pass over these, and resume without them.
-    if type(manifest.internal) is Branch and names.ATTRIBUTES in manifest.internal.items:
+    # A reader of version 1 would resume without the attributes, or take a slimmed step for a whole one.
+    if manifest.slim or (type(manifest.internal) is Branch and names.ATTRIBUTES in manifest.internal.items):
         manifest.version = 2
-    body = b'",' + msgspec.json.encode(manifest)[1:] + b"\n"
-    data = _OPENING + checksums.digest(body).encode() + body
-    limits.check_json(data, "Nothing was saved: the manifest")
+    limits.check_json(data := with_checksum(manifest), "Nothing was saved: the manifest")
     return data
+
+
+def with_checksum(fields: Struct) -> bytes:
+    """As a JSON object that starts with the checksum of the rest."""
+    body = b'",' + msgspec.json.encode(fields)[1:] + b"\n"
+    return _OPENING + checksums.digest(body).encode() + body
+
+
+def decode_with_checksum(data: bytes, kind: type[T], what: str) -> T:
+    if data[:_BODY] != _OPENING + checksums.digest(data[_BODY:]).encode():
+        raise ValueError("its checksum is wrong")
+    limits.check_json(data, what)
+    return _decode(data, kind)
 
 
 def looks_like_manifest(data: bytes) -> bool:
@@ -173,20 +206,22 @@ def _check_savable(arrays: list[ArrayInfo]) -> None:
 
 
 def _checked(head: S) -> S:
-    metadata, metrics = (values.decode(each) or {} for each in (head.metadata, head.metrics))
-    if type(metadata) is not dict or type(metrics) is not dict:
-        raise ValueError("its metadata or metrics are no dict")
-    if not all(type(name) is str and type(value) in (int, float) for name, value in metrics.items()):
-        raise ValueError("its metrics are not numbers")
+    if type(values.decode(head.metadata) or {}) is not dict:
+        raise ValueError("its metadata is no dict")
+    decode_metrics(head.metrics)
     return head
+
+
+def decode_metrics(encoded: Any) -> dict[str, float]:
+    metrics = values.decode(encoded) or {}
+    if type(metrics) is not dict or not all(type(k) is str and type(v) in (int, float) for k, v in metrics.items()):
+        raise ValueError("its metrics are not numbers")
+    return metrics
 
 
 def _check_envelope(data: bytes, where: str) -> None:
     # The checksum comes first, so that a flipped bit in the version is damage and not a newer format.
-    if data[:_BODY] != _OPENING + checksums.digest(data[_BODY:]).encode():
-        raise ValueError("its checksum is wrong")
-    limits.check_json(data, f"The manifest of {where}")
-    version = _decode(data, Envelope).version
+    version = decode_with_checksum(data, Envelope, f"The manifest of {where}").version
     if version > VERSION:
         raise CheckpointError(
             f"{where} has format version {version}, and this midrun reads up to version {VERSION}. "

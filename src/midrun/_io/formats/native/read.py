@@ -18,7 +18,7 @@ from midrun._io.formats.native import checksums
 from midrun._io.formats.native.checksums import DIGITS
 from midrun._io.formats.native.index import PackIndex
 from midrun._io.formats.native.manifest import Pack
-from midrun._io.plan_read import LazyArray, ReadPlan, convert
+from midrun._io.plan_read import Advance, LazyArray, ReadPlan, convert
 from midrun._io.storage.files import OPEN_FILES
 from midrun._io.storage.folder import RangeReader
 
@@ -83,6 +83,7 @@ class PackReadPlan(ReadPlan):
         self._spans: dict[str, tuple[Pack, list[_Span]]] = {}
         self._wanted: list[tuple[str, int, int, int, int, str, Any]] = []
         self._scratch = memory.Scratch()
+        self._advance: Advance = lambda count: None
 
     def add(self, name: str, array: int, views: Sequence[ShardView], dtype: str) -> None:
         if array in self._lazy:
@@ -127,9 +128,10 @@ class PackReadPlan(ReadPlan):
         packs, index = list(self._spans.values()), self._index
         _threads.each(lambda entry: index.check_file(entry[0], entry[1][-1].name), packs, index.folder.requests)
 
-    def run(self) -> None:
+    def run(self, advance: Advance = lambda count: None) -> None:
         self._locate()
-        super().run()
+        super().run(advance)
+        self._advance = advance
         files = list(self._spans)
         for first in range(0, len(files), OPEN_FILES):
             with ExitStack() as stack:
@@ -208,6 +210,7 @@ class PackReadPlan(ReadPlan):
                 yield _Span(span.offset + start, size, checksum, span.name, target, span.itemsize, start)
 
     def _read(self, reader: RangeReader, file: str, start: int, stop: int, blocks: list[_Span]) -> None:
+        self._advance(stop - start)
         direct = reader.cached and (stop - start) // memory.SMALL >= len(blocks)
         try:
             if direct and all(isinstance(block.target, memoryview) for block in blocks):
@@ -239,9 +242,11 @@ class PackReadPlan(ReadPlan):
             )
 
 
-def verify_pack(index: PackIndex, pack: Pack, rank: int, names: Mapping[int, str]) -> None:
+def verify_pack(
+    index: PackIndex, pack: Pack, rank: int, names: Mapping[int, str], advance: Advance = lambda count: None
+) -> None:
     """Read all of a pack that this rank wrote. `names` are those of its arrays, for errors."""
     index.check_file(pack, "arrays")
     plan = PackReadPlan(index, {})
     plan.add_pack(pack, rank, names)
-    plan.run()
+    plan.run(advance)

@@ -10,6 +10,7 @@ from midrun._array import slices
 from midrun._array.info import ArrayInfo
 from midrun._array.slices import Slice
 from midrun._io import limits, names, tree, values
+from midrun._io.formats.native import annotations
 from midrun._io.formats.native.index import PackIndex
 from midrun._io.formats.native.read import PackReadPlan, verify_pack
 from midrun._io.plan_read import ReadPlan
@@ -32,6 +33,7 @@ def open_native(folder: Folder, rank: int = 0, world_size: int = 1, chosen: int 
         step=manifest.step,
         metadata=values.decode(manifest.metadata) or {},
         metrics=values.decode(manifest.metrics) or {},
+        has_late_metrics=True,
         world_size=index.world_size,
         per_rank=tuple(per_rank),
         rank=index.rank,
@@ -66,14 +68,19 @@ class NativeSource(Source):
         if total > limits.EXPANSION * stored:  # a few arrays under very many names
             raise limits.too_large(self.folder, stored, total)
 
+    def current_metrics(self) -> dict[str, float]:
+        if not self.has_late_metrics:
+            return dict(self.metrics)
+        return annotations.metrics(self.folder, self.index.manifest, self.folder.list())
+
     def verify(self, advance: Callable[[int], None]) -> bool:
+        self.current_metrics()
         common = _array_names({"": self.tree})
         for rank in range(self.world_size):
             of_rank = self.index.of_rank(rank)
             array_names = ChainMap(_array_names(of_rank.local), common)
             for pack in of_rank.packs:
-                verify_pack(self.index, pack, rank, array_names)
-                advance(pack.size)
+                verify_pack(self.index, pack, rank, array_names, advance)
         return True
 
     def checksums(self, array: int) -> Mapping[Slice | None, str | None]:

@@ -98,6 +98,9 @@ class _ModuleNode(Group):
                 "exact. Call save only after a synchronized backward."
             )
 
+    def parameter_segments(self) -> list[str]:
+        return [segment for segment, child in self.children.items() if isinstance(child.obj, torch.nn.Parameter)]
+
     def watched(self) -> list[tuple[str, Any]]:
         return list(plain_names(self.obj))
 

@@ -132,6 +132,9 @@ class _TorchOptimizerNode(Group):
         if inner.children:
             self.children["inner"] = inner
 
+    def overflowing_segments(self) -> list[str]:
+        return ["grads"]  # under a `GradScaler`
+
     def _state_node(self, walker: Walker, per_parameter: Any, name: str) -> Node:
         """The node of one parameter's state. A restore must build it from nothing, so refuse what cannot be built."""
         walker.helpers_of = self.obj
