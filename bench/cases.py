@@ -8,13 +8,27 @@ import warnings
 from bench import report
 
 NAMES = ["gpt2", "many", "memory", "fsdp2", "jax2", "s3", "scale", "loader", "keras", "recompute", "cli", "cheap"]
-NAMES += ["planning", "tracking"]
+NAMES += ["planning", "tracking", "operating"]
 
 
 def measure(case, folder, rounds, names):
     """The figures, where the table of targets needs them, and the case's own table."""
     # Here, so that only the process that measures holds every tool.
-    from bench import cheap, cli, jobs, keras_fit, loader, memory, planning, recompute, scale, timing, tools, tracking
+    from bench import (
+        cheap,
+        cli,
+        jobs,
+        keras_fit,
+        loader,
+        memory,
+        operating,
+        planning,
+        recompute,
+        scale,
+        timing,
+        tools,
+        tracking,
+    )
 
     multiprocessing.set_start_method(None, force=True)  # Loaders start their workers as they do in a script.
     # torch-checkpointing holds descriptors for each tensor.
@@ -41,6 +55,8 @@ def measure(case, folder, rounds, names):
         text = planning.measure(rounds)
     elif case == "tracking":
         text = tracking.measure(folder, rounds)
+    elif case == "operating":
+        text = operating.measure(folder, rounds)
     elif case == "cli":
         text = cli.measure(folder)
     elif case == "cheap":

@@ -15,6 +15,7 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 # Or each of the many child processes would compile midrun anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false")
 # No test may reach a real account.
 for variable in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
     del os.environ[variable]

@@ -6,9 +6,12 @@ from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
+from support import assert_same
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import midrun
 
 
 class Block(nn.Module):
@@ -203,3 +206,24 @@ def train(make, around, through, steps=4, uses=2):
         model.zero_grad()
     attributes = [held(value) for name, value in vars(model).items() if name[0] != "_" and not callable(value)]
     return record, attributes, random.random(), np.random.rand(), torch.rand(())
+
+
+def assert_same_gradients(model, x, way):
+    """For a `Sequential` of blocks: with all of them recomputed, or with `way="plan"` under a plan."""
+
+    def step():
+        model(x).float().square().mean().backward()
+
+    def gradients():
+        torch.manual_seed(1), model.zero_grad()
+        step(), step(), step()
+        return [each.grad.clone() for each in model.parameters()]
+
+    expected = gradients()
+    if way == "plan":
+        plain = midrun.plan_recompute(model, step, budget="1GiB")._contents["plain"]
+        applied = midrun.plan_recompute(model, step, budget=plain * 0.8)
+    else:
+        applied = midrun.torch.recompute_modules(model, type(model[0]))
+    with applied:
+        assert_same(gradients(), expected)

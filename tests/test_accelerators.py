@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from regions import assert_same_gradients
 from support import assert_same, through
 from torch import nn
 
@@ -71,23 +72,7 @@ def test_what_cudas_attention_saves(attention, way):
             return x + self.out(attention(*self.qkv(x).tanh().chunk(3, -1)))
 
     model, x = nn.Sequential(*(Block() for _ in range(4))).bfloat16(), torch.randn(4, 2, 32, 16).bfloat16()
-
-    def step():
-        model(x).float().square().mean().backward()
-
-    def gradients():
-        model.zero_grad()
-        step(), step(), step()
-        return [each.grad.clone() for each in model.parameters()]
-
-    expected = gradients()
-    if way == "plan":
-        plain = midrun.plan_recompute(model, step, budget="1GiB")._contents["plain"]
-        applied = midrun.plan_recompute(model, step, budget=plain * 0.8)
-    else:
-        applied = midrun.torch.recompute_modules(model, Block)
-    with applied:
-        assert_same(gradients(), expected)
+    assert_same_gradients(model, x, way)
 
 
 @pytest.mark.parametrize("dtype", sorted(tensor.DTYPES.values(), key=str), ids=str)

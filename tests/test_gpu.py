@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from exactness import assert_resumes, weights
-from regions import FAULTS, call, train
+from regions import FAULTS, assert_same_gradients, call, train
 from support import assert_same, through
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -44,23 +44,7 @@ def test_bf16_flash_attention(device, way):
     torch.manual_seed(0)
     model = nn.Sequential(*(Attention() for _ in range(4))).to(device, torch.bfloat16)
     x = torch.randn(4, 64, 128).to(device, torch.bfloat16)
-
-    def step():
-        model(x).float().square().mean().backward()
-
-    def gradients():
-        torch.manual_seed(1), model.zero_grad()
-        step(), step(), step()
-        return [each.grad.clone() for each in model.parameters()]
-
-    expected = gradients()
-    if way == "plan":
-        plain = midrun.plan_recompute(model, step, budget="1GiB")._contents["plain"]
-        applied = midrun.plan_recompute(model, step, budget=plain * 0.8)
-    else:
-        applied = midrun.torch.recompute_modules(model, Attention)
-    with applied:
-        assert_same(gradients(), expected)
+    assert_same_gradients(model, x, way)
 
 
 @pytest.mark.parametrize("options", [{}, {"overlap": True}, {"staging_limit": 0}], ids=str)

@@ -271,6 +271,10 @@ def test_a_compiled_function_stays_compiled():
     model, step = with_step(nn.Sequential(*(Block(lambda self, x: compiled(x * 2).cos()) for _ in "abc")), 1 << 15, 8)
     step()
     plain, expected = outcome(model, step)
+    if torch.__version__ < "2.9":
+        with pytest.raises(ValueError, match="needs torch 2.9"):
+            midrun.plan_recompute(model, step, budget=int(0.8 * plain))
+        return
     with midrun.plan_recompute(model, step, budget=int(0.8 * plain)) as plan:
         before = len(runs)
         assert "cheap ops" in str(plan)

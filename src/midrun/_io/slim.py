@@ -89,6 +89,7 @@ class Slim:
             piece = Piece(keys[row], array, cell, info.dtype, shape, None, info.size_of(slices.whole(shape)))
             members.append((piece, _StoredPiece(reader, pack.offsets[row], self._scratch)))
         plan = PackPlan(members, is_unique=False)
+        plan.block = index.manifest.block
         if len(rows) < len(pack.arrays):
             return plan, None
         plan.checksums = pack.checksums

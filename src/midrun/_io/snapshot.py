@@ -48,7 +48,7 @@ class PackPlan:
     """The pieces of one pack, end to end. Their bytes are in the live views, or in `image` once staged."""
 
     def __init__(self, members: list[tuple[Piece, ShardView]], is_unique: bool) -> None:
-        self.is_unique = is_unique
+        self.is_unique, self.block = is_unique, checksums.BLOCK
         self.checksums: list[str] | None = None  # of each piece, if they were needed ahead of the write
         # Widest elements first, so that every piece is aligned with no gaps.
         alignment = {dtype: (n := dtypes.itemsize(dtype)) & -n for dtype in {piece.dtype for piece, _ in members}}
@@ -75,7 +75,7 @@ class PackPlan:
         self, scratch: memory.Scratch, on_end: Callable[[list[str]], None], lead: int = 0
     ) -> Iterator[tuple[int, int, memoryview]]:
         """`_chunks`, each hashed and scanned on the way. `on_end` is given the checksums of each piece."""
-        hasher = checksums.PieceHasher((piece.size, dtypes.itemsize(piece.dtype)) for piece in self.pieces)
+        hasher = checksums.PieceHasher(((each.size, dtypes.itemsize(each.dtype)) for each in self.pieces), self.block)
         scanner = nonfinite.Scanner(self.pieces if self.checksums is None else (), self.offsets)
         for start, size, chunk in self._chunks(scratch, lead):
             hasher.feed(chunk[:size])

@@ -140,6 +140,12 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return isinstance(module, wrapper) or private("torch", module, "_compiled_call_impl") is not None
 
 
+def compiled_frames() -> int:
+    """How often `torch.compile` has traced a function."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return int(private("torch", utils, "counters")["frames"]["total"]) if utils else 0
+
+
 def has_rebuilt_buckets(ddp: Any) -> bool:
     return bool(private("torch", ddp, "_has_rebuilt_buckets"))
 

@@ -19,11 +19,11 @@ def block_size(block: int, itemsize: int) -> int:
 class PieceHasher:
     """Checksums pieces that lie end to end, from chunks that may be cut anywhere."""
 
-    def __init__(self, pieces: Iterable[tuple[int, int]]) -> None:
+    def __init__(self, pieces: Iterable[tuple[int, int]], block: int) -> None:
         """`pieces` gives the size and the element size of each."""
         self._digests: list[str] = []
         self._counts: list[int] = []
-        self._sizes = self._blocks(pieces)
+        self._sizes = self._blocks(pieces, block)
         self._left = next(self._sizes, 0)
         self._partial: xxhash.xxh3_128 | None = None
 
@@ -51,12 +51,12 @@ class PieceHasher:
             position += count
         return joined
 
-    def _blocks(self, pieces: Iterable[tuple[int, int]]) -> Iterator[int]:
+    def _blocks(self, pieces: Iterable[tuple[int, int]], most: int) -> Iterator[int]:
         for size, itemsize in pieces:
-            if 0 < size <= BLOCK:
+            if 0 < size <= most:
                 self._counts.append(1)
                 yield size
                 continue
-            block = block_size(BLOCK, itemsize)
+            block = block_size(most, itemsize)
             self._counts.append(-(-size // block))
             yield from (min(block, size - start) for start in range(0, size, block))

@@ -52,8 +52,20 @@ class Mode(compat.TorchDispatchMode):  # type: ignore[misc]
 
     @classmethod
     def is_infra_mode(cls) -> bool:
-        """The same, up to torch 2.8."""
+        """Up to torch 2.8 there is only this, under which a compiled function is compiled anew at each call."""
         return not hasattr(compat.TorchDispatchMode, "ignore_compile_internals")
+
+    def __enter__(self) -> Any:
+        self._compiled = compat.compiled_frames()
+        return super().__enter__()
+
+    def __exit__(self, kind: Any, *error: Any) -> None:
+        super().__exit__(kind, *error)
+        if kind is None and self.is_infra_mode() and compat.compiled_frames() != self._compiled:
+            raise ValueError(
+                "A block calls a compiled function, and planning for that needs torch 2.9 or later. Upgrade torch, or "
+                "use recompute_modules."
+            )
 
 
 class Numbering:
