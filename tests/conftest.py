@@ -27,9 +27,14 @@ collect_ignore = ["apart"]
 pytest.register_assert_rewrite("support")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The longest first, or one worker ends up alone with them."""
-    items.sort(key=lambda item: item.path.name != "test_examples.py")
+    for item in items:
+        if {"server", "azure_endpoint"} & set(item.fixturenames):
+            item.add_marker("server")
+    # The longest first, or one worker ends up alone with them. Those that need a server last: it takes a while to
+    # start, and even when idle it keeps most of a core busy.
+    items.sort(key=lambda item: (bool(item.get_closest_marker("server")), item.path.name != "test_examples.py"))
 
 
 @pytest.fixture
@@ -38,8 +43,7 @@ def path(tmp_path):
     return tmp_path / "ckpt"
 
 
-# For one module only: an idle server was seen to keep most of a core busy.
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def server():
     if seaweed.PROGRAM is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs SeaweedFS: put `weed` or micromamba on PATH")
@@ -62,7 +66,7 @@ def proxy(server, url, monkeypatch):
         yield relay
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def azure_endpoint():
     if not azurite.PROGRAM.exists():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Azurite: run `make azurite`")
@@ -77,7 +81,7 @@ def azure_url(azure_endpoint, monkeypatch):
     return f"az://{azurite.CONTAINER}/{uuid.uuid4().hex}"
 
 
-@pytest.fixture(params=["folder", "bucket", "azure"])
+@pytest.fixture(params=["folder", *(pytest.param(name, marks=pytest.mark.server) for name in ("bucket", "azure"))])
 def place(request):
     return str(request.getfixturevalue({"folder": "path", "bucket": "url", "azure": "azure_url"}[request.param]))
 

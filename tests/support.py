@@ -1,15 +1,21 @@
 """What several test files share."""
 
+import io
 import json
 import os
+import runpy
 import struct
 import subprocess
 import sys
 import textwrap
+import warnings
 from collections import deque
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pytest
 import xxhash
 
 import midrun
@@ -107,13 +113,19 @@ def python(code, *arguments, status=0, prefix=()):
     return result
 
 
-def cli(*arguments, status=0, **options):
-    result = subprocess.run(
-        [sys.executable, "-m", "midrun", *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
-    )
-    assert result.returncode == status, result.stdout + result.stderr
-    assert "Traceback" not in result.stderr or arguments[0] == "check"
-    return json.loads(result.stdout) if "--json" in arguments else result.stdout + result.stderr
+def cli(*arguments, status=0):
+    """The output of a `midrun` command, run in this process. With --json, decoded."""
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", ["midrun", *map(str, arguments)]),
+        warnings.catch_warnings(action="default"),
+        redirect_stdout(out),
+        redirect_stderr(err),
+        pytest.raises(SystemExit) as ended,
+    ):
+        runpy.run_module("midrun", run_name="__main__")
+    assert (ended.value.code or 0) == status, out.getvalue() + err.getvalue()
+    return json.loads(out.getvalue()) if "--json" in arguments else out.getvalue() + err.getvalue()
 
 
 def numbered(step):

@@ -104,6 +104,7 @@ SAVED = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", SAVED)
 def test_data_is_saved(path, name):
     assert_resumes(path, lambda: torch_run(nn.Sequential(SAVED[name]())))
@@ -122,6 +123,7 @@ AT_STEP_2 = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", AT_STEP_2)
 def test_what_the_loop_does_once(path, name):
     def build():

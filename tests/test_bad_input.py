@@ -93,6 +93,7 @@ def test_a_second_writer_in_this_process(path):
     assert resumed(path) == 2
 
 
+@pytest.mark.processes
 def test_a_second_writer_is_refused_until_the_first_dies_though_its_workers_live(path):
     code = """
         import os, sys, midrun
@@ -122,6 +123,7 @@ def test_a_forgotten_resume(path, every):
     assert contents(path) == before
 
 
+@pytest.mark.processes
 def test_a_full_disk(tmp_path):
     isolated = ["unshare", "--map-root-user", "--mount"]
     if "CI" not in os.environ and (not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode):

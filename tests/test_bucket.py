@@ -102,6 +102,7 @@ def test_a_malformed_url(given, message):
         midrun.save(given, 1)
 
 
+@pytest.mark.processes
 def test_without_the_extra():
     code = "import sys, midrun; sys.modules['obstore'] = None; midrun.load('s3://a/b')"
     assert "extra `cloud`" in python(code, status=1).stderr

@@ -191,6 +191,7 @@ def test_a_state_beyond_the_limit_has_the_values_of_the_call(tmp_path, monkeypat
     assert_same(midrun.load(tmp_path / "run"), midrun.load(tmp_path / "expected"))
 
 
+@pytest.mark.processes
 def test_an_interrupted_streaming_save_is_dropped(path):
     code = """
         import os, signal, sys, time, numpy as np, midrun
@@ -209,6 +210,7 @@ def test_an_interrupted_streaming_save_is_dropped(path):
     assert midrun.Checkpointer(path).steps() == [2]
 
 
+@pytest.mark.processes
 def test_memory_stays_within_the_limit(path):
     code = """
         import sys, numpy as np, midrun

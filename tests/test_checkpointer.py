@@ -235,6 +235,7 @@ def test_a_background_failure_is_raised_by_the_next_call(path, call):
         assert resumed(path) == 6
 
 
+@pytest.mark.processes
 def test_at_exit_the_last_save_finishes_and_a_failure_is_printed(tmp_path):
     code = """
         import sys, numpy as np, midrun
@@ -330,11 +331,13 @@ def test_calls_do_not_overlap(path):
     assert ckpt.steps() == [1, 2]
 
 
+@pytest.mark.processes
 def test_a_save_from_an_exit_handler_is_finished(path):
     python("import atexit, sys, midrun; atexit.register(midrun.Checkpointer(sys.argv[1]).save, 1, 1)", path)
     assert midrun.load(path) == 1
 
 
+@pytest.mark.processes
 def test_a_failure_in_a_forked_child_is_printed(path):
     code = """
         import multiprocessing, os, sys, numpy as np, midrun

@@ -1,4 +1,4 @@
-"""The command line, in real processes."""
+"""The command line."""
 
 import os
 import pty
@@ -13,6 +13,16 @@ from support import ROOT, cli, contents, damage, make_run, numbered, python
 import midrun
 
 
+def in_a_process(*arguments, status=0, **options):
+    result = subprocess.run(
+        [sys.executable, "-m", "midrun", *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
+    )
+    assert result.returncode == status, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr or arguments[0] == "check"
+    return json.loads(result.stdout) if "--json" in arguments else result.stdout + result.stderr
+
+
+@pytest.mark.exhaustive
 def test_ls_verify_and_prune(place):
     with midrun.Checkpointer(place) as ckpt:
         for step in range(1, 7):
@@ -36,6 +46,7 @@ def test_ls_verify_and_prune(place):
     assert [each["step"] for each in cli("ls", place, "--json")] == [2, 4, 5]  # 4 is pinned
 
 
+@pytest.mark.exhaustive
 def test_damage(tmp_path):
     make_run(tmp_path, [1, 2])
     damage(tmp_path / "step-00000002", "w", 3999)
@@ -56,6 +67,7 @@ def test_verify_uses_the_checksums_of_a_zip(path):
     assert "CRC" in cli("verify", path, status=1)
 
 
+@pytest.mark.exhaustive
 def test_show_prints_names_as_text(path):
     name = "[red]\x1b[2J\nx\u202e"
     midrun.save(path, {name: np.array([1, np.nan, -np.inf, 3], "float16"), "note": "\x1b]0;a\x07"}, metadata={name: 1})
@@ -66,6 +78,7 @@ def test_show_prints_names_as_text(path):
     assert cli("show", path, "--stats", "--json")["leaves"][name] == leaf
 
 
+@pytest.mark.exhaustive
 def test_convert_and_diff(tmp_path):
     first = {"a": np.array([3, 4, np.nan], "float32"), "b": np.array([3.0, 4.0]), "c": np.ones(2), "n": 1, "gone": 0}
     midrun.save(tmp_path / "first", {"model": first})
@@ -83,6 +96,7 @@ def test_convert_and_diff(tmp_path):
     assert "--overwrite" in cli("convert", tmp_path / "a.pt", tmp_path / "half", status=2)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -100,9 +114,10 @@ def test_convert_and_diff(tmp_path):
 )
 def test_mistakes(tmp_path, arguments, message):
     make_run(tmp_path / "run", [1])
-    assert message in cli(*arguments, status=2, cwd=tmp_path)
+    assert message in in_a_process(*arguments, status=2, cwd=tmp_path)
 
 
+@pytest.mark.processes
 def test_it_needs_no_framework_and_shows_progress_on_a_terminal(path):
     torch.save({"w": torch.ones(3, dtype=torch.bfloat16)}, path)
     code = "import sys; sys.modules.update(torch=None, jax=None); from midrun._cli.main import main; main()"
@@ -136,6 +151,7 @@ with ckpt:
 """
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("flaw", "verdict", "step", "words"),
     [
@@ -152,7 +168,7 @@ def test_check(tmp_path, flaw, verdict, step, words):
     np.savez(tmp_path / "pretrained.npz", w=np.zeros(3))
     make_run(tmp_path / "run", [7])
     before = contents(tmp_path)
-    found = cli(
+    found = in_a_process(
         "check", "--steps", 6, "--json", "--", sys.executable, "-c", SCRIPT, flaw, status=flaw != "none", cwd=tmp_path
     )
     assert (found["verdict"], found["first_difference"]) == (verdict, step)
@@ -178,23 +194,28 @@ with midrun.Checkpointer("run", scratch="model/cache") as ckpt:
 """
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("name", ["cache", "noise"])
 def test_check_names_the_attribute_that_differs_first(tmp_path, name):
-    found = cli("check", "--steps", 6, "--json", "--", sys.executable, "-c", UNSAVED, name, status=1, cwd=tmp_path)
+    found = in_a_process(
+        "check", "--steps", 6, "--json", "--", sys.executable, "-c", UNSAVED, name, status=1, cwd=tmp_path
+    )
     assert (found["first_difference"], found["leaves"]) == (3, [f"model/{name}", "model/w"])
 
 
+@pytest.mark.processes
 def test_check_names_a_scheduler_that_is_left_out(tmp_path):
     script = (ROOT / "examples/torch_gpt.py").read_text()
     assert '"sched": sched, ' in script
     (tmp_path / "train.py").write_text(script.replace('"sched": sched, ', ""))
-    said = cli("check", "--steps", 4, "--", sys.executable, "train.py", "run", status=1, cwd=tmp_path)
+    said = in_a_process("check", "--steps", 4, "--", sys.executable, "train.py", "run", status=1, cwd=tmp_path)
     assert "state is missing" in said and "opt/param_groups/0/lr" in said and "put the scheduler in the state" in said
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("script", ["torch_gpt.py", "nnx_gpt.py", "keras_text.py", "torchax_text.py"])
 def test_check_passes_on_the_examples(tmp_path, script, compiles_once):
-    assert "exact over steps 1 to 4" in cli(
+    assert "exact over steps 1 to 4" in in_a_process(
         "check", "--steps", 4, "--", sys.executable, ROOT / "examples" / script, "run", cwd=tmp_path
     )
     assert not os.listdir(tmp_path)

@@ -60,6 +60,7 @@ LABELS = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", [Labelled, Streamed])
 @pytest.mark.parametrize("labels", LABELS)
 def test_one_changed_label_among_many_is_saved(path, kind, labels):

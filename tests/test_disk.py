@@ -124,6 +124,7 @@ def recover(root):
     save_one(99)(root) if (root / "one").exists() else save(99, 99)(root)
 
 
+@pytest.mark.exhaustive
 def test_a_power_cut_before_every_call_and_in_the_recovery(bench):
     trees = bench.check_cuts()
     assert all(each in map(bench.view, trees) for each in bench.scenario.views)
@@ -136,6 +137,7 @@ def test_a_power_cut_before_every_call_and_in_the_recovery(bench):
         assert not [*root.rglob("*.pending"), *root.rglob("*.trash"), *root.rglob("rollback-*")]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings(
     "ignore:midrun. this run has been trained on from"
 )  # going back, tried again after a commit
@@ -191,6 +193,7 @@ def then_prune(root):
         app(["prune", str(root / "runs/a"), "--keep", "1"], standalone_mode=False)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("action", [again_on_the_same_checkpointer, then_prune])
 def test_no_step_goes_on_the_word_of_a_commit_that_failed_to_sync(tmp_path, action):
     bench = Bench(tmp_path, Scenario(THREE, action, []))
@@ -207,6 +210,7 @@ def test_no_step_goes_on_the_word_of_a_commit_that_failed_to_sync(tmp_path, acti
                 assert bench.view(tree) == {1: 1} and number_of(midrun.load(aside)) == 3
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("start", "step"), [(3, 4), (1, 4), (1, 2)])
 def test_the_same_checkpointer_can_try_a_failed_step_again(tmp_path, start, step):
     def twice(root):

@@ -159,6 +159,7 @@ os.kill(os.getpid(), signal.SIGKILL)
 """
 
 
+@pytest.mark.processes
 def test_a_kill_before_the_next_save_stays_on_the_new_branch(place):
     make_run(place, [10, 20, 30])
     python(GO_BACK, place, status=-9)

@@ -5,6 +5,8 @@ import re
 import pytest
 from support import ROOT, python
 
+pytestmark = pytest.mark.processes
+
 PAGES = {page.name: page.read_text("utf-8") for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
 SCRIPTS = {name: "\n".join(re.findall(r"^```python\n(.*?)^```", text, re.M | re.S)) for name, text in PAGES.items()}
 

@@ -10,6 +10,8 @@ from support import ROOT
 
 import midrun
 
+pytestmark = pytest.mark.processes
+
 
 @pytest.mark.parametrize("script", ["torch_gpt.py", "nnx_gpt.py", "keras_text.py", "torchax_text.py"])
 def test_killed_and_resumed_ends_with_the_same_bits(script, compiles_once):

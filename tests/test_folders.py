@@ -40,6 +40,7 @@ def test_dots_after_a_link_mean_what_they_do_to_the_system(tmp_path):
     assert resumed(tmp_path / "far/run") == 1
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     "copy",
     [
@@ -62,6 +63,7 @@ def test_copies(tmp_path, copy):
     assert copy.startswith(("mv", "ln")) or contents(tmp_path / "a") == before
 
 
+@pytest.mark.processes
 def test_a_run_of_links_goes_back_and_has_a_lock_of_its_own(tmp_path):
     make_run(tmp_path / "a", [1, 2])
     subprocess.run(["cp", "-rs", tmp_path / "a", tmp_path / "b"], check=True)
@@ -88,6 +90,7 @@ def cli(*args, status=0):
     return python("import midrun.__main__", *args, status=status).stdout
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("where", ["outside", "inside", "nowhere"])
 def test_a_step_of_links_does_not_hold_up_its_run(tmp_path, where):
     make_run(run := tmp_path / "run", [1, 2, 3])
@@ -109,6 +112,7 @@ def test_a_step_of_links_does_not_hold_up_its_run(tmp_path, where):
     assert (aside / "manifest.json").is_symlink() if where != "inside" else midrun.load(aside)["n"] == 3
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("link", ["ln -s", "cp -rs"])
 def test_an_abandoned_step_that_a_link_brought_back_is_not_lost(path, link):
     def go_back():
@@ -154,6 +158,7 @@ def test_stray_files(path):
     assert (path / "step-00000001/.DS_Store").exists()
 
 
+@pytest.mark.processes
 def test_a_read_only_copy(tmp_path):
     make_run(tmp_path / "run", [1, 2])
     subprocess.run(["chmod", "-R", "a-w", tmp_path / "run"], check=True)
@@ -168,6 +173,7 @@ def test_a_read_only_copy(tmp_path):
     python(code, tmp_path / "run", prefix=UNPRIVILEGED)
 
 
+@pytest.mark.processes
 def test_nothing_of_linuxs_own_is_needed(path):
     code = """
         import builtins, mmap, os, signal, sys, numpy as np

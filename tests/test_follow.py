@@ -56,6 +56,7 @@ for checkpoint in midrun.follow(sys.argv[1]):
 """
 
 
+@pytest.mark.processes
 def test_a_slow_follower_holds_on_and_a_dead_one_does_not(place, monkeypatch):
     monkeypatch.setattr(followers, "EXPIRY_SECONDS", 2)
     with midrun.Checkpointer(place, keep=1) as ckpt:
@@ -191,6 +192,7 @@ def test_a_backlog_is_pointed_out_once(path, caplog):
     steps.close()
 
 
+@pytest.mark.processes
 def test_a_run_that_is_read_only(path):
     make_run(path, [1])
     path.chmod(0o555)

@@ -54,6 +54,7 @@ def test_another_length_or_seed_is_an_error_with_both_values(path, kind, change,
         through(path, iter(KINDS[kind]()), iter(KINDS[kind](**change)))
 
 
+@pytest.mark.exhaustive
 def test_worker_processes(path):
     def make(workers=2, **options):
         return iter(dataset(**options).to_iter_dataset().mp_prefetch(grain.MultiprocessingOptions(num_workers=workers)))
@@ -83,6 +84,7 @@ def way(request, path):
     return WAYS[request.param](path)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", LOCAL)
 def test_each_case_in_each_way(way, kind):
     (save, load), iterator = way, LOCAL[kind](0, 1)
@@ -232,6 +234,7 @@ def test_a_bad_expansion_factor(factor, error):
         midrun.grain.for_save(0, LOCAL["standard"](0, 1), factor)
 
 
+@pytest.mark.processes
 def test_no_orbax_is_needed(path):
     python(
         """

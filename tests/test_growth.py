@@ -87,6 +87,7 @@ GROWTH = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("owned", [False, True])
 @pytest.mark.parametrize("name", GROWTH)

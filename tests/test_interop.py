@@ -205,6 +205,7 @@ def test_the_rest_of_a_torch_file(path):
     )
 
 
+@pytest.mark.processes
 def test_lightning(tmp_path):
     code = """
         import sys, lightning, torch
@@ -228,6 +229,7 @@ def test_lightning(tmp_path):
     assert (midrun.open(file)["hyper_parameters/width"], midrun.open(file)["global_step"]) == (3, 2)
 
 
+@pytest.mark.processes
 def test_dcp_of_two_processes(tmp_path, path):
     script = tmp_path / "save.py"
     script.write_text("""
@@ -259,6 +261,7 @@ def test_a_run_of_orbax(path):
         midrun.open(path, step=3)
 
 
+@pytest.mark.processes
 def test_keras_files(tmp_path):
     code = """
         import sys, keras, numpy as np

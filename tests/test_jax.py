@@ -69,6 +69,7 @@ def test_any_mesh_to_any_other(path, saved):
         assert sum(file.get_tensor(name).size for name in file.keys()) == values.size  # noqa: SIM118
 
 
+@pytest.mark.processes
 def test_saved_on_eight_devices_and_loaded_on_one(path, monkeypatch):
     midrun.save(path, jax.device_put(np.arange(16.0), sharding((8, 1), "x")))
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
@@ -187,6 +188,7 @@ def linen_step(state):
     return state.apply_gradients(grads=jax.grad(lambda p: (state.apply_fn({"params": p}, X) ** 2).sum())(state.params))
 
 
+@pytest.mark.libraries
 @pytest.mark.parametrize("shapes_only", [False, True])
 @pytest.mark.parametrize(
     "tx",
@@ -235,6 +237,7 @@ def nnx_step(state):
     return state
 
 
+@pytest.mark.libraries
 @pytest.mark.parametrize("shapes_only", [False, True])
 def test_nnx_is_updated_in_place(path, shapes_only):
     state = nnx_step(nnx_state(0))
@@ -252,6 +255,7 @@ def test_an_nnx_module_and_its_state_have_the_same_names(path):
     assert_same_leaves(through(path, nnx.state(Net(2)), Net(1)), Net(2))
 
 
+@pytest.mark.libraries
 def test_equinox(path):
     def make(seed):
         mlp = eqx.nn.MLP(3, 3, 4, 1, activation=jax.nn.gelu, key=jax.random.key(seed))

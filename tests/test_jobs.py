@@ -17,6 +17,8 @@ from support import ROOT, assert_same, python
 import midrun
 from bench import launch
 
+pytestmark = pytest.mark.processes
+
 TORCH, JAX, DATA = (ROOT / f"tests/jobs/{name}_job.py" for name in ("torch", "jax", "data"))
 
 ANY_FRAMEWORK = [

@@ -7,6 +7,8 @@ from support import make_run, numbered, python, resumed
 
 import midrun
 
+pytestmark = pytest.mark.processes
+
 # Runs the action in one forked child for each kill point, each in its own copy of the folder.
 KILLER = """
 import itertools, os, shutil, signal, sys, numpy as np, midrun

@@ -44,6 +44,7 @@ def events(loader, epochs=3):
 SHUFFLED = {"batch_size": 3, "shuffle": True}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:midrun. the state_dict of (IterableDataset|Forgetful)")
 @pytest.mark.parametrize("kind", KINDS)
 def test_stopped_at_every_position_of_three_epochs(tmp_path, kind):
@@ -62,6 +63,7 @@ def test_stopped_at_every_position_of_three_epochs(tmp_path, kind):
     assert_same(list(events(through(tmp_path / "again", fresh, loader))), expected[5:])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", LIKE_THE_BARE_LOADER)
 def test_the_samples_are_those_of_the_bare_loader(kind):
     bare, loader = KINDS[kind](), of_kind(kind)
@@ -214,6 +216,7 @@ def samples(batches):
     return [index for batch in batches for index in batch.tolist()]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("drop_last", [False, True])
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize(("before", "after"), [((4, 2), (2, 3)), ((2, 3), (3, 1)), ((1, 5), (4, 2)), ((3, 2), (3, 4))])
@@ -348,6 +351,7 @@ def test_a_bare_stateful_loader_is_refused(path):
         midrun.save(path, KINDS["torchdata"]())
 
 
+@pytest.mark.exhaustive
 def test_a_stream_in_spawned_workers(path):
     def make():
         options = {"num_workers": 1, "multiprocessing_context": "spawn", "persistent_workers": True}

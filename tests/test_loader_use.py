@@ -66,6 +66,7 @@ class Stop(Exception):
     pass
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("other", [6, 10])
 @pytest.mark.parametrize("dataset", [range, Counting])
 @pytest.mark.parametrize("epoch", [by_for, by_len, by_islice, by_zip, by_zip_longer_first])
@@ -221,6 +222,7 @@ class Hardest(data.Sampler):
         return iter(sorted(range(8), key=lambda n: float(self.losses[n][0])))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "losses",
     [

@@ -113,6 +113,7 @@ def test_an_absent_gradient_restores_as_none(path):
     assert [p.grad for p in through(path, train(build()), target)["model"].parameters()] == [None, None]
 
 
+@pytest.mark.processes
 def test_large_gradients_are_mentioned_once(path):
     """In a process of its own, since it is once in each."""
     code = """

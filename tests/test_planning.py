@@ -88,6 +88,7 @@ def flops(step):
     return counter.get_total_flops()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", MODELS)
 def test_five_budgets_hold_and_are_exact(name):
     model, step = MODELS[name]()
@@ -104,6 +105,7 @@ def test_five_budgets_hold_and_are_exact(name):
     assert outcome(model, step)[0] == plain
 
 
+@pytest.mark.libraries
 def test_whole_blocks_by_hand_need_more_flops():
     model, step = MODELS["GPT-2"]()
     step()
@@ -116,6 +118,7 @@ def test_whole_blocks_by_hand_need_more_flops():
     assert str(midrun.plan_recompute(model, step, budget="1GiB")).count("keep") == 4
 
 
+@pytest.mark.libraries
 def test_a_loop_stays_within_the_budget_without_the_collector():
     model, _ = MODELS["Llama"]()
     tokens = torch.randint(99, (4, 64))
@@ -135,6 +138,7 @@ def test_a_loop_stays_within_the_budget_without_the_collector():
         gc.enable()
 
 
+@pytest.mark.libraries
 def test_half_the_memory_of_gpt2_needs_next_to_no_flops():
     model, step = gpt2()
     plain_flops = flops(step)
@@ -271,8 +275,8 @@ def test_a_compiled_function_stays_compiled():
     model, step = with_step(nn.Sequential(*(Block(lambda self, x: compiled(x * 2).cos()) for _ in "abc")), 1 << 15, 8)
     step()
     plain, expected = outcome(model, step)
-    if torch.__version__ < "2.9":
-        with pytest.raises(ValueError, match="needs torch 2.9"):
+    if torch.__version__ < "2.10":
+        with pytest.raises(ValueError, match="would run eagerly"):
             midrun.plan_recompute(model, step, budget=int(0.8 * plain))
         return
     with midrun.plan_recompute(model, step, budget=int(0.8 * plain)) as plan:

@@ -46,6 +46,7 @@ def test_format_1_is_verified_opened_and_carried_on(path):
     assert ckpt.steps() == [2, 3] and midrun.load(path)["w"].sum() == 276
 
 
+@pytest.mark.exhaustive
 def test_a_run_of_format_1_resumes_with_the_same_batches():
     state, step = midrun.Checkpointer(make_run.RUN).resume(make_run.build())
     following = {kind: list(itertools.islice(make_run.endless(loader), 6)) for kind, loader in state["data"].items()}

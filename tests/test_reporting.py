@@ -69,6 +69,7 @@ with midrun.Checkpointer(sys.argv[1]) as ckpt:
 """
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("setup", "resumes", "saves"),
     [
@@ -100,6 +101,7 @@ midrun.Checkpointer("run").resume(state, **options)
 """
 
 
+@pytest.mark.processes
 def test_progress_bars_appear_on_a_terminal_only(tmp_path):
     shown = re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]", "", on_terminal(LONG_CALLS, tmp_path, {"progress": True}))
     complete = re.findall(r"(\w+) \S+ 8\.0/8\.0 MiB", shown)
@@ -108,6 +110,7 @@ def test_progress_bars_appear_on_a_terminal_only(tmp_path):
     assert python(LONG_CALLS, tmp_path, {"progress": True}).stderr == ""
 
 
+@pytest.mark.processes
 def test_by_default_a_long_load_gets_a_bar(tmp_path):
     code = """
         import sys, time, numpy as np, midrun
@@ -174,12 +177,14 @@ def test_on_saved_cannot_wait_for_itself(path, call):
     assert ckpt.steps() == [1]
 
 
+@pytest.mark.processes
 def test_a_failure_of_the_last_on_saved_fails_the_process(path):
     code = "import sys, midrun; c = midrun.Checkpointer(sys.argv[1], on_saved=lambda _: 1 / 0)\ntry: c.save(1, 1)\n"
     code += "except ZeroDivisionError: sys.exit('on_saved failed')"  # if it was that quick
     assert "on_saved failed" in python(code, path, status=1).stderr and midrun.load(path) == 1
 
 
+@pytest.mark.processes
 def test_the_version():
     printed = subprocess.run([sys.executable, "-m", "midrun", "--version"], capture_output=True, text=True, check=True)
     assert printed.stdout == f"midrun {midrun.__version__}\n" and re.match(r"\d+\.\d+\.\d+", midrun.__version__)

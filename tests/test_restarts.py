@@ -153,6 +153,7 @@ def test_but_not_one_at_the_end_of_an_epoch_or_in_a_run_within_a_handler(path):
     assert ckpt.steps() == [1, 2]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("presses", "status", "steps"), [(1, 130, [4]), (2, -signal.SIGINT, [])])
 def test_ctrl_c(path, presses, status, steps):
     code = """
@@ -168,6 +169,7 @@ def test_ctrl_c(path, presses, status, steps):
     assert midrun.Checkpointer(path).steps() == steps
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_failed_last_save_fails_a_child_process(tmp_path, method):
     (tmp_path / "step-00000001").write_text("in the way")
@@ -181,6 +183,7 @@ def test_a_failed_last_save_fails_a_child_process(tmp_path, method):
     assert "a background save failed" in python(code, tmp_path, method, status=1).stderr
 
 
+@pytest.mark.processes
 def test_other_exit_handlers_still_run_and_files_are_flushed(tmp_path):
     (tmp_path / "step-00000001").write_text("in the way")
     code = """
@@ -299,6 +302,7 @@ def test_a_preemption_waits_for_a_whole_step(path):
     assert ckpt.steps() == [2]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("leave", "steps"), [("sys.exit(0)", [1]), ("signal.raise_signal(signal.SIGTERM)", [])])
 def test_a_clean_exit_is_no_interruption_unless_a_signal_caused_it(path, leave, steps):
     code = f"""
@@ -314,6 +318,7 @@ def test_a_clean_exit_is_no_interruption_unless_a_signal_caused_it(path, leave, 
     assert midrun.Checkpointer(path).steps() == steps
 
 
+@pytest.mark.processes
 def test_a_save_after_ctrl_c_was_caught_is_set_aside_until_the_loop_goes_on(path):
     code = """
         import contextlib, signal, sys, midrun

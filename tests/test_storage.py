@@ -107,6 +107,7 @@ def test_a_write_error_leaves_no_file_or_descriptor(path, monkeypatch):
     assert not path.exists() and len(os.listdir("/proc/self/fd")) <= len(descriptors)
 
 
+@pytest.mark.processes
 def test_importing_and_reading_need_no_framework(path):
     import jax
     import torch
@@ -139,6 +140,7 @@ def test_a_mounted_bucket_is_named_with_the_way_out(path, monkeypatch, owner, na
         midrun.save(path, STATE)
 
 
+@pytest.mark.processes
 def test_under_a_limit_on_the_address_space(path):
     code = """
         import resource, sys, numpy as np, midrun
@@ -163,6 +165,7 @@ def test_a_slice_costs_by_the_slice(path, monkeypatch):
     assert visits(1 << 14) < 3 * visits(1 << 7) < 200
 
 
+@pytest.mark.processes
 def test_a_reader_is_not_misled_by_a_cached_miss(path):
     path.mkdir()
     with nfs.mounted(str(path)) as missing:
@@ -174,6 +177,7 @@ def test_a_reader_is_not_misled_by_a_cached_miss(path):
         assert midrun.load(path) == 2
 
 
+@pytest.mark.processes
 def test_windows_is_refused_at_import():
     code = "import sys; sys.platform = 'win32'; import midrun"
     assert "ImportError: midrun supports Linux and macOS" in python(code, status=1).stderr

@@ -19,6 +19,7 @@ import midrun
 from midrun._io import limits
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("target", fuzz.TARGETS)
 def test_random_edits(target):
     rng = random.Random(target)
@@ -118,6 +119,7 @@ def test_no_way_out_through_a_folder_among_the_blobs(tmp_path):
         midrun.load(folder)
 
 
+@pytest.mark.processes
 def test_no_way_out_through_a_folder_that_cannot_be_listed(tmp_path):
     folder = shutil.copytree(fuzz.SAMPLES / "orbax", tmp_path / "orbax")
     linked_from(folder / "w/0.0", tmp_path / "secret")
@@ -136,6 +138,7 @@ def test_a_link_to_a_manifest_is_not_enough_to_stand_for_its_checkpoint(tmp_path
         midrun.load(tmp_path / "theirs")
 
 
+@pytest.mark.processes
 def test_carrying_on_a_strangers_run_writes_nothing_outside(tmp_path):
     make_run(run := tmp_path / "run", [1, 2, 3])
     midrun.save(home := tmp_path / "home", {"mine": np.ones(3)})
@@ -208,6 +211,7 @@ def test_a_pipe_in_a_files_place(path):
             midrun.load(path)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "program",
     [

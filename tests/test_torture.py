@@ -14,9 +14,12 @@ from collections import Counter
 from contextlib import suppress
 
 import numpy as np
+import pytest
 from support import ROOT, TORTURE, assert_same, command, numbered, python, resumed
 
 import midrun
+
+pytestmark = pytest.mark.exhaustive
 
 SEED = random.randrange(1 << 32) if TORTURE else 0
 

@@ -129,6 +129,7 @@ def stack():
     )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("share", [0.9, 0.7, 0.5])
 @pytest.mark.parametrize("warm_up", [0, 2])
 def test_a_plan_is_exact_and_planning_leaves_the_scales(calls, share, warm_up):

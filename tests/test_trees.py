@@ -57,6 +57,7 @@ def emptied(tree):
     return np.zeros_like(tree) if isinstance(tree, np.ndarray) else None if tree is None else type(tree)()
 
 
+@pytest.mark.exhaustive
 @seed(0)
 @settings(max_examples=400, deadline=None, database=None)
 @given(trees)

@@ -20,7 +20,10 @@ from transformers.trainer_pt_utils import DistributedLengthGroupedSampler, Lengt
 
 import midrun
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error:midrun", "ignore:midrun. the state_dict of")
+pytestmark = [
+    pytest.mark.libraries,
+    pytest.mark.filterwarnings("ignore::UserWarning", "error:midrun", "ignore:midrun. the state_dict of"),
+]
 
 N = 12
 WORKERS = {"num_workers": 2}

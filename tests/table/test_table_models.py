@@ -13,7 +13,10 @@ from flax import linen, nnx
 from flax.training.train_state import TrainState
 from torch import nn
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "error:midrun")
+pytestmark = [
+    pytest.mark.libraries,
+    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "error:midrun"),
+]
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
 TEXT = SIZES | {"vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}

@@ -16,7 +16,7 @@ from exactness import assert_resumes, rows, weights
 from torch import nn, optim
 from torch.optim import lr_scheduler as lr
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error:midrun")
+pytestmark = [pytest.mark.libraries, pytest.mark.filterwarnings("ignore::UserWarning", "error:midrun")]
 
 
 def network(width=8):

@@ -199,7 +199,7 @@ def for_save(
         >>> from orbax.checkpoint import v1 as ocp
         >>> with ocp.training.Checkpointer(Path("saved").absolute()) as manager:
         ...     _ = manager.save_checkpointables(4, {"iter": midrun.grain.for_save(4, numbers(), -1)})
-        >>> sorted(file.name for file in Path("saved/4/iter").iterdir())
+        >>> sorted(file.name for file in Path("saved/4/iter").glob("*.json"))
         ['midrun_0.json', 'process_0-of-1.json']
     """
     return GrainCheckpointable(

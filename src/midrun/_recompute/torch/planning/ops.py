@@ -52,7 +52,7 @@ class Mode(compat.TorchDispatchMode):  # type: ignore[misc]
 
     @classmethod
     def is_infra_mode(cls) -> bool:
-        """Up to torch 2.8 there is only this, under which a compiled function is compiled anew at each call."""
+        """The same, up to torch 2.8."""
         return not hasattr(compat.TorchDispatchMode, "ignore_compile_internals")
 
     def __enter__(self) -> Any:
@@ -61,11 +61,32 @@ class Mode(compat.TorchDispatchMode):  # type: ignore[misc]
 
     def __exit__(self, kind: Any, *error: Any) -> None:
         super().__exit__(kind, *error)
-        if kind is None and self.is_infra_mode() and compat.compiled_frames() != self._compiled:
+        if kind is None and compat.compiled_frames() != self._compiled and not _compiled_code_survives_a_mode():
             raise ValueError(
-                "A block calls a compiled function, and planning for that needs torch 2.9 or later. Upgrade torch, or "
-                "use recompute_modules."
+                f"A block calls a compiled function, which torch {torch.__version__} would run eagerly under a plan. "
+                "Upgrade torch (2.13 works), or use recompute_modules."
             )
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return op(*args, **kwargs or {})
+
+
+@functools.cache
+def _compiled_code_survives_a_mode() -> bool:
+    """torch 2.8 and 2.9 compile a function anew at each call under a mode, and soon give up on it."""
+    graphs = []
+
+    def backend(graph: Any, inputs: Any) -> Any:
+        graphs.append(graph)
+        return graph
+
+    probe, x = torch.compile(lambda x: x + 1, backend=backend), torch.zeros(1)
+    compat.TorchDispatchMode.__enter__(mode := Mode())
+    try:
+        probe(x), probe(x)
+    finally:
+        compat.TorchDispatchMode.__exit__(mode, None, None, None)
+    return len(graphs) == 1
 
 
 class Numbering:

@@ -70,9 +70,6 @@ class _PassThrough(ops.Mode):
         self.entries += 1
         return super().__enter__()
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return op(*args, **kwargs or {})
-
 
 class Call(ops.Mode):
     """The trace of one call. The block is recomputed whole while it is traced, which takes the least memory."""
