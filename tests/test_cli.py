@@ -1,5 +1,6 @@
 """The command line."""
 
+import json
 import os
 import pty
 import subprocess
