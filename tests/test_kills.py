@@ -1,9 +1,10 @@
 """SIGKILL before each call that changes the disk, in turn."""
 
+import itertools
 import shutil
 
 import pytest
-from support import make_run, numbered, python, resumed
+from support import assert_same, make_run, numbered, python, resumed
 
 import midrun
 
@@ -52,12 +53,12 @@ def switches_once(outcomes, before, after):
     return 0 < count < len(outcomes) and outcomes == [before] * count + [after] * (len(outcomes) - count)
 
 
-def assert_recovers(folder):
+def assert_recovers(folder, pinned=()):
     """The run goes on, and no leftover stays."""
     with midrun.Checkpointer(folder, keep=1) as ckpt:
         ckpt.resume(numbered(0))
         ckpt.save(99, numbered(99))
-    assert sorted(entry.name for entry in folder.glob("[!a]*")) == [".lock", "step-00000099"]
+    assert sorted(entry.name for entry in folder.glob("[!a]*")) == [".lock", *pinned, "step-00000099"]
     assert len(list((folder / "step-00000099").iterdir())) == 3
 
 
@@ -96,9 +97,33 @@ def test_going_back(path, step):
     action = in_run("ckpt.resume(numbered(0), step=5)", f"ckpt.save({step}, numbered(-1))")
     folders = killed_at_every_point(path, action)
     outcomes = [{s: midrun.load(f, step=s)["n"] for s in midrun.Checkpointer(f).steps()} for f in folders]
-    assert switches_once(outcomes, {5: 5, 10: 10, 15: 15}, {5: 5, step: -1})
+    assert [each for each, _ in itertools.groupby(outcomes)] == [{5: 5, 10: 10, 15: 15}, {5: 5}, {5: 5, step: -1}]
     for folder, outcome in zip(folders, outcomes, strict=True):
-        assert_recovers(folder)
+        is_pinned = any(folder.glob("step-00000005/*.pin"))
+        assert is_pinned or 15 in outcome
+        assert_recovers(folder, ["step-00000005"] * is_pinned)
         if 15 not in outcome:
             assert [midrun.load(aside)["n"] for aside in sorted(folder.glob("abandoned-*"))] == [10, 15]
         shutil.rmtree(folder)
+
+
+def test_slimming(path):
+    make_run(path, [2])
+    midrun.open(path).add_metrics({"late": 1})
+    action = "with midrun.Checkpointer(folder, keep_every=2, slim='w') as ckpt: ckpt.save(3, numbered(3))"
+    folders = killed_at_every_point(path, action)
+    assert switches_once([list(midrun.load(folder, step=2)) for folder in folders], ["w", "n"], ["w"])
+    for folder in folders:
+        make_run(folder, [resumed(folder) + 1], keep_every=2, slim="w")
+        assert_same(midrun.load(folder, step=2), {"w": numbered(2)["w"]})
+        assert midrun.open(folder, step=2).metrics == {"late": 1} and len(list(folder.glob("*2/*"))) == 4
+
+
+def test_adding_metrics(path):
+    make_run(path, [1])
+    action = "for n in (1, 2, 3): midrun.open(folder).add_metrics({'a': n, 'b': n})"
+    folders = killed_at_every_point(path, action)
+    outcomes = [each for each, _ in itertools.groupby(midrun.open(folder).metrics for folder in folders)]
+    assert outcomes == [{}, *({"a": n, "b": n} for n in (1, 2, 3))]
+    for folder in folders:
+        assert_recovers(folder)

@@ -116,7 +116,6 @@ class Run:
             annotations.pin(self.at(step), head.identity)
         # Atomically: a note that can be seen is acted on, and so must be whole after a power cut too.
         name, note = f"rollback-{head.token}.json", _Rollback(step, abandons, time.time())
-        self.folder.delete(_NOTE_DRAFT)
         self.folder.write(_NOTE_DRAFT, b"")
         self.folder.publish(_NOTE_DRAFT, name, msgspec.json.encode(note), self.folder.version(name))
         self.finish_rollbacks()
@@ -127,7 +126,9 @@ class Run:
         )
 
     def finish_rollbacks(self) -> None:
-        for name, note in self._rollbacks(self.folder.list(), durably=True):
+        if _NOTE_DRAFT in (names := self.folder.list()):
+            self.folder.delete(_NOTE_DRAFT)
+        for name, note in self._rollbacks(names, durably=True):
             for step in note.abandons:
                 self._copy_aside(step, note)
                 commit.remove(self.at(step))
