@@ -1,5 +1,6 @@
 """What training changes outside any state_dict is saved, or the user is told."""
 
+import array
 import gc
 import itertools
 import random
@@ -464,3 +465,16 @@ def test_a_grad_scaler_is_no_finding(path):
         return {"model": model, "opt": opt, "scaler": scaler}, train
 
     assert_resumes(path, build)
+
+
+@pytest.mark.parametrize("make", [bytearray, lambda items: array.array("q", items)])
+def test_the_standard_librarys_arrays_are_saved_when_they_change_in_place(path, make):
+    for expected in ([0, 0], [1, 0, 7], [2, 0, 7, 7]):
+        model = nn.Linear(1, 1)
+        seen = model.seen = make([0, 0])
+        with midrun.Checkpointer(path) as ckpt:
+            _, step = ckpt.resume(model)
+            assert model.seen is seen and list(seen) == expected
+            seen[0] += 1
+            seen.append(7)
+            ckpt.save(step + 1, model)

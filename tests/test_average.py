@@ -123,3 +123,14 @@ def test_memory_does_not_grow_with_the_arrays(tmp_path):
             tracemalloc.stop()
 
     assert peak(24 << 20) < 1.2 * peak(6 << 20)
+
+
+def test_a_forgotten_destination_replaces_no_step(path):
+    make_run(path, [1, 2, 3])
+    said = cli("average", *sorted(path.glob("step-*")), "--select", "w", "--overwrite", status=2)
+    assert "Has it been left out?" in said and midrun.load(path)["n"] == 3
+
+
+def test_from_last_does_not_drop_what_the_last_lacks(tmp_path):
+    with pytest.raises(midrun.StateMismatch, match="n/b .* missing"):
+        mean(tmp_path, {"n": {"a": 1, "b": 1}}, {"n": {"a": 2}}, from_last="n")

@@ -113,7 +113,12 @@ def test_nor_do_they_in_a_pytree(path):
     def state(step):
         best = jnp.float32(1 if step % 2 else jnp.inf)
         history = jnp.full(9, jnp.nan).at[:step].set(1)
-        return {"w": jnp.ones(4), "mask": jnp.triu(jnp.full((step, 4), -jnp.inf), 1), "best": best, "history": history}
+        return {
+            "w": jnp.ones(400),
+            "mask": jnp.triu(jnp.full((step, 4), -jnp.inf), 1),
+            "best": best,
+            "history": history,
+        }
 
     assert train(path, map(state, range(1, 7))) == ([5, 6], [])
 
@@ -123,12 +128,12 @@ def test_a_mask_that_gets_nan_has_diverged(path):
     assert steps == [2, 4, 5] and "step 3 has NaN" in told
 
 
-def test_nan_that_spreads_has_one_way_back_and_a_later_one_its_own(path):
+def test_each_leaf_has_its_own_way_back_and_spreading_is_told_once(path):
     def state(step):
         return {name: filled(np.nan if step >= since else 1) for name, since in {"a": 3, "b": 4, "c": 9}.items()}
 
     steps, told = train(path, map(state, range(1, 14)))
-    assert steps == [2, 8, 12, 13] and len(told) == 1
+    assert steps == [2, 3, 8, 12, 13] and [each.split(" and")[0][-8:] for each in told][1:] == ["NaN in c"]
 
 
 def test_a_run_that_recovers_needs_no_way_back(path):
@@ -221,3 +226,60 @@ def test_a_step_of_format_1_can_be_pinned_and_scored(path):
     checkpoint.add_metrics({"late": 1})
     [entry] = cli("ls", path, "--json")
     assert entry["pinned"] and entry["metrics"]["late"] == 1
+
+
+def test_harmless_nans_do_not_hide_the_models_last_finite_step(path):
+    model = nn.Linear(2, 2)
+
+    def states():
+        for step in range(1, 15):
+            model.weight.data[0] = torch.nan if step >= 10 else 1
+            yield {"model": model} | {str(n): filled(np.nan if step > 1 and step % 2 == n else 1) for n in (0, 1)}
+
+    steps, told = train(path, states())
+    assert steps == [9, 13, 14] and len(told) == 2 and "NaN in model/weight" in told[1]
+
+
+def test_a_pytree_that_is_nan_at_the_first_save(path):
+    steps, [told] = train(path, [{"w": jnp.full(9, jnp.nan), "scale": jnp.ones(2)}] * 3)
+    assert steps == [2, 3] and "no finite step" in told
+
+
+@pytest.mark.filterwarnings("ignore:midrun. step 2 has NaN")
+def test_the_way_back_outlasts_a_step_that_is_deleted_by_hand(path):
+    with midrun.Checkpointer(path, keep=1) as ckpt:
+        for step in range(1, 6):
+            ckpt.save(step, {"w": filled(1 if step == 1 else np.nan)})
+            ckpt.wait()
+            if step == 3:
+                shutil.rmtree(path / "step-00000003")
+    assert ckpt.steps() == [1, 5]
+
+
+def test_going_back_again_to_the_same_step_after_another_divergence(path):
+    make_run(path, [1, 2])
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="step=1") as told, midrun.Checkpointer(path, keep=1) as ckpt:
+            assert ckpt.resume(numbered(0), step=1)[1] == 1
+            ckpt.save(2, numbered(0) | {"w": np.full(1000, np.nan, "f4")})
+        assert len(told) == 1
+
+
+def test_a_forced_save_of_the_step_that_the_run_went_back_to(path):
+    make_run(path, [10, 20])
+    with midrun.Checkpointer(path) as ckpt:
+        state, _ = ckpt.resume(numbered(0), step=10)
+        ckpt.save(10, state, metrics={"loss": 1}, force=True)
+        ckpt.save(11, numbered(11))
+    assert [(each["step"], each["pinned"]) for each in cli("ls", path, "--json")] == [(10, 1), (11, 0), (20, 0)]
+
+
+def test_prune_spares_a_new_step_that_has_taken_an_old_ones_number(path, monkeypatch):
+    def go_back_meanwhile(*arguments):
+        with midrun.Checkpointer(path) as ckpt:
+            ckpt.resume(numbered(0), step=10)
+            ckpt.save(20, numbered(20))
+
+    make_run(path, [10, 20, 30])
+    monkeypatch.setattr("midrun._cli.runs._verified", go_back_meanwhile)
+    assert cli("prune", path, "--keep", 1, "--json")["deleted"] == [] and resumed(path) == 20

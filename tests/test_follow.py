@@ -216,3 +216,46 @@ def test_bad_input(tmp_path):
         with pytest.raises(TypeError, match="metrics"):
             midrun.open(tmp_path / "one").add_metrics(metrics)
     assert not (tmp_path / "run").exists()
+
+
+def test_an_evaluator_that_raises_holds_its_steps_for_a_restart(path):
+    make_run(path, [1, 2, 3])
+    with pytest.raises(ZeroDivisionError):
+        for checkpoint in midrun.follow(path):
+            checkpoint.add_metrics({"loss": 1 / (2 - checkpoint.step)})
+    assert make_run(path, [4], keep=1) == [2, 3, 4]
+
+
+def test_a_generator_that_is_open_at_exit_lets_go(path):
+    make_run(path, [1])
+    assert not python("import sys, midrun; steps = midrun.follow(sys.argv[1]); next(steps)", path).stderr
+    assert make_run(path, [2], keep=1) == [2]
+
+
+def test_a_new_branch_is_seen_though_the_old_one_is_gone(path):
+    make_run(path, [1, 2, 3])
+    steps = midrun.follow(path, timeout=0)
+    assert [next(steps).step for _ in range(3)] == [1, 2, 3]
+    cli("rollback", path, 1), cli("prune", path, "--abandoned")
+    make_run(path, [2, 3])
+    assert [each.step for each in steps] == [2, 3]
+
+
+def test_metrics_that_come_as_a_step_is_being_set_aside(path, monkeypatch):
+    make_run(path, [1, 2])
+    late, remove = [midrun.open(path)], commit.remove
+
+    def score_first(*args, **options):
+        late and late.pop().add_metrics({"score": 1})
+        return remove(*args, **options)
+
+    monkeypatch.setattr(commit, "remove", score_first)
+    cli("rollback", path, 1)
+    assert midrun.open(next(path.glob("abandoned-*"))).metrics == {"score": 1}
+
+
+def test_a_late_metric_of_another_name_is_pointed_out(path):
+    make_run(path, [1])
+    midrun.open(path).add_metrics({"eval_loss": 1})
+    with pytest.warns(UserWarning, match="ranks by 'val_loss', which no step has.*'eval_loss'"):
+        make_run(path, [2], keep_best=("val_loss", "min", 1))

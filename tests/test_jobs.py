@@ -39,6 +39,7 @@ ANY_FRAMEWORK = [
     "all_agree_on_the_clock",
     "all_agree_on_a_share",
     "operating_a_run",
+    "a_step_that_cannot_be_slimmed_stops_no_rank",
     "preempted,SIGTERM",
     "preempted,SIGUSR1",
     "no_key_is_left_behind",

@@ -99,7 +99,7 @@ def test_what_it_cannot_do(calls):
         checkpoint(model, x, distribute_saved_activations=True)
     loss = recompute(model, x).sum()
     loss.backward(retain_graph=True)
-    with pytest.raises(midrun.RecomputeMismatch, match="one backward only"):
+    with pytest.raises(midrun.RecomputeMismatch, match="one backward only.*call backward once"):
         loss.backward()
 
 

@@ -1,5 +1,6 @@
 """Every adapter against one set of properties. A new adapter needs one more entry in `SAMPLES`."""
 
+import array
 import random
 import subprocess
 import sys
@@ -18,6 +19,7 @@ class Sample(NamedTuple):
     make: Callable  # an object of the library's, given a seed for its values and a size
     read: Callable  # a copy of its values, as plain values and NumPy arrays
     has_size: bool = True  # whether one of another size does not fit
+    is_array: bool = False  # of float32, and `read` gives a NumPy array
 
 
 def values(seed, size):
@@ -83,6 +85,8 @@ def torchax_tensor(seed, size):
 
 SAMPLES = {
     "python": Sample(lambda seed, size: random.Random(seed), lambda rng: rng.getstate(), has_size=False),
+    "python array": Sample(lambda *given: array.array("f", values(*given).flat), np.array, is_array=True),
+    "torch tensor": Sample(lambda *given: torch_module(*given).weight.data, lambda x: x.numpy().copy(), is_array=True),
     "keras": Sample(keras_layer, lambda layer: layer.get_weights()),
     "torch": Sample(torch_module, lambda module: module.weight.detach().numpy().copy()),
     "torch_layout": Sample(
@@ -91,14 +95,14 @@ SAMPLES = {
     "nnx": Sample(nnx_module, lambda module: np.array(module.kernel[...])),
     "omegaconf": Sample(config, lambda config: (config.seed, config.again), has_size=False),
     "grain": Sample(grain_iterator, lambda iterator: iterator.get_state()),
-    "jax": Sample(jax_array, np.array),
-    "torchax": Sample(torchax_tensor, lambda tensor: np.array(tensor.jax())),
+    "jax": Sample(jax_array, np.array, is_array=True),
+    "torchax": Sample(torchax_tensor, lambda tensor: np.array(tensor.jax()), is_array=True),
 }
 each_sample = pytest.mark.parametrize("sample", SAMPLES.values(), ids=SAMPLES)
 
 
 def test_every_adapter_has_a_sample():
-    assert SAMPLES.keys() == adapters.ADAPTERS.keys()
+    assert {name.split()[0] for name in SAMPLES} == adapters.ADAPTERS.keys()
 
 
 def test_no_library_is_imported_for_its_adapter(path):
@@ -153,3 +157,43 @@ def test_a_target_of_another_size_is_refused_and_unchanged(name, path):
     with pytest.raises(midrun.StateMismatch, match="nothing was changed"):
         midrun.load(path, {"x": target})
     assert_same(sample.read(target), before)
+
+
+each_array = pytest.mark.parametrize("name", [name for name, sample in SAMPLES.items() if sample.is_array])
+
+
+@each_sample
+def test_two_in_one_state_stay_apart(sample, path):
+    midrun.save(path, [sample.make(1, 3), sample.make(2, 3)])
+    restored = midrun.load(path, [sample.make(3, 3), sample.make(4, 3)])
+    assert_same(list(map(sample.read, restored)), [sample.read(sample.make(seed, 3)) for seed in (1, 2)])
+
+
+@each_array
+def test_an_array_is_made_where_the_target_has_none(name, path):
+    sample = SAMPLES[name]
+    midrun.save(path, {"none": (x := sample.make(1, 3)), "grown": [x, x]})
+    restored = midrun.load(path, {"none": None, "grown": []})
+    for each in [restored["none"], *restored["grown"]]:
+        assert type(each) is type(x)
+        assert_same(sample.read(each), sample.read(x))
+
+
+@each_array
+def test_an_array_that_training_resizes_resumes(name, path):
+    sample = SAMPLES[name]
+    for step in (0, 1):
+        with midrun.Checkpointer(path) as ckpt:
+            state, _ = ckpt.resume({"x": sample.make(2, 3), "list": [sample.make(2, 3)]})
+            state = state if step else {"x": sample.make(1, 5), "list": [sample.make(1, 5)] * 2}
+            ckpt.save(step + 1, state)
+    for each in [state["x"], *state["list"]]:
+        assert_same(sample.read(each), sample.read(sample.make(1, 5)))
+
+
+@each_array
+def test_an_array_takes_a_cast(name, path):
+    sample = SAMPLES[name]
+    expected = sample.read(sample.make(1, 3))
+    midrun.save(path, expected.astype(np.float64))
+    assert_same(sample.read(midrun.load(path, sample.make(2, 3), cast=True)), expected)

@@ -363,3 +363,18 @@ def operating_a_run(folder):
     logger.removeHandler(handler)
     logger.setLevel(logging.NOTSET)
     assert ckpt.steps() == [3, 4, 5] and bool(logged) == (RANK == 0)
+
+
+def a_step_that_cannot_be_slimmed_stops_no_rank(folder):
+    with (
+        warnings.catch_warnings(record=True) as told,
+        midrun.Checkpointer(folder, keep=2, keep_every=1, slim="own", timeout=20) as ckpt,
+    ):
+        warnings.simplefilter("always")
+        for step in range(1, 5):
+            ckpt.save(step, mixed(step))
+            ckpt.wait()
+            if step == 1 and RANK == SIZE - 1:
+                damage(None, "own", within=[p for p in packs(f"{folder}/step-00000001") if f"-{RANK:05d}-" in p.name])
+    assert ["step 1 was not slimmed" in str(each.message) for each in told] == [True] * (RANK == 0)
+    assert "same" in midrun.open(folder, step=1) and list(midrun.open(folder, step=2)) == ["own"]

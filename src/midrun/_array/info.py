@@ -9,6 +9,7 @@ from midrun._array import dtypes, slices
 from midrun._array.slices import Slice
 
 Size = Annotated[int, Meta(ge=0)]
+_IMMUTABLE = ("scalar", "bytes", "jax")  # origins
 
 
 class ArrayInfo(Struct, array_like=True, gc=False):
@@ -16,15 +17,15 @@ class ArrayInfo(Struct, array_like=True, gc=False):
 
     dtype: str
     shape: tuple[Size, ...]
-    # What kind of object it was, for a load with no target to say: "numpy", "scalar", "bytes", or the name of a library
-    # and any details after a colon, as in "torch:cpu" and "jax:weak".
+    # What kind of array to make where a target has none, as for a new item of a list: "numpy", "scalar", "bytes", or
+    # the name of a library and any details after a colon, as in "torch:cpu" and "jax:weak".
     origin: str
     layout: Size = 0  # in midrun's own format, the number of its `Layout`
 
     @property
     def was_mutable(self) -> bool:
         """Whether two names for it were one array, which a write through either would change."""
-        return self.origin == "numpy" or self.origin.startswith("torch")
+        return self.origin.partition(":")[0] not in _IMMUTABLE
 
     def size_of(self, slice_: Slice | None) -> int:
         """The bytes of a slice, or with None of the whole array."""

@@ -1,8 +1,9 @@
 """Running a save in the background, while training changes the arrays that it is a snapshot of.
 
-The arrays are copied to staging memory first. Two kinds are still read after that, under a `Lease`: those that do not
-fit in the staging memory, for which the call of `save` waits; and with `overlap`, those that only an optimizer
-changes, for which its next step waits.
+The arrays are copied to staging memory first. There are two exceptions, which the background reads under a `Lease`:
+
+- Arrays that do not fit in the staging memory. The call of `save` waits until they are written.
+- With `overlap`, arrays that only an optimizer changes. Its next step waits until they are copied.
 """
 
 import weakref

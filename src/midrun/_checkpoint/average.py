@@ -16,11 +16,12 @@ from midrun._array import dtypes
 from midrun._array.slices import Slice
 from midrun._checkpoint.api import open_source
 from midrun._checkpoint.convert import Conversion, warn_of_ranks
-from midrun._errors import CheckpointError, StateMismatch, explained, table
+from midrun._checkpoint.run.steps import has_steps
+from midrun._errors import CheckpointError, CheckpointExists, StateMismatch, explained, table
 from midrun._io import nonfinite, read, tree
 from midrun._io.plan_read import LazyArray, convert
 from midrun._io.source import Source, add_lazy
-from midrun._io.storage import PathLike
+from midrun._io.storage import PathLike, folder_at, split
 from midrun._io.tree import Saved, Value
 from midrun._progress import progress_bar
 from midrun._state.surgery import Select, Surgery
@@ -74,6 +75,12 @@ def average(
         )
     surgery, paths = Surgery(select), list(sources)
     shares, from_last = _weights(weights, len(paths)), _patterns.as_patterns(from_last, "from_last")
+    parent, name = split(target := folder_at(destination, writes=True))
+    if has_steps([name]) and has_steps(parent.list()):
+        raise CheckpointExists(
+            f"The destination, {target}, would be a step of a run; nothing was written. Has it been left out? Give a "
+            "path outside the run."
+        )
     opened = [surgery.apply_to_all(open_source(path, None)) for path in paths]
     for source in opened:
         warn_of_ranks(source)
@@ -109,7 +116,7 @@ class _Mean:
             if not any(map(_patterns.matcher([pattern]), self._leaves[-1])):
                 raise StateMismatch(f"In from_last, {pattern!r} matches nothing in {last.folder}. Check its spelling.")
         names = dict.fromkeys(name for leaves in self._leaves for name in leaves)
-        self._check([name for name in names if not is_from_last(name)])
+        self._check([name for name in names if not (is_from_last(name) and name in self._leaves[-1])])
         lazy, made = dict(last.lazy), dict[tuple[Any, ...], int]()
 
         def averaged(name: str, array: int) -> int:
@@ -132,7 +139,9 @@ class _Mean:
         misfits = dict(unfit)
         unequal = [(name, problem) for name in names if name not in misfits and (problem := self._inequality(name))]
         if unfit or unequal:
-            advice = ["Use select= to average only what they have in common, such as the model."] * bool(unfit)
+            advice = [
+                "Use select= to average only what they have in common, or convert them to have the same names."
+            ] * bool(unfit)
             advice += [
                 "Only float arrays are averaged. Leave the others out with select=, or name them in from_last= to take "
                 "the last source's."

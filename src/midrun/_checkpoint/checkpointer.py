@@ -198,8 +198,8 @@ class Checkpointer:
         Args:
             state: The state as the script has built it. Live objects are filled in place and immutable leaves are
                 replaced, so use the result.
-            step: Go back to exactly this step. The first call of `save`, due or not, pins it and sets the later steps
-                aside.
+            step: Go back to exactly this step. If there are later steps, the first call of `save`, due or not, sets
+                them aside and pins this one.
             select: As for `load`.
             rename: As for `load`.
             allow_missing: As for `load`.
@@ -300,7 +300,8 @@ class Checkpointer:
         asking = [subscriber for subscriber in self._subscribers if subscriber.on_step(step)]
         force = force or bool(asking)
         triggered = self._trigger.check(step)
-        if not (self._schedule.is_due(step) | self._retention.wants(step, metrics) or force or triggered):
+        is_due, is_kept = self._schedule.is_due(step), self._retention.wants(step, metrics)  # each must see every step
+        if not (is_due or is_kept or force or triggered):
             self._raise_news()
             if not self._tracker.is_watching and step == self._writer.order.first:
                 with suppress(UnsupportedState):  # a due save will say so
@@ -385,7 +386,7 @@ class Checkpointer:
 
     def _go_back(self, step: int) -> None:
         """Training has gone on from an earlier step, so from now on a restart must too."""
-        if step > (self._writer.order.current or 0):
+        if step >= (self._writer.order.current or 0):
             action = f"set aside the later steps of {self._run.folder}"
             with start_collective(self._channel, action, "No step is lost.") as collective:
                 self._wait_for_save()
@@ -450,6 +451,7 @@ class Checkpointer:
             )
             save.metrics = as_metrics(metrics)
             self._wait_for_save()
+            waited = save.stall_seconds
             cleanup.enter_context(self._schedule.saving())
             if force:  # it may be the last
                 self._tracker.compare_in_full()
@@ -465,12 +467,14 @@ class Checkpointer:
                 )
             for task in found.tasks if cause is None else ():
                 task()
-            self._saver.start(found, cleanup, partial(self._finish, save, step, cause is not None))
+            self._saver.start(found, cleanup, partial(self._finish, save, step, cause is not None, waited))
             save.release_caller()
         return True
 
-    def _finish(self, save: Save, step: int, was_interrupted: bool, on_arrays_read: Callable[[], None]) -> None:
-        """The part of a save that runs in the background."""
+    def _finish(
+        self, save: Save, step: int, was_interrupted: bool, waited: float, on_arrays_read: Callable[[], None]
+    ) -> None:
+        """The part of a save that runs in the background. It has `waited` so many seconds for the save before."""
         self._went_aside = save.collective.gather_broadcast(lambda: was_interrupted, any, (bool, bool))
         if self._went_aside:
             self._writer.write_aside(save, step, on_arrays_read)
@@ -482,7 +486,7 @@ class Checkpointer:
                 subscriber.on_commit(info)
             self._writer.prune(save.collective)
         if self._schedule.follows_stalls:
-            stall = save.stall_seconds + self._saver.deferred_stall
+            stall = save.stall_seconds - waited + self._saver.deferred_stall
             longest: float = save.collective.gather_broadcast(lambda: stall, lambda each: max(each), (float, float))
             self._schedule.stalled(longest)
         self._tracker.check_after_save(step)

@@ -1,20 +1,22 @@
 """`follow`: the steps of a run as they commit, for a job that evaluates or copies them."""
 
-import atexit
 import errno
 import math
+import sys
+import threading
 import time
+import weakref
 from collections.abc import Generator
 from contextlib import suppress
 from typing import cast
 
 from midrun._arguments import seconds, whole_number
 from midrun._checkpoint.run import followers
-from midrun._checkpoint.run.steps import ABANDONED, Run
+from midrun._checkpoint.run.steps import Run
 from midrun._checkpoint.view import Checkpoint
 from midrun._errors import CheckpointError, CorruptCheckpoint, Vanished, explained, warn
 from midrun._io.formats import orbax
-from midrun._io.formats.native import commit
+from midrun._io.formats.native import annotations, commit
 from midrun._io.formats.native.manifest import MANIFEST
 from midrun._io.formats.native.source import open_native
 from midrun._io.storage import PathLike, folder_at
@@ -31,11 +33,11 @@ def follow(
 
     The run may be written by another process or machine, and need not exist yet. From this call on, retention neither
     deletes nor slims the step that was last yielded or any later one. That ends when the generator ends or is closed,
-    or a minute after its process dies. A damaged step is passed over with a warning.
+    or a minute after the follower has failed. A damaged step is passed over with a warning.
 
     Args:
         run: The folder or bucket URL that the `Checkpointer` was given.
-        after: Yield only steps above this one.
+        after: Yield only steps above this one, also if the run goes back.
         timeout: End once no step has come for this long: seconds, or a duration such as "30min". With 0, yield only the
             steps that are there. By default it never ends.
 
@@ -66,16 +68,19 @@ def follow(
 class _Follower:
     def __init__(self, run: Run, first: int, timeout: float) -> None:
         self._run, self._first, self._timeout = run, first, timeout
-        self._seen: set[int] = set()
-        self._abandoned: set[str] = set()
+        self._seen: dict[int, str | None] = {}  # the identity of each step that has been yielded or passed over
+        self._version: object = None  # of the highest one's manifest
+        self._reading: int | None = None
+        self._is_scoring = False  # whether its steps get late metrics
         self._lease: followers.Lease | None = None
 
     def steps(self) -> Generator[Checkpoint | None, None, None]:
         """The first item is None."""
         action = f"follow {self._run.folder}"
+        with explained(action):
+            self._begin()
+        leave = weakref.finalize(self, self._leave)  # at the latest, at exit
         try:
-            with explained(action):
-                self._begin()
             yield None
             while True:
                 with explained(action):
@@ -84,11 +89,18 @@ class _Follower:
                     return
                 yield checkpoint
                 with explained(action):
-                    self._tidy(checkpoint.step or 0)
+                    self._finish_step()
         finally:
-            if self._lease is not None:
-                atexit.unregister(self._lease.release)
-                self._lease.release()
+            leave()
+
+    def _leave(self) -> None:
+        """A generator cannot see the exception that ends its loop. But a step that is left unscored suggests one."""
+        has_failed = hasattr(sys, "last_value") and not threading.main_thread().is_alive()
+        if self._is_scoring and self._reading is not None:
+            with suppress(OSError, CheckpointError):
+                has_failed |= not annotations.has_late_metrics(self._run.at(self._reading).list())
+        if self._lease is not None:
+            self._lease.release(at_once=not has_failed)
 
     def _begin(self) -> None:
         folder = self._run.folder
@@ -106,15 +118,13 @@ class _Follower:
             if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):
                 raise
             warn(f"{folder} is read-only here, so its steps cannot be held. Retention may delete one while it is read.")
-        else:
-            atexit.register(self._lease.release)
 
     def _await_next(self) -> Checkpoint | None:
         since = time.monotonic()
         while True:
             while (step := self._next_step()) is not None:
-                self._seen.add(step)
                 if (checkpoint := self._open(step)) is not None:
+                    self._reading = step
                     return checkpoint
             if (waited := time.monotonic() - since) >= self._timeout:
                 break
@@ -126,31 +136,53 @@ class _Follower:
         """It also moves the lease there."""
         names = self._run.folder.list()
         listed = [step for step in self._run.listed(names) if step >= self._first]
-        # A step that has been set aside may come again, on the new branch.
-        abandoned = {match[0]: int(match[1]) for match in map(ABANDONED.fullmatch, names) if match}
-        self._seen = self._seen.intersection(listed) - {abandoned[name] for name in abandoned.keys() - self._abandoned}
-        self._abandoned = set(abandoned)
+        self._forget_abandoned(set(listed))
         step = next((step for step in listed if step not in self._seen and self._run.is_step(step)), None)
         if self._lease is not None:
             first = max(self._seen, default=self._first - 1) + 1 if step is None else step
             self._lease.move(first, names, is_reading=step is not None)
         return step
 
+    def _forget_abandoned(self, listed: set[int]) -> None:
+        """If the run has gone back, numbers come again. The highest step seen so far is then another, or gone."""
+        highest = max(self._seen, default=None)
+        version = None if highest is None else self._run.at(highest).version(MANIFEST)
+        self._seen = {step: identity for step, identity in self._seen.items() if step in listed}
+        if version is None or version != self._version:
+            self._version = version
+            for step in sorted(self._seen, reverse=True):
+                if self._identity(step) == self._seen[step]:
+                    break
+                del self._seen[step]
+
+    def _identity(self, step: int) -> str | None:
+        with suppress(CorruptCheckpoint):
+            return head.identity if (head := commit.summary(self._run.at(step))) else None
+        return None
+
     def _open(self, step: int) -> Checkpoint | None:
         folder = self._run.at(step)
         try:
             commit.settled_summary(folder)
-            return Checkpoint(stages.for_world_size(open_native(folder), 1))
+            source = open_native(folder)
+            checkpoint = Checkpoint(stages.for_world_size(source, 1))
         except CorruptCheckpoint as error:
+            self._seen[step] = self._identity(step)
             warn(f"passing over step {step}. {error}")
         except Vanished:  # it was being deleted when the lease began, or has just been saved again
-            self._seen.discard(step)
+            pass
+        else:
+            self._seen[step] = source.index.manifest.identity
+            return checkpoint
         return None
 
-    def _tidy(self, step: int) -> None:
-        """If the step was saved again meanwhile, the writer has left the old files for this follower."""
-        folder = self._run.at(step)
-        if self._lease is not None and len(commit.settled_tokens(folder.list())) > 1:
+    def _finish_step(self) -> None:
+        assert self._reading is not None
+        step, self._reading = self._reading, None
+        names = (folder := self._run.at(step)).list()
+        self._is_scoring |= annotations.has_late_metrics(names)
+        # If the step was saved again meanwhile, the writer has left the old files for this follower.
+        if self._lease is not None and len(commit.settled_tokens(names)) > 1:
             self._lease.move(step, self._run.folder.list(), is_reading=False)
             with suppress(OSError, CheckpointError):
                 if not followers.is_being_read(self._run.folder, step):

@@ -36,9 +36,12 @@ def fulfilled(run: Run, steps: list[int], request: Request) -> list[str]:
     """The parts of the request that the newest readable step has been trained on from."""
     for step in reversed(steps) if request else ():
         try:
-            leaf = tree.find(open_native(run.at(step)).internal, KEY)
+            source = open_native(run.at(step))
         except CheckpointError:
             continue
+        leaf, nonfinite = tree.find(source.internal, KEY), source.index.manifest.nonfinite
+        if nonfinite and request.get("step") in nonfinite.last_finite_steps:  # it has diverged again from there
+            return []
         earlier = values.decode(leaf.value) if type(leaf) is Value else None
         return [key for key, value in request.items() if type(earlier) is dict and earlier.get(key) == value]
     return []

@@ -2,6 +2,8 @@
 
 import math
 import re
+import statistics
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,6 +17,8 @@ class Schedule:
 
     def __init__(self, every: int | str) -> None:
         self._steps, self._share, self.seconds = 0, 0.0, math.inf
+        if isinstance(every, float) and 0 < every < 1:
+            raise TypeError(f"every is a whole number of steps. For a share of the time, pass '{100 * every:g}%'.")
         if not isinstance(every, str):
             self._steps = whole_number(every, "every", 1)
         elif match := _SHARE.fullmatch(every):
@@ -23,7 +27,7 @@ class Schedule:
             self.seconds = seconds(every, "every is a number of steps, a share of the time such as '2%',")
         self.is_timed, self.follows_stalls = not self._steps, bool(self._share)
         self.last: int | None = None
-        self._after_save = self.seconds
+        self._after_save, self._stalls = self.seconds, deque[float](maxlen=3)
 
     def is_due(self, step: int) -> bool:
         if not self._steps:
@@ -42,8 +46,9 @@ class Schedule:
             self.seconds = self._after_save
 
     def stalled(self, seconds: float) -> None:
-        """Within `saving`. The next save is due once training has run for long enough to pay for this one."""
-        self._after_save = seconds * (1 / self._share - 1)
+        """Within `saving`. The next save is due once training has run for long enough to pay for a stall."""
+        self._stalls.append(seconds)  # the median, so that one outlier cannot put off saving for hours
+        self._after_save = statistics.median_low(self._stalls) * (1 / self._share - 1)
 
 
 def _share(number: str, every: str) -> float:

@@ -19,6 +19,7 @@ class Finding(NamedTuple):
     shape: Shape
     has_nan: bool  # otherwise only infinity
     is_weight: bool  # for certain
+    cannot_be_by_design: bool  # it has NaN, and is a weight; or no weights are known, and most of the state has NaN
 
 
 class Watch:
@@ -45,11 +46,14 @@ class Watch:
             return []
         weights, found = set(self._weights), []
         arrays = list(zip(snapshot.names, snapshot.arrays, strict=True))
-        has_only_numbers = all(
-            math.prod(info.shape) == 1
+        sizes = {
+            name: math.prod(info.shape)
             for name, info in arrays
             if info.dtype in nonfinite.LAYOUTS and not name.startswith(names.INTERNAL)
-        )
+        }
+        has_only_numbers = max(sizes.values()) == 1
+        with_nan = sum(size for name, size in sizes.items() if worst.get(name) == nonfinite.NAN)
+        is_mostly_nan = not weights and 2 * with_nan > sum(sizes.values())
         for name, info in arrays:
             if name not in worst:
                 continue
@@ -58,5 +62,5 @@ class Watch:
             is_number = math.prod(info.shape) == 1
             may_be_weight = not weights and not is_number
             if is_weight or may_be_weight or (has_nan and (has_only_numbers or not is_number)):
-                found.append(Finding(name, info.shape, has_nan, is_weight))
+                found.append(Finding(name, info.shape, has_nan, is_weight, has_nan and (is_weight or is_mostly_nan)))
         return sorted(found, key=lambda each: not each.is_weight)

@@ -231,6 +231,8 @@ def average(
     json: Json = False,
 ) -> None:
     """Write the mean of several checkpoints."""
+    if len(sources) < 2:
+        raise ValueError("Give two or more checkpoints and then a destination, as in: midrun average RUN/step-* mean")
     options: dict[str, Any] = {"select": select or None, "weights": weight or None, "from_last": from_last or ()}
     averaging.average(sources, destination, to=to, overwrite=overwrite, **options)
     if json:

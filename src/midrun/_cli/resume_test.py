@@ -133,4 +133,4 @@ def _left_out(state: Any) -> list[str]:
     # One that is saved covers those that it chains.
     unsaved = [kind for kind in kinds if not any(isinstance(obj, kind) for obj in held)]
     alive = (obj for obj in gc.get_objects() if issubclass(type(obj), tuple(unsaved)))
-    return sorted({type(obj).__name__ for obj in alive if getattr(obj, "_enabled", True)})
+    return sorted({type(obj).__name__ for obj in alive if getattr(obj, "is_enabled", lambda: True)()})

@@ -6,12 +6,20 @@ from typing import Any
 
 from midrun._checkpoint.paths import find
 from midrun._checkpoint.run.divergence import last_finite_steps
-from midrun._checkpoint.run.pruner import Pruner
+from midrun._checkpoint.run.pruner import Pruner, remove_unless_pinned
 from midrun._checkpoint.run.retention import Retention
 from midrun._checkpoint.run.steps import ABANDONED, INTERRUPTED, Run, has_steps
 from midrun._checkpoint.run.writer import RunWriter
 from midrun._distributed.collective import Collective
-from midrun._errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint, OutsideLink, Vanished, explained
+from midrun._errors import (
+    CheckpointError,
+    CheckpointNotFound,
+    CorruptCheckpoint,
+    OutsideLink,
+    Vanished,
+    explained,
+    warn,
+)
 from midrun._io.formats import orbax
 from midrun._io.formats.native import annotations, commit
 from midrun._io.formats.native.source import NativeSource, open_native
@@ -111,9 +119,11 @@ def prune(folder: Folder, retention: Retention, *, abandoned: bool, dry_run: boo
             raise
 
         def delete(entry: Entry) -> bool:
-            if entry["status"] == "ok":
-                return pruner.delete(entry["step"])
-            return commit.remove(folder.child(os.path.basename(entry["path"])))
+            step = folder.child(os.path.basename(entry["path"]))
+            if entry["status"] != "ok":
+                return remove_unless_pinned(step)
+            # The run may have gone back meanwhile, and saved this number again.
+            return pruner.delete(entry["step"], lambda: getattr(commit.summary(step), "time", None) != entry["time"])
 
         return list(filter(delete, gone))
 
@@ -123,7 +133,10 @@ def rollback(folder: Folder, step: int, progress: Progress) -> list[int]:
     run = _run_at(folder)
     with explained(f"go back in {folder}", "No step is lost."):
         steps = run.up_to_newest()
-        if _verified(run.require(step, steps), progress).index.manifest.slim:
+        head = _verified(run.require(step, steps), progress).index.manifest
+        if head.nonfinite and head.nonfinite.diverged:
+            warn(f"step {step} has NaN or infinity in {next(iter(head.nonfinite.diverged))} already.")
+        if head.slim:
             raise CheckpointError(
                 f"Step {step} has been slimmed, so it cannot be resumed. `midrun ls` shows the others."
             )

@@ -206,6 +206,7 @@ class _MultiRank(Collective):
         if (state := state or channel.claim(f"{key}/state", self._absent_message(key))) != _FINE:
             return state
         verdict = poll(lambda: channel.get(f"{key}/verdict"), channel.timeout)
+        self.all_heard = bool(verdict)
         return verdict or self._timeout_message([0], "It may have finished nonetheless.")
 
     def _delete_spent(self) -> None:

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+from midrun._distributed import compat
 from midrun._distributed.stores import JaxStore, Store, TorchStore
 from midrun._errors import CheckpointError
-from midrun._introspect.private import private
 
 _EPOCH = "midrun/epoch"
 _jobs: "weakref.WeakKeyDictionary[Any, Job]" = weakref.WeakKeyDictionary()
@@ -88,7 +88,7 @@ ALONE = Job(1, lambda: 0, _no_store)
 def current() -> Job:
     """Asks no other process, and imports nothing."""
     # JAX first: such a job may use torch.distributed too, but only for its data.
-    state = private("jax", "jax._src.distributed", "global_state") if sys.modules.get("jax") else None
+    state = compat.jax_job() if sys.modules.get("jax") else None
     if state is not None and state.client is not None and state.num_processes > 1:
         return _jobs.setdefault(state, Job(state.num_processes, sys.modules["jax"].process_index, JaxStore))
     dist = sys.modules.get("torch.distributed")
@@ -100,7 +100,7 @@ def current() -> Job:
 def for_collective() -> Job:
     """The `current` one, for work that all hosts must do together."""
     job = current()
-    is_running = sys.modules.get("jax") and private("jax", "jax._src.xla_bridge", "backends_are_initialized")()
+    is_running = sys.modules.get("jax") and compat.has_jax_started()
     # The hosts of a TPU pod know of each other without a job.
     if job.size == 1 and is_running and (hosts := sys.modules["jax"].process_count()) > 1:
         raise CheckpointError(

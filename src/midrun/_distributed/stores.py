@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from midrun._introspect.private import private
+from midrun._distributed import compat
 
 
 class Store(Protocol):
@@ -18,12 +18,10 @@ class Store(Protocol):
 
 class TorchStore:
     def __init__(self) -> None:
-        from torch.distributed.distributed_c10d import _get_default_store
-
         # Holding the original keeps its server up for a save that outlasts `destroy_process_group`.
-        self._original = _get_default_store()
+        self._original = compat.torch_store()
         # A connection serves one call at a time, and the training's may be busy waiting.
-        self._store: Any = private("torch", self._original, "clone")()
+        self._store: Any = compat.clone(self._original)
 
     def set(self, key: str, value: bytes) -> None:
         self._store.set(key, value)
@@ -40,9 +38,7 @@ class TorchStore:
 
 class JaxStore:
     def __init__(self) -> None:
-        from jax._src.distributed import global_state
-
-        self._client: Any = global_state.client
+        self._client: Any = compat.jax_job().client
 
     def set(self, key: str, value: bytes) -> None:
         self._client.key_value_set_bytes(key, value, allow_overwrite=True)

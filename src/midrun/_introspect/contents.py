@@ -9,10 +9,11 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from midrun._introspect import rng
 from midrun._introspect.digests import HASHED_BYTES, digest, is_large, rng_digest, stream_position
-from midrun._introspect.kinds import SCALARS, Kind, kind_of
+from midrun._introspect.kinds import SCALARS, Kind, is_buffer, kind_of
 from midrun._introspect.walk import assign, members, remove, sample, set_items
 
 
@@ -42,6 +43,8 @@ class Contents:
         elif self.kind is Kind.ARRAY:
             if copies and self._digest is not None:
                 self.then = obj.copy() if isinstance(obj, np.ndarray) else obj.detach().clone()
+        elif is_buffer(obj):
+            self.then = obj[:] if copies else None
         elif self.kind is not Kind.STREAM and not sampled:
             self.then = list(obj) if isinstance(obj, list | tuple | set | deque) else dict(members(obj))
 
@@ -51,7 +54,7 @@ class Contents:
         return self._sampled and self._digest is not None and is_large(self.obj, HASHED_BYTES - 1)
 
     def is_same(self) -> bool:
-        if self._sampled or self.kind in (Kind.ARRAY, Kind.RNG, Kind.STREAM):
+        if self._sampled or self.kind in (Kind.ARRAY, Kind.RNG, Kind.STREAM) or is_buffer(self.obj):
             return self._digest_now() == self._digest
         return holds(self.obj if type(self.then) is list else members(self.obj), self.then)
 
@@ -60,7 +63,7 @@ class Contents:
             return
         if self.kind is Kind.RNG:
             rng.handle_of(self.obj).set(self.then)
-        elif self.kind in (Kind.ARRAY, Kind.CONTAINER):
+        elif self.kind in (Kind.ARRAY, Kind.CONTAINER) or is_buffer(self.obj):
             overwrite(self.obj, self.then)
         else:
             now = dict(members(self.obj))
@@ -75,6 +78,8 @@ class Contents:
             return rng_digest(self.obj)
         if self.kind is Kind.ARRAY:
             return digest(_some_rows(self.obj) if self._sampled else self.obj)
+        if is_buffer(self.obj):
+            return xxhash.xxh3_64_intdigest(self.obj)
         if self._sampled:
             return len(self.obj), *(each if type(each) in SCALARS else id(each) for _, each in sample(self.obj))
         return stream_position(self.obj) if self.kind is Kind.STREAM else None
@@ -101,6 +106,8 @@ def overwrite(obj: Any, contents: Any) -> None:
         handle.set(contents)
     elif isinstance(obj, np.ndarray):
         obj[...] = contents
+    elif is_buffer(obj):
+        obj[:] = contents if type(obj) is bytearray else type(obj)(obj.typecode, contents)
     elif kind_of(obj) is not Kind.ARRAY:
         set_items(obj, contents)
     elif (obj.shape, obj.dtype) == (contents.shape, contents.dtype):

@@ -1,6 +1,7 @@
 """What kind of thing an object is, as far as looking inside it goes."""
 
 import argparse
+import array
 import collections
 import enum
 import functools
@@ -42,6 +43,11 @@ _slots: dict[type, dict[str, Any]] = {}
 def is_a(obj: Any, module: str, name: str) -> bool:
     """`isinstance`, for a class of a library that may not have been imported."""
     return isinstance(obj, getattr(sys.modules.get(module), name, ()))
+
+
+def is_buffer(obj: Any) -> bool:
+    """Whether it is one of the standard library's arrays, which are opaque and yet change in place."""
+    return type(obj) in (bytearray, array.array)
 
 
 def is_table(obj: Any) -> bool:

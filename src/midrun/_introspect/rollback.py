@@ -6,6 +6,9 @@ is recorded one level deep and restored in place, so all references to it stay v
 
 Only what was handed over is rolled back. State inside compiled code needs an `Accessor`, and an iterator that has been
 advanced cannot be rewound at all. Nothing here is locked against other threads.
+
+Two callers keep a loop of their own beside it. `_recompute/torch/settings.py` also applies its `Accessor`s on another
+thread, and `_data/attributes.py` must give its record as plain values that a checkpoint can hold.
 """
 
 from collections.abc import Callable, Iterable, Iterator

@@ -98,8 +98,8 @@ class Source(ABC):
         """A plain value of the tree."""
         try:
             return values.decode(encoded)
-        except values.Malformed:
-            raise self.damaged("manifest.json holds a malformed value") from None
+        except values.MalformedValue:
+            raise self.damaged("it holds a malformed value") from None
 
     def damaged(self, what: str) -> Damaged:
         return Damaged(f"{self.folder} is damaged: {what}.")

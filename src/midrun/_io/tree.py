@@ -46,7 +46,7 @@ class Branch(Struct, tag="branch", frozen=True, omit_defaults=True):
         try:
             return MAPPINGS[self.kind]([(self.key(segment), child) for segment, child in children.items()])
         except (TypeError, UnicodeError) as error:
-            raise values.Malformed(f"a key: {error}") from None
+            raise values.MalformedValue(f"a key: {error}") from None
 
 
 Saved: TypeAlias = int | Value | Branch | PerRank

@@ -15,7 +15,7 @@ class NotPlain(Exception):
     """The value is, or holds, something other than plain data."""
 
 
-class Malformed(CorruptCheckpoint, ValueError):
+class MalformedValue(CorruptCheckpoint, ValueError):
     """Values are decoded only when they are needed, which is in many places."""
 
     def __init__(self, finding: str) -> None:
@@ -51,7 +51,7 @@ def encode(value: Any) -> Any:
 
 
 def decode(data: Any) -> Any:
-    """The inverse of `encode`. Raises `Malformed` for anything that it could not have written."""
+    """The inverse of `encode`. Raises `MalformedValue` for anything that it could not have written."""
     if type(data) is list:
         return [decode(item) for item in data]
     if type(data) is not dict:
@@ -77,11 +77,11 @@ def decode(data: Any) -> Any:
                 return complex(*map(decode, body))
             case "deque":
                 return deque(map(decode, body[1]), body[0])
-    except Malformed:
+    except MalformedValue:
         raise
     except (TypeError, ValueError, LookupError, OverflowError, struct.error) as error:
-        raise Malformed(str(error)[:200]) from error
-    raise Malformed(f"of the kind {tag[:200]!r}")
+        raise MalformedValue(str(error)[:200]) from error
+    raise MalformedValue(f"of the kind {tag[:200]!r}")
 
 
 def is_utf8(text: str) -> bool:

@@ -12,18 +12,18 @@ from midrun._introspect.kinds import is_a
 
 # A plan as it is saved: "budget", "peak" and "plain" in bytes, and "blocks", a row for each block. The rest, and the
 # keys of a row that are not printed, belong to the target. An empty dict is an empty plan.
-Contents = dict[str, Any]
+PlanData = dict[str, Any]
 
 
 class Target(Protocol):
     """What a plan is made for and applied to."""
 
-    def plan(self, step: Callable[[], Any], budget: int) -> Contents: ...
+    def plan(self, step: Callable[[], Any], budget: int) -> PlanData: ...
 
-    def check(self, contents: Contents) -> None:
+    def check(self, contents: PlanData) -> None:
         """Raise a ValueError if the plan was made for something else."""
 
-    def apply(self, contents: Contents) -> None: ...
+    def apply(self, contents: PlanData) -> None: ...
 
     def remove(self) -> None: ...
 
@@ -86,7 +86,7 @@ class Plan:
         from midrun._recompute.torch.planning.target import ModuleTarget
 
         self._target: Target = ModuleTarget(model)
-        self._contents: Contents = {}
+        self._contents: PlanData = {}
         self._is_applied = False
 
     def __bool__(self) -> bool:

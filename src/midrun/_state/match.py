@@ -136,13 +136,15 @@ class Matcher:
         for leaf_name, _ in tree.leaves(saved, name):
             self.report.unused(leaf_name)
 
-    def as_saved(self, saved: Saved, name: str, place: MakeTarget | None = None, *, records: bool = False) -> Build:
-        """Build a subtree that has no target. Arrays go where `place` says, or to their own framework."""
+    def as_saved(
+        self, saved: Saved, name: str, make_target: MakeTarget | None = None, *, records: bool = False
+    ) -> Build:
+        """Build a subtree that has no target. Arrays go where `make_target` says, or to their own framework."""
         if type(saved) is int:
             if saved in self._made:
                 return self._made[saved]
             info = self.source.info(saved)
-            build = self.fills.add(name, place(name, info) if place else self.blank(info), saved, info)
+            build = self.fills.add(name, make_target(name, info) if make_target else self.blank(info), saved, info)
             if not self._is_owned:
                 build = partial(self.fills.in_place_or, saved, build)
             # What was one mutable array stays one; JAX's each get their own.
@@ -164,7 +166,7 @@ class Matcher:
         else:
             builds = {
                 segment: self.as_saved(
-                    child, names.join(name, segment), place, records=records or (from_object and make is None)
+                    child, names.join(name, segment), make_target, records=records or (from_object and make is None)
                 )
                 for segment, child in saved.items.items()
             }

@@ -125,7 +125,10 @@ class Code(Node):
 
 
 class Array(Node):
-    """A subclass sets `obj`, `dtype`, `shape` and `alias`, and implements the five members that raise here.
+    """A subclass sets `obj`, `dtype`, `shape` and `alias`.
+
+    It implements `origin`, `sources`, `like`, `open` and `close`. It adds `in_place` if the array is mutable,
+    `reshaped` if it may be empty or change its shape, and `wanted` if it `swaps`.
 
     A save calls `sources`. A load calls `open`, reads into those views, and takes the result from `close`.
     """
@@ -138,7 +141,7 @@ class Array(Node):
 
     @property
     def origin(self) -> str:
-        """The name of its adapter, and any details after a colon. It is stored, for a load with no target."""
+        """The name of its adapter, and any details after a colon. It is stored: see `ArrayInfo`."""
         raise NotImplementedError
 
     @property

@@ -2,8 +2,8 @@
 
 A leaf has diverged if it holds NaN or infinity that it did not hold in the step before. One that always has, such as a
 mask, holds it by design. Each manifest lists both kinds, so the newest step alone tells retention what to keep, also
-after a restart. Leaves that go bad in consecutive saves share a way back. One that goes bad later gets its own, so that
-a harmless NaN cannot hide a divergence that follows it.
+after a restart. Each leaf has its own way back, so that a harmless NaN cannot hide a divergence that follows it. Only
+once a weight has diverged do later leaves share its way back.
 """
 
 from collections.abc import Callable
@@ -24,50 +24,55 @@ from midrun._io.storage import Folder
 class Divergence:
     def __init__(self, run: Run, notify: Callable[[str], None]) -> None:
         self._run, self._notify = run, notify
-        self._newest, self._findings = NonFinite(), list[Finding]()
-        self._told = False
+        self._judged, self._findings = NonFinite(), list[Finding]()
+        self._committed: dict[int | None, NonFinite] = {}  # of this process's last save, whose folder may be deleted
+        self._told: set[str] = set()
+        self._is_spreading = self._told_of_weight = False
 
     def judge(self, step: int, previous: int | None, findings: list[Finding]) -> NonFinite:
         """For the manifest of `step`, which follows or replaces `previous`."""
-        self._newest, self._findings = NonFinite(), findings
+        self._judged, self._findings = NonFinite(), findings
         if not findings:
-            return self._newest
-        before = _Previous(None if previous is None else self._run.at(previous))
-        old, new = before.record or NonFinite(), self._newest
-        names = {each.name for each in findings}
-        new.diverged = {name: back for name, back in old.diverged.items() if name in names}
-        if old.is_spreading and old.diverged:
-            way_back = [*old.diverged.values()][-1]
+            return self._judged
+        before = _Previous(None if previous is None else self._run.at(previous), self._committed.get(previous))
+        old, new = (before.record or NonFinite()).diverged, self._judged
+        new.diverged = {each.name: old[each.name] for each in findings if each.name in old}
+        if weight := next((each.name for each in findings if each.is_weight and each.name in old), None):
+            way_back = old[weight]
         else:
             way_back = previous if previous != step else max(filter(step.__gt__, self._run.steps()), default=None)
         for each in findings:
             if each.name in new.diverged:
                 continue
             if before.was_better(each):
-                new.diverged[each.name], new.is_spreading = way_back, True
+                new.diverged[each.name] = way_back
             else:
                 new.by_design[each.name] = each.has_nan or new.by_design.get(each.name, False)
         return new
 
     def committed(self, step: int) -> set[int]:
-        """Tell the user, once, if the step that was last judged has diverged. Returns the steps that must stay."""
-        diverged = self._newest.diverged
-        if diverged and not self._told:
-            first = next(each for each in self._findings if each.name in diverged)
-            others = f" and {len(diverged) - 1} other leaves" * (len(diverged) > 1)
-            found = f"step {step} has {'NaN' if first.has_nan else 'infinity'} in {first.name or 'its array'}{others}"
-            if (back := diverged[first.name]) is None:
-                self._notify(f"{found}, and {self._run.folder} has no finite step to go back to.")
-            else:
-                self._notify(
-                    f"{found}. Step {back} is the last without, and retention will keep it. To go back, call "
-                    f"resume(state, step={back}), or stop the job and run `midrun rollback {self._run.folder} {back}`."
-                )
-        self._told = self._told or bool(diverged)
-        return self._newest.last_finite_steps
+        """Tell the user if the step that was last judged has newly diverged. Returns the steps that must stay."""
+        self._committed, diverged = {step: self._judged}, self._judged.diverged
+        news = [each for each in self._findings if each.name in diverged and each.name not in self._told]
+        if news and not self._told_of_weight and (news[0].is_weight or not self._is_spreading):
+            self._told_of_weight = news[0].is_weight
+            self._notify(self._describe(step, news[0], len(diverged) - 1, diverged[news[0].name]))
+        self._is_spreading = bool(news)
+        self._told.update(diverged)
+        return self._judged.last_finite_steps
 
     def went_back(self) -> None:
-        self._told = False
+        self._committed, self._told, self._is_spreading, self._told_of_weight = {}, set(), False, False
+
+    def _describe(self, step: int, first: Finding, others: int, way_back: int | None) -> str:
+        found = f"step {step} has {'NaN' if first.has_nan else 'infinity'} in {first.name or 'its array'}"
+        found += f" and {others} other leaves" * bool(others)
+        if way_back is None:
+            return f"{found}, and {self._run.folder} has no finite step to go back to."
+        return (
+            f"{found}. Step {way_back} is the last without, and retention will keep it. To go back, stop the job and "
+            f"run `midrun rollback {self._run.folder} {way_back}`, or call resume(state, step={way_back})."
+        )
 
 
 def last_finite_steps(newest: Folder) -> set[int]:
@@ -76,23 +81,23 @@ def last_finite_steps(newest: Folder) -> set[int]:
 
 
 class _Previous:
-    """The step before. One that cannot be read counts as none."""
+    """The step before, if there is one."""
 
-    def __init__(self, folder: Folder | None) -> None:
-        self._folder = folder
-        self.record: NonFinite | None = None  # a step of format 1 has none
+    def __init__(self, folder: Folder | None, record: NonFinite | None) -> None:
+        self._folder, self.record = folder, record  # a step of format 1 has none
         with suppress(CheckpointError):
-            head = folder and commit.summary(folder)
-            self.record = (head and head.nonfinite) or None
+            if record is None and folder and (head := commit.summary(folder)):
+                self.record = head.nonfinite or None
 
     def was_better(self, finding: Finding) -> bool:
-        """Whether the leaf was finite, or had only infinity and now has NaN. Of new leaves, only NaN weights count."""
+        """Whether the leaf was finite, or had only infinity and now has NaN."""
         if self.record is not None and finding.name in self.record.by_design:
             return finding.has_nan > self.record.by_design[finding.name]
-        source = self._source
+        if (source := self._source) is None and self.record is not None:
+            return True
         array = source and tree.descend(source.tree, finding.name)
         if source is None or type(array) is not int or source.info(array).shape != finding.shape:
-            return finding.is_weight and finding.has_nan
+            return finding.cannot_be_by_design
         if self.record is not None:
             return True
         now, dtype = nonfinite.NAN if finding.has_nan else nonfinite.INFINITE, source.info(array).dtype

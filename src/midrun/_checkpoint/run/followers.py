@@ -44,11 +44,12 @@ class Lease:
             self._hold = hold
             self._write()
 
-    def release(self) -> None:
-        if self._process == os.getpid() and not self._released.is_set():
+    def release(self, *, at_once: bool) -> None:
+        """Otherwise it is left to run out, as if the follower had been killed."""
+        if self._process == os.getpid():
             self._released.set()
             with self._writing, suppress(OSError, CheckpointError):
-                self._folder.delete(self._name)
+                self._folder.delete(*[self._name] * at_once)
 
     def _renew(self) -> None:
         while not self._released.wait(RENEW_SECONDS):

@@ -5,12 +5,14 @@ last finite step of a run that has diverged. Another process may add a pin, a fo
 those are looked at again just before a step goes.
 """
 
-from functools import cache, partial
+from collections.abc import Callable
+from functools import cache
 
 from midrun._checkpoint.run import followers
 from midrun._checkpoint.run.metrics_cache import MetricsCache
 from midrun._checkpoint.run.retention import Retention
 from midrun._checkpoint.run.steps import Run
+from midrun._errors import warn
 from midrun._io.formats.native import annotations, commit
 from midrun._io.storage import Folder
 from midrun._log import logger
@@ -22,14 +24,14 @@ _BACKLOG = 10  # steps that only followers keep, before the user is told
 class Pruner:
     """Applies a `Retention` to a run, with a number of requests that does not grow with the run."""
 
-    def __init__(self, run: Run, retention: Retention) -> None:
+    def __init__(self, run: Run, retention: Retention, notify: Callable[[str], None] = warn) -> None:
         self._run, self.retention, self.metrics = run, retention, MetricsCache(run)
         self.known: set[int] = set()  # steps that were seen to be committed
         self.spared: set[int] = set()  # steps that may be another run's
         self.last_finite: set[int] = set()
         self._followed: set[int] = set()  # the steps that followers held at the last look
         self._annotations = cache(self._list_annotations)  # as they were at the last `select`
-        self._told_of_backlog = False
+        self._notify, self._told_of_backlog, self._told_of_metric = notify, False, False
 
     def committed(self, step: int, metrics: dict[str, float]) -> None:
         self.forget(step)
@@ -64,10 +66,10 @@ class Pruner:
             steps = [step for step in steps if step not in gone]
         return old
 
-    def delete(self, step: int) -> bool:
-        """One that `select` has given, unless there is a new reason to keep it."""
+    def delete(self, step: int, is_another: Callable[[], bool] = lambda: False) -> bool:
+        """One that `select` has given, unless there is a new reason to keep it, or another step has its number now."""
         self.forget(step)
-        if is_gone := commit.remove(self._run.at(step), unless=partial(self._has_new_claim, step)):
+        if is_gone := commit.remove(self._run.at(step), unless=lambda: is_another() or self._has_new_claim(step)):
             logger.info("deleted step %d of %s", step, self._run.folder)
         return is_gone
 
@@ -77,12 +79,12 @@ class Pruner:
         return sorted(set(steps).difference(self.retention.newest(steps), self.last_finite, self._followed))
 
     def must_stay_whole(self, step: int) -> bool:
-        return annotations.is_pinned(self._run.at(step).list()) or step >= followers.first_held(self._run.folder)
+        return annotations.is_pinned(self._list_annotations(step)) or step >= followers.first_held(self._run.folder)
 
     def prune_interrupted(self, *, but: Folder) -> None:
         """With any rule, only the last interrupted save is kept."""
         for other in self._run.all_interrupted() if self.retention.active else ():
-            if other.path != but.path and not annotations.is_pinned(other.list()) and commit.remove(other):
+            if other.path != but.path and remove_unless_pinned(other):
                 logger.info("deleted %s", other)
 
     def forget(self, step: int) -> None:
@@ -98,6 +100,7 @@ class Pruner:
             unsure = {*old, *self._best(steps)} - confirmed if old and self.retention.metric is not None else ()
             if not unsure:
                 self._note_backlog(len(by_rules) - len(old))
+                self._note_other_metric(steps, old)
                 return [step for step in sorted(old) if not annotations.is_pinned(self._annotations(step))]
             for step in unsure:
                 self.metrics.confirm(step, self._annotations(step))
@@ -116,15 +119,34 @@ class Pruner:
             self._told_of_backlog = True
             logger.warning(
                 "midrun: %d steps of %s are kept only because a follower has not reached them, and the run will grow "
-                "until it does. Save less often, have the follower skip steps, or stop it.",
+                "until it does. Save less often, have it skip steps, or stop it. A dead one lets go in a minute.",
                 *(count, self._run.folder),
             )
+
+    def _note_other_metric(self, steps: list[int], old: set[int]) -> None:
+        """An evaluator has scored steps, and none under the name that `keep_best` ranks by."""
+        if (metric := self.retention.metric) is None or self._told_of_metric or not old or self._best(steps):
+            return
+        for step in old:
+            found = self.metrics.of(step) or {}
+            if annotations.has_late_metrics(self._annotations(step)) and metric not in found:
+                self._told_of_metric = True
+                self._notify(
+                    f"keep_best ranks by {metric!r}, which no step has, so it keeps none. Step {step} was scored with "
+                    f"{', '.join(map(repr, found))}. Is one misspelled?"
+                )
+                return
 
     def _has_new_claim(self, step: int) -> bool:
         return self._list_annotations(step) != self._annotations(step) or step >= followers.first_held(self._run.folder)
 
     def _list_annotations(self, step: int) -> list[str]:
-        return annotations.among(self._run.at(step).list())
+        return annotations.among(commit.home(self._run.at(step)).list())
 
     def _best(self, steps: list[int]) -> list[int]:
         return [] if self.retention.metric is None else self.retention.best(steps, self.metrics.hinted)
+
+
+def remove_unless_pinned(folder: Folder) -> bool:
+    """For a step that has been set aside."""
+    return commit.remove(folder, unless=lambda: annotations.is_pinned(folder.list()))

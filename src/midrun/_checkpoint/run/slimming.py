@@ -54,7 +54,7 @@ class Slimmer:
                 self._slim(collective, step, draft, check_lock)
             except BaseException as error:
                 draft.discard(others_may_write=not collective.all_heard)
-                if not isinstance(error, CheckpointError) or (collective.size > 1 and not collective.all_heard):
+                if not isinstance(error, CheckpointError) or not collective.all_heard:
                     raise
                 # Only a failure of the storage may pass.
                 if not isinstance(error, OSError):

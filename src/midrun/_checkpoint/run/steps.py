@@ -130,8 +130,7 @@ class Run:
             self.folder.delete(_NOTE_DRAFT)
         for name, note in self._rollbacks(names, durably=True):
             for step in note.abandons:
-                self._copy_aside(step, note)
-                commit.remove(self.at(step))
+                self._move_aside(step, note)
             self.folder.sync()
             self.folder.delete(name)
             self.folder.sync()
@@ -164,6 +163,19 @@ class Run:
                         self.folder.sync()
             notes.append((match[0], counted))
         return notes
+
+    def _move_aside(self, step: int, note: _Rollback) -> None:
+        """Another process may annotate the step meanwhile. It is then copied again."""
+        folder, copied = self.at(step), None
+
+        def has_changed() -> bool:
+            return annotations.among(folder.list()) != copied
+
+        while has_changed():
+            copied = annotations.among(folder.list())
+            self._copy_aside(step, note)
+            if commit.remove(folder, unless=has_changed):
+                break
 
     def _copy_aside(self, step: int, note: _Rollback) -> None:
         source = self.at(step)

@@ -29,7 +29,8 @@ class RunWriter:
     def __init__(self, run: Run, retention: Retention, *, shares: bool = False, slim: Iterable[str] = ()) -> None:
         self.notices: list[str] = []  # from the background, for the caller's thread to warn of
         self._run, self._sharing = run, Sharing(shares, self.notices.append)
-        self.order, self.lock, self._pruner = StepOrder(run), WriterLock(run), Pruner(run, retention)
+        self.order, self.lock = StepOrder(run), WriterLock(run)
+        self._pruner = Pruner(run, retention, self.notices.append)
         self._divergence = Divergence(run, self.notices.append)
         self._slimmer = Slimmer(run, self._pruner, slim, self.notices.append)
         self._is_locked = self._has_taken_over = False
@@ -74,8 +75,6 @@ class RunWriter:
     def write(self, save: Save, step: int, on_arrays_read: Callable[[], None]) -> SaveInfo:
         run, order = self._run, self.order
         self._ensure_locked(save.collective)
-        if order.abandoned:  # the step that was resumed is being saved again
-            self.go_back(save.collective)
         is_again = step == order.current
 
         def before_write() -> None:

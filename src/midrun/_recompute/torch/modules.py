@@ -81,6 +81,7 @@ def recompute_modules(model: nn.Module, which: Which, *, check: bool | None = No
     for rule in rules or [which]:
         if not (found := set(_matching(named, rule))):
             close = difflib.get_close_matches(rule, named, 3, 0.3) if isinstance(rule, str) else []
+            close = [f"{name}.*" if name == rule else name for name in close]  # a container of blocks
             has = close or sorted({type(module).__name__ for module in named.values()})[:20]
             raise ValueError(f"{rule!r} matches no module that has a forward. The model has {', '.join(has)}.")
         chosen |= found

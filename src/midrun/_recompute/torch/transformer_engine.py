@@ -89,7 +89,7 @@ def run(
         if len(backwards) > 1:
             raise RecomputeMismatch(
                 f"{describe(fn)} went to Transformer Engine's checkpoint, which can recompute it for one backward "
-                "only. Add up the losses and call backward refuse_second_backward, or do not recompute it."
+                "only. Add up the losses and call backward once, or do not recompute it."
             )
 
     positional = args if reentrant else ()

@@ -1,7 +1,8 @@
 """What midrun needs to know of a library in order to save and restore its objects.
 
 Most libraries need only a `rule`, which says what node (see `_state/nodes.py`) each of their objects is.
-`nnx.py` is a short example for objects that hold arrays, and `_state/numpy_arrays.py` for an array type.
+`nnx.py` is a short example for objects that hold arrays. For an array type, subclass `nodes.Array` and set `blank`,
+as `python.py` does for the standard library's `array.array`.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -110,7 +111,7 @@ class SavedLayout(Protocol):
 class Adapter:
     """Every field is optional."""
 
-    # Given an object, returns the function that makes its node, or None if the object is not this library's.
+    # Given an object, returns its handler, `(walker, obj, name) -> Node`, or None if the object is not this library's.
     # It is asked once for each type.
     rule: Rule | None = None
     # The same, for objects that no `rule` has taken and that have no `state_dict`.

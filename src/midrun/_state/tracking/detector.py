@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from midrun._introspect import rng
 from midrun._introspect.contents import Contents, is_same_value
 from midrun._introspect.full import FullDigest
-from midrun._introspect.kinds import SCALARS, Kind, is_a, is_shared, is_table, kind_of, slots
+from midrun._introspect.kinds import SCALARS, Kind, is_a, is_buffer, is_shared, is_table, kind_of, slots
 from midrun._introspect.walk import is_sampled, members, nested, sample, walk
 from midrun._state.tracking import compat
 
@@ -156,6 +156,9 @@ class ChangeDetector:
     def _expand(self, entry: _Entry, obj: Any) -> Iterable[tuple[_Entry, Any]]:
         """Record an entry's present value, and return its children, for `walk`."""
         kind = kind_of(obj)
+        if is_buffer(obj):
+            entry.contents = Contents(obj, copies=False)
+            self.entries.append(entry)
         if kind is Kind.OPAQUE or compat.is_opaque(obj):
             return ()
         if is_table(obj):

@@ -39,6 +39,10 @@ def is_pinned(names: Iterable[str]) -> bool:
     return any(name.endswith(".pin") for name in among(names))
 
 
+def has_late_metrics(names: Iterable[str]) -> bool:
+    return any(".metrics-" in name for name in among(names))
+
+
 def pin(folder: Folder, identity: str) -> None:
     name = f"{identity}.pin"
     _change(folder, identity, name, lambda: folder.write(name, b""))

@@ -202,7 +202,14 @@ def remove(folder: Folder, unless: Callable[[], bool] = lambda: False) -> bool:
     if unless():
         folder.delete(*(f"{token}.trash" for token in tokens))
         return False
-    _retire(folder, names)  # it may be being slimmed
+    # A save may be slimming it. Once that is stopped, look again for what it has written.
+    _retire(folder, names)
+    while more := _tokens(names := folder.list(), DATA_FILE).union(_tokens(names, _MARKER)) - tokens:
+        for token in more:
+            folder.write(f"{token}.trash", b"")
+        _retire(folder, names)
+        folder.sync()
+        tokens |= more
     folder.delete(MANIFEST)
     folder.sync()
     _delete_annotations(folder, names)

@@ -52,8 +52,7 @@ class NonFinite(Struct, omit_defaults=True):
     """The leaves of a run's step that hold NaN or infinity. See `_checkpoint/run/divergence.py`."""
 
     by_design: dict[str, bool] = {}  # those that always have, and whether that includes NaN
-    diverged: dict[str, Size | None] = {}  # the others, oldest first, each with the step to go back to
-    is_spreading: bool = False  # whether this step has added to those
+    diverged: dict[str, Size | None] = {}  # the others, each with the step to go back to
 
     @property
     def last_finite_steps(self) -> set[int]:

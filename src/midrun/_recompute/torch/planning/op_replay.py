@@ -52,7 +52,7 @@ class _Dropped(NamedTuple):
     layout: _Layout
 
 
-class _Held:
+class _Kept:
     """An argument that stays in memory."""
 
     __slots__ = ("__weakref__", "layout", "storage", "version", "version_probe")
@@ -63,7 +63,7 @@ class _Held:
 
 
 class _Step:
-    """One recorded operation. Its tensor arguments are `_Dropped` or `_Held`."""
+    """One recorded operation. Its tensor arguments are `_Dropped` or `_Kept`."""
 
     __slots__ = ("args", "function", "in_place", "kwargs", "order", "outputs")
 
@@ -103,7 +103,7 @@ class _Recorder(ops.Mode):
         super().__init__()
         self._chosen, self._check, self._names = chosen, check, ops.Numbering()
         self._dropped: weakref.WeakKeyDictionary[Any, list[_Value]] = weakref.WeakKeyDictionary()
-        self._held: weakref.WeakKeyDictionary[Any, list[weakref.ref[_Held]]] = weakref.WeakKeyDictionary()
+        self._held: weakref.WeakKeyDictionary[Any, list[weakref.ref[_Kept]]] = weakref.WeakKeyDictionary()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind, kwargs = ops.kind_of(op), kwargs or {}
@@ -145,7 +145,7 @@ class _Recorder(ops.Mode):
         if latest := self._latest(given):
             latest[0].readers += 1
             return _Dropped(latest[0], _Layout.of(given))
-        held = _Held(given)
+        held = _Kept(given)
         self._held.setdefault(held.storage, []).append(weakref.ref(held))
         if ops.is_copied(given):
             self._copy_before_write(held.storage)
@@ -243,7 +243,7 @@ class _Replayer:
         if type(given) is _Dropped:
             assert given.value.storage is not None
             return given.layout.over(given.value.storage)
-        if type(given) is not _Held:
+        if type(given) is not _Kept:
             return given
         freed = all(given.layout.shape) and not given.storage.nbytes()
         if freed or (given.version_probe is not None and compat.version(given.version_probe) != given.version):

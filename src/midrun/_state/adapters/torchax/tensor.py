@@ -27,6 +27,9 @@ class JaxTensor(WrappedArray):
     def like(self, dtype: str, shape: Shape) -> Array:
         return _new(dtype, shape, compat.array_of(self.obj) if shape == self.shape else None)
 
+    def reshaped(self, dtype: str, shape: Shape) -> Array | None:
+        return self.like(dtype, shape)
+
 
 def blank(saved: ArrayInfo) -> Array:
     return _new(saved.dtype, saved.shape, None)
