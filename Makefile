@@ -2,12 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-quick docs lint bench table torture fuzz installs finetune seaweedfs azurite xla test-gpu test-oldest
+.PHONY: demo test test-quick docs lint bench table torture fuzz installs finetune seaweedfs azurite xla transformers4 test-gpu test-oldest
 
 demo: .venv/has-demo
 	$(BIN)/python examples/kill_and_resume.py
 
-test: .venv/has-dev seaweedfs azurite xla
+test: .venv/has-dev seaweedfs azurite xla transformers4
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 test-quick: .venv/has-dev
@@ -46,8 +46,9 @@ lint: .venv/has-dev
 bench: .venv/has-bench seaweedfs
 	$(BIN)/python -m bench $(ARGS)
 
-table: .venv/has-dev xla
-	MIDRUN_TABLE=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal tests/table tests/test_apart.py::test_vision_models
+table: .venv/has-dev xla transformers4
+	MIDRUN_TABLE=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal tests/table \
+		tests/test_apart.py::test_vision_models tests/test_apart.py::test_trainer_4 tests/test_trainer_jobs.py
 
 torture: .venv/has-dev seaweedfs
 	MIDRUN_TORTURE=1 $(BIN)/python -m pytest -s tests/test_disk.py tests/test_torture.py tests/test_folders.py
@@ -79,6 +80,14 @@ xla: | $(BIN)/python
 		micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/xla" --channel conda-forge --override-channels \
 			python=3.11 pytorch-cpu=2.9 'torchvision=*=cpu*' pip numpy \
 		&& .venv/xla/bin/python -m pip install --quiet torch_xla==2.9.0 timm==1.0.32 pytest --editable . && touch .venv/xla/has-vision; fi
+
+# The last transformers 4 and what it needs, as a folder to put before the others on the path.
+transformers4: .venv/transformers4/ready
+.venv/transformers4/ready: | .venv/has-dev
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) \
+		transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 datasets==4.4.1
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

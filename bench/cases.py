@@ -8,7 +8,7 @@ import warnings
 from bench import report
 
 NAMES = ["gpt2", "many", "memory", "fsdp2", "jax2", "s3", "scale", "loader", "keras", "recompute", "cli", "cheap"]
-NAMES += ["planning", "tracking", "operating"]
+NAMES += ["planning", "tracking", "operating", "trainer"]
 
 
 def measure(case, folder, rounds, names):
@@ -57,6 +57,10 @@ def measure(case, folder, rounds, names):
         text = tracking.measure(folder, rounds)
     elif case == "operating":
         text = operating.measure(folder, rounds)
+    elif case == "trainer":
+        from bench import trainer
+
+        text = trainer.measure(folder, rounds)
     elif case == "cli":
         text = cli.measure(folder)
     elif case == "cheap":

@@ -71,7 +71,7 @@ def simulate(path, processes, arrays):
         while snapshots:
             process = len(written)
             assignment = msgpack.decode(answers[process], type=planner.Assignment)
-            local = planner.local_plan(snapshots.pop(0), plan.per_rank, assignment)
+            local = planner.local_plan(snapshots.pop(0), plan.per_rank, assignment, process)
             packs = [(pack, None) for pack in local.packs]
             written.append(write.write_rank(folder, draft.token, process, local, packs)[0])
             if process == 0:

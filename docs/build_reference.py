@@ -6,7 +6,7 @@ from pathlib import Path
 
 import docstring_parser
 
-MODULES = ["midrun", "midrun.torch", "midrun.keras", "midrun.grain", "midrun.torchax"]
+MODULES = ["midrun", "midrun.torch", "midrun.transformers", "midrun.keras", "midrun.grain", "midrun.torchax"]
 PAGE = Path(__file__).with_name("reference.md")
 OPENING = """# Reference
 

@@ -14,7 +14,7 @@ os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 # Or each of the many child processes would compile midrun anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_OFFLINE"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false")
 # No test may reach a real account.
 for variable in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:

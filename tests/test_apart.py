@@ -1,4 +1,4 @@
-"""The tests in apart/. Keras picks its backend once for each process, and torchax changes torch for good."""
+"""The tests in apart/. Keras, torchax and Accelerate each change their process for good."""
 
 import ast
 import os
@@ -26,7 +26,7 @@ def run(tmp_path):
         other = "torch" if environment["KERAS_BACKEND"] == "jax" else "jax"
         assert {each.get("message") for case in cases for each in case} <= {f"of the {other} backend"}
         assert sum(len(case) == 0 for case in cases) > len(cases) / 2
-        if "not newest" not in environment.get("PYTEST_ADDOPTS", ""):
+        if not {"-m", "-k"} & set(environment.get("PYTEST_ADDOPTS", "").split()):
             functions = {each.name for each in ast.parse(file.read_text()).body if isinstance(each, ast.FunctionDef)}
             ran = {case.get("name").partition("[")[0] for case in cases}
             assert ran == {each for each in functions if each.startswith("test_")}
@@ -43,6 +43,21 @@ def test_keras(run, file, backend, compiles_once):
 @pytest.mark.parametrize("file", ["torchax_state.py", "adapters.py", "docstrings.py"])
 def test_with_torchax(run, file):
     run(file)
+
+
+@pytest.mark.libraries
+def test_trainer(run):
+    run("trainer.py")
+
+
+@pytest.mark.newest
+@pytest.mark.libraries
+def test_trainer_4(run):
+    """`make table` runs them all. Without it, those in which the two versions' loops differ."""
+    if not (folder := ROOT / ".venv/transformers4").exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs transformers 4: run `make transformers4`")
+    some = "" if os.environ.get("MIDRUN_TABLE") else "-k 'accumulation or epoch or lora or save_only or refused'"
+    run("trainer.py", PYTHONPATH=str(folder), PYTEST_ADDOPTS=f"-p no:huggingface_hub -m 'not newest' {some}")
 
 
 @pytest.fixture

@@ -25,13 +25,17 @@ def test_killed_and_resumed_ends_with_the_same_bits(script, compiles_once):
     assert "midrun:" not in result.stderr
 
 
-def test_a_lora_fine_tune_that_is_killed_three_times(monkeypatch):
+@pytest.mark.parametrize(
+    ("script", "steps"),
+    [("finetune_distilgpt2.py", "12 21 33"), pytest.param("trl_sft.py", "5 9 13", marks=pytest.mark.newest)],
+)
+def test_a_lora_fine_tune_that_is_killed_three_times(monkeypatch, script, steps):
     monkeypatch.delenv("HF_HUB_OFFLINE")
-    scripts = [ROOT / "examples" / name for name in ("kill_and_resume.py", "finetune_distilgpt2.py")]
-    command = [sys.executable, *scripts, "--kill-at", "12", "21", "33"]
+    scripts = [ROOT / "examples" / name for name in ("kill_and_resume.py", script)]
+    command = [sys.executable, *scripts, "--kill-at", *steps.split()]
     result = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout + result.stderr
-    unbroken, resumed = re.findall(r"mean loss .* weights sha256 \w+", result.stdout)
+    unbroken, resumed = re.findall(r"loss .* weights sha256 \w+", result.stdout)
     assert unbroken == resumed
     assert len(set(re.findall(r"starting after step (\d+)", result.stdout))) == 4
     assert "midrun:" not in result.stderr

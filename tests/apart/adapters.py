@@ -50,6 +50,14 @@ def torch_training(seed, size):
     return {"model": model, "optimizer": optimizer}
 
 
+def prepared(seed, size):
+    from accelerate import Accelerator
+
+    state, accelerator = torch_training(seed, size), Accelerator(cpu=True)
+    accelerator.step = seed
+    return dict(zip(state, accelerator.prepare(*state.values()), strict=True)) | {"accelerator": accelerator}
+
+
 def nnx_module(seed, size):
     from flax import nnx
 
@@ -92,6 +100,7 @@ SAMPLES = {
     "torch_layout": Sample(
         torch_training, lambda state: state["optimizer"].state[state["model"].weight]["momentum_buffer"].numpy().copy()
     ),
+    "accelerate": Sample(prepared, lambda state: [state["accelerator"].step, SAMPLES["torch_layout"].read(state)]),
     "nnx": Sample(nnx_module, lambda module: np.array(module.kernel[...])),
     "omegaconf": Sample(config, lambda config: (config.seed, config.again), has_size=False),
     "grain": Sample(grain_iterator, lambda iterator: iterator.get_state()),

@@ -16,7 +16,7 @@ from midrun._array import dtypes
 from midrun._array.slices import Slice
 from midrun._checkpoint.api import open_source
 from midrun._checkpoint.convert import Conversion, warn_of_ranks
-from midrun._checkpoint.run.steps import has_steps
+from midrun._checkpoint.run.steps import step_names_of
 from midrun._errors import CheckpointError, CheckpointExists, StateMismatch, explained, table
 from midrun._io import nonfinite, read, tree
 from midrun._io.plan_read import LazyArray, convert
@@ -76,7 +76,7 @@ def average(
     surgery, paths = Surgery(select), list(sources)
     shares, from_last = _weights(weights, len(paths)), _patterns.as_patterns(from_last, "from_last")
     parent, name = split(target := folder_at(destination, writes=True))
-    if has_steps([name]) and has_steps(parent.list()):
+    if (step_names := step_names_of(parent.list())) and step_names.pattern.fullmatch(name):
         raise CheckpointExists(
             f"The destination, {target}, would be a step of a run; nothing was written. Has it been left out? Give a "
             "path outside the run."
@@ -182,10 +182,11 @@ class _Mean:
         terms = [each for each in zip(self._sources, arrays, self._weights, strict=True) if each[2]]
         with np.errstate(all="ignore"):
             for source, array, weight in terms:
-                values = read.read_array(source, name, array, slice_).astype(wide)
-                if weight != 1:
-                    values *= wide(weight)
-                total = values if total is None else np.add(total, values, out=total)
+                values = read.read_array(source, name, array, slice_)
+                if total is None:
+                    total = np.asarray(np.multiply(values, wide(weight), dtype=wide))
+                else:
+                    np.add(total, values if weight == 1 else np.multiply(values, wide(weight), dtype=wide), out=total)
             assert total is not None
             total /= sum(map(wide, self._weights))
         mean = convert(total, dtype)

@@ -57,10 +57,13 @@ class Background:
             os._exit(1)
 
     def wait(self) -> None:
+        self.join()
+        self.raise_failure()
+
+    def join(self) -> None:
         # A forked child has the event, but not the thread that would set it.
         if self._process == os.getpid():
             self._done.wait()
-        self.raise_failure()
 
     def raise_failure(self) -> None:
         if self._failures:

@@ -19,7 +19,7 @@ from midrun._checkpoint.interruption import Interruptions
 from midrun._checkpoint.reporting import Reporter
 from midrun._checkpoint.run import folder_checks
 from midrun._checkpoint.run.retention import Retention
-from midrun._checkpoint.run.steps import Run
+from midrun._checkpoint.run.steps import STEP_NAMES, Run
 from midrun._checkpoint.run.writer import RunWriter
 from midrun._checkpoint.save import Save, SaveInfo
 from midrun._checkpoint.schedule import Schedule
@@ -30,7 +30,8 @@ from midrun._distributed.collective import start_collective, withdraw
 from midrun._errors import CheckpointError, Preempted, UnsupportedState, explained, warn
 from midrun._introspect import global_rng
 from midrun._io import values
-from midrun._io.storage import TIMEOUT, PathLike, folder_at
+from midrun._io.formats.native.extras import ExtraFiles
+from midrun._io.storage import TIMEOUT, Folder, PathLike, folder_at
 from midrun._log import announce
 from midrun._progress import progress_bar
 from midrun._signals import PreemptionListener
@@ -124,6 +125,11 @@ class Checkpointer:
 
     __module__ = "midrun"
 
+    # What an integration's subclass may change.
+    _step_names, _retention_type = STEP_NAMES, Retention
+    _start_from: tuple[Folder, int] | None = None  # a step elsewhere, to resume from if the run has none
+    _extra_files: ExtraFiles | None = None  # for the next save
+
     def __init__(
         self,
         directory: PathLike,
@@ -150,8 +156,8 @@ class Checkpointer:
             audits=any(subscriber.audits for subscriber in self._subscribers),
         )
         self._timeout = seconds(timeout, "timeout is a number of seconds")
-        self._run = Run(folder_at(directory, self._timeout, writes=True))
-        self._schedule, self._retention = Schedule(every), Retention(keep, keep_every, keep_best)
+        self._run = Run(folder_at(directory, self._timeout, writes=True), self._step_names)
+        self._schedule, self._retention = Schedule(every), self._retention_type(keep, keep_every, keep_best)
         slim = _patterns.as_patterns(() if slim is None else slim, "slim")
         if slim and not self._retention.keeps_long_term:
             raise ValueError("slim applies to the steps that keep_every or keep_best keeps. Pass one of those too.")
@@ -241,12 +247,15 @@ class Checkpointer:
             matching.surgery = Surgery() if "surgery" in done else matching.surgery
             was_chosen = step is not None and "step" not in done
             if step is not None and was_chosen:
-                state = resume.restore_step(collective, self._run, step, state, matching, self._tracker)
+                state = resume.restore_step(collective, self._run.at(step), step, state, matching, self._tracker)
                 passed_over = [f"later steps up to {steps[-1]}"] * (steps[-1] > step)
             elif steps:
                 state, step, passed_over = resume.restore_newest(
                     collective, self._run, steps, state, matching, self._tracker
                 )
+            elif self._start_from is not None:
+                elsewhere, step = self._start_from
+                state = resume.restore_step(collective, elsewhere, step, state, matching, self._tracker)
             else:
                 # Better now than at the first save, which may be hours away.
                 collective.on_all_ranks(lambda: self._begin(restore.rehearse(state)))
@@ -449,7 +458,7 @@ class Checkpointer:
             save = Save(
                 cleanup.enter_context(start_collective(self._channel, action, "Earlier steps are intact.")), step
             )
-            save.metrics = as_metrics(metrics)
+            save.metrics, save.extra_files = as_metrics(metrics), self._extra_files
             self._wait_for_save()
             waited = save.stall_seconds
             cleanup.enter_context(self._schedule.saving())

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from midrun._checkpoint import request
 from midrun._checkpoint.collector import collector_paused
 from midrun._checkpoint.run import folder_checks
-from midrun._checkpoint.run.steps import Run
+from midrun._checkpoint.run.steps import STEP_NAMES, Run
 from midrun._distributed.collective import Collective
 from midrun._errors import CheckpointError, CorruptCheckpoint, Damaged, Slimmed, warn
 from midrun._introspect import global_rng
@@ -15,6 +15,7 @@ from midrun._io.formats.native import checksums
 from midrun._io.formats.native.manifest import MANIFEST
 from midrun._io.formats.native.source import open_native
 from midrun._io.source import Source
+from midrun._io.storage import Folder
 from midrun._io.tree import Branch, Value
 from midrun._state import adapters, nodes, stages, world_size
 from midrun._state.flatten import flatten
@@ -40,7 +41,8 @@ def survey(
     done = request.fulfilled(run, steps, asked)
     if wanted[0] is not None and "step" not in done:
         run.require(wanted[0], steps)
-    if not steps:
+    # A Trainer's folder has other files by design, and its own code looks for the stock trainer's checkpoints.
+    if not steps and run.step_names() is STEP_NAMES:
         folder_checks.check_empty(run.folder, in_use)
     for empty in [] if steps else run.empty_steps():
         warn(
@@ -70,7 +72,7 @@ def restore_newest(
         if finding:
             warn(f"passing over a damaged step, and trying step {step}. {finding}")
         try:
-            restored = restore_step(collective, run, step, state, matching, tracker)
+            restored = restore_step(collective, run.at(step), step, state, matching, tracker)
             if slimmed:
                 warn(f"resuming from step {step}, since the later steps are slimmed{' or damaged' * bool(damage)}.")
             return restored, step, passed_over
@@ -100,8 +102,10 @@ def restore_newest(
     )
 
 
-def restore_step(collective: Collective, run: Run, step: int, state: T, matching: Matching, tracker: Tracker) -> T:
-    source = _open_step(collective, run, step)
+def restore_step(
+    collective: Collective, folder: Folder, step: int, state: T, matching: Matching, tracker: Tracker
+) -> T:
+    source = _open_step(collective, folder, step)
     random = tree.find(source.internal, "random")
     rng_states: dict[str, Any] = collective.on_all_ranks(
         lambda: {} if random is None else read_tree(source, random, f"{names.INTERNAL}/random")
@@ -122,28 +126,28 @@ def restore_step(collective: Collective, run: Run, step: int, state: T, matching
     return restored
 
 
-def _open_step(collective: Collective, run: Run, step: int) -> Source:
+def _open_step(collective: Collective, folder: Folder, step: int) -> Source:
     opened: list[Source] = []
-    is_there = collective.size > 1 and collective.on_rank_0(lambda: run.at(step).has(MANIFEST), bool)
+    is_there = collective.size > 1 and collective.on_rank_0(lambda: folder.has(MANIFEST), bool)
 
     def open_here() -> str:
         if collective.rank and is_there:
-            run.at(step).await_shared(MANIFEST)
-        source = open_native(run.at(step), collective.rank, collective.size)
+            folder.await_shared(MANIFEST)
+        source = open_native(folder, collective.rank, collective.size)
         if source.step not in (step, None):
             raise CheckpointError(
-                f"{run.at(step)} holds step {source.step}. Give the folder its own name back; "
+                f"{folder} holds step {source.step}. Give the folder its own name back; "
                 "to start a new count from this checkpoint, use midrun.load."
             )
         if patterns := source.index.manifest.slim:
             raise Slimmed(
-                f"{run.at(step)} has been slimmed to {', '.join(patterns)}, so the run cannot be resumed from it. "
+                f"{folder} has been slimmed to {', '.join(patterns)}, so the run cannot be resumed from it. "
                 "Resume from a whole step, which `midrun ls` shows, or start a new run from it with midrun.load."
             )
         opened.append(stages.for_world_size(source, collective.size))
         return source.index.manifest.token
 
-    collective.gather_broadcast(open_here, lambda tokens: _check_same(run, tokens), (str, None))
+    collective.gather_broadcast(open_here, lambda tokens: _check_same(folder, tokens), (str, None))
     return opened[0]
 
 
@@ -169,10 +173,10 @@ def _rng_digests(state: Any) -> dict[str, str]:
     return digests
 
 
-def _check_same(run: Run, tokens: list[str]) -> None:
+def _check_same(folder: Folder, tokens: list[str]) -> None:
     if other := next((rank for rank, token in enumerate(tokens) if token != tokens[0]), 0):
         raise CheckpointError(
-            f"Process {other} sees another checkpoint than process 0 does in {run.folder}; nothing was changed. "
+            f"Process {other} sees another checkpoint than process 0 does in {folder}; nothing was changed. "
             "Give every process the same path, on storage that they all share."
         )
 

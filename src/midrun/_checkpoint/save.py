@@ -15,13 +15,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from msgspec import UNSET, UnsetType
-
 from midrun._checkpoint.watch import Finding, Watch
 from midrun._distributed.collective import Collective
 from midrun._errors import CheckpointError
 from midrun._io import names, planner, values
-from midrun._io.formats.native import checksums, commit, manifest
+from midrun._io.formats.native import checksums, commit, extras, manifest
 from midrun._io.formats.native.commit import Draft
 from midrun._io.formats.native.manifest import Manifest, NonFinite, Pack
 from midrun._io.planner import ArrayTable, Assignment, GlobalPlan, LocalPlan, RankReport, StateSummary
@@ -90,6 +88,7 @@ class Save:
         self.collective, self.step = collective, step
         self.metadata: dict[str, Any] | None = None
         self.metrics: dict[str, float] | None = None
+        self.extra_files: extras.ExtraFiles | None = None
         self._started = time.monotonic()
         self._released: float | None = None
         self._table: ArrayTable | None = None  # on rank 0, once planned
@@ -164,7 +163,7 @@ class Save:
             partial(report, summary), partial(divide, summary), (RankReport, set[str], Assignment)
         )
         assert assignment is not None
-        return token, planner.local_plan(snapshot, per_rank, assignment)
+        return token, planner.local_plan(snapshot, per_rank, assignment, self.collective.rank)
 
     def _write(
         self, to: Destination, token: str, plan: LocalPlan, on_arrays_read: Callable[[], None]
@@ -188,21 +187,21 @@ class Save:
     ) -> tuple[int, int]:
         """On rank 0, once every rank's files are durable."""
         assert self._table is not None
-        ranks = [written for written, _ in reports]
-        nonfinite = to.judge([each for _, found in reports for each in found]) if to.judge else UNSET
-        data = self.encode_manifest(to.draft.token, plan, self._table, ranks, to.first_token() or UNSET, nonfinite)
+        ranks, optional = [written for written, _ in reports], dict[str, Any]()
+        if to.judge:
+            optional["nonfinite"] = to.judge([each for _, found in reports for each in found])
+        if first_token := to.first_token():
+            optional["first_token"] = first_token
+        if self.extra_files:
+            files = self.extra_files({key: pack for each in ranks for key, pack in each.exported.items()})
+            optional["files"] = extras.write(to.draft.folder, to.draft.token, files)
+        data = self.encode_manifest(to.draft.token, plan, self._table, ranks, **optional)
         to.before_commit()
         to.draft.commit(data, to.is_being_read)
         return sum(each.bytes for each in ranks), sum(each.bytes_written for each in ranks)
 
     def encode_manifest(
-        self,
-        token: str,
-        plan: LocalPlan,
-        table: ArrayTable,
-        ranks: list[Written],
-        first_token: str | UnsetType = UNSET,
-        nonfinite: NonFinite | UnsetType = UNSET,
+        self, token: str, plan: LocalPlan, table: ArrayTable, ranks: list[Written], **optional: Any
     ) -> bytes:
         return manifest.encode_manifest(
             Manifest(
@@ -211,14 +210,13 @@ class Save:
                 step=self.step,
                 metadata=values.encode(self.metadata),
                 metrics=values.encode(self.metrics),
-                first_token=first_token,
-                nonfinite=nonfinite,
                 block=checksums.BLOCK,
                 tree=plan.roots[""],
                 internal=plan.roots.get(names.INTERNAL),
                 arrays=table.arrays,
                 layouts=table.layouts,
                 indexes=[each.index_checksum for each in ranks],
+                **optional,
             )
         )
 

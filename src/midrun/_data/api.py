@@ -21,8 +21,9 @@ def resumable(loader: "DataLoader[T]") -> "ResumableLoader[T]":
     wrap. It calls `set_epoch` on the sampler or iterable dataset for you.
 
     Args:
-        loader: a `DataLoader`, or torchdata's `StatefulDataLoader`, with any workers, sampler and `collate_fn`. A
-            loader that is wrapped already is returned as it is.
+        loader: a `DataLoader`, or torchdata's `StatefulDataLoader`, with any workers, sampler and `collate_fn`. It
+            may have been prepared by Accelerate, and then keeps its order. A loader that is wrapped
+            already is returned as it is.
 
     Returns:
         The loader to iterate over.

@@ -10,7 +10,7 @@ the same batch size.
 
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -57,6 +57,13 @@ class IterableProducer:
             "lanes": [dict(progress) for progress in self._progress],
             "attributes": attributes,
         }
+
+    def state_later(self) -> Callable[[], dict[str, Any]]:
+        state = self.state()
+        return lambda: state
+
+    def skip(self, batches: int) -> bool:
+        return False
 
     def restore(self, state: dict[str, Any]) -> None:
         self._next_worker, self._progress, self._is_caught_up = state["turn"], copy.deepcopy(state["lanes"]), False

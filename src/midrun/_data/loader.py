@@ -9,11 +9,12 @@ serves. A loop that leaves early for any other reason continues the same epoch w
 `_LoaderNode` presents the loader to the code that saves and restores a state.
 """
 
+import importlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
@@ -22,13 +23,18 @@ from midrun._data.iterable import IterableProducer, length
 from midrun._data.iterator import LoaderIterator
 from midrun._data.lookahead import Lookahead
 from midrun._data.map_style import MapStyleProducer
+from midrun._data.seeding import derive_seed, draw_as_bare_loader
 from midrun._distributed import job
 from midrun._errors import POSITION_ADVICE, CheckpointError, StateMismatch, UnsupportedState, table
+from midrun._introspect.kinds import is_a
 from midrun._introspect.listing import FILE_ORDER_ADVICE, file_order
 from midrun._io.tree import Branch, Value
 from midrun._state.match import Matcher
 from midrun._state.nodes import AnyValue, Build, Group, Mode, Node, PerRankLeaf, StepListener
 from midrun._state.walk import Unsupported, Walker, invariant
+
+if TYPE_CHECKING:
+    from midrun._data.prepared import PreparedProducer
 
 T = TypeVar("T")
 
@@ -36,22 +42,35 @@ _DEFAULTS = {"left": False, "counts": False, "file_order": None, "ahead": None} 
 _ENDED = "The epoch is over. After a resume, it has len(loader) - loader.position batches left, which may be none."
 
 
-class ResumableLoader(Generic[T]):
-    """A `DataLoader` whose position can be saved. Other attributes, such as `dataset`, are the wrapped loader's."""
+class ResumableLoader(DataLoader[T]):
+    """A `DataLoader` whose position can be saved. Other attributes, such as `dataset`, are the wrapped loader's.
 
-    def __init__(self, loader: DataLoader[T]) -> None:
-        _require_supported(loader)
-        self._loader = loader
-        self._producer = (
-            IterableProducer(loader) if isinstance(loader.dataset, IterableDataset) else MapStyleProducer(loader)
-        )
-        rng = _given_rng(loader)
+    It is a subclass only so that a library which shards loaders sees it, rather than pass it on unsharded.
+    With `as_bare`, and for a prepared loader, the samples come in the very order of the bare loader, and the global
+    RNGs advance as they would with it.
+    """
+
+    def __init__(self, loader: DataLoader[T], *, as_bare: bool = False) -> None:
+        self._is_prepared = is_a(loader, "accelerate.data_loader", "DataLoaderAdapter")
+        plain: DataLoader[T] = loader.base_dataloader if self._is_prepared else loader  # type: ignore[attr-defined]
+        _require_supported(plain)
+        self._loader, self._as_bare = loader, as_bare or self._is_prepared
+        self._is_stream = isinstance(plain.dataset, IterableDataset)
+        self._producer: MapStyleProducer | IterableProducer | PreparedProducer
+        if self._is_prepared:
+            self._producer = importlib.import_module("midrun._data.prepared").PreparedProducer(loader)
+        else:
+            self._producer = IterableProducer(loader) if self._is_stream else MapStyleProducer(loader, as_bare=as_bare)
+        rng = None if self._as_bare else _given_rng(loader)
         self._shuffle_seed = None if rng is None else rng.initial_seed()
-        self._seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=rng))
+        if self._as_bare:
+            self._seed = derive_seed(torch.initial_seed(), self._producer.invariants()["dataset_length"]) >> 1
+        else:
+            self._seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=rng))
         self._file_order = file_order(loader.dataset, self._producer.invariants()["dataset_length"])
         self._epoch = self._position = 0
         self._batches: Iterator[T] | None = None  # the rest of the epoch, once that has begun
-        self._iterator: weakref.ref[LoaderIterator[T]] | None = None  # the newest in this epoch, or since a load
+        self._newest_iterator: weakref.ref[LoaderIterator[T]] | None = None  # the newest in this epoch, or since a load
         self._loop_has_left = False  # whether the loop that took the last batch has dropped its iterator
         # Evidence that the loop counts its batches, and so never asks for one beyond the last.
         self._loop_counts_batches = self._asked_length = self._by_for_loop = False
@@ -95,10 +114,13 @@ class ResumableLoader(Generic[T]):
         self._asked_length = True
         return len(self._loader)
 
-    def __iter__(self) -> Iterator[T]:
+    def __iter__(self) -> Iterator[T]:  # type: ignore[override]
         """Iterate over the rest of the current epoch, or over the next if an earlier iterator took all of this one."""
         iterator = LoaderIterator(self)
-        self._loop_has_left, self._iterator = self._loop_has_left or self._iterator is not None, weakref.ref(iterator)
+        self._loop_has_left, self._newest_iterator = (
+            self._loop_has_left or self._newest_iterator is not None,
+            weakref.ref(iterator),
+        )
         return iterator
 
     def _next(self, iterator: LoaderIterator[T]) -> T:
@@ -118,6 +140,8 @@ class ResumableLoader(Generic[T]):
             self._cycled = iterator.is_cycled()
         while True:
             if self._batches is None:
+                if self._as_bare and not self._is_prepared and not self._position:
+                    draw_as_bare_loader(self._loader, self._epoch)
                 self._batches = self._producer.batches(self._seed, self._epoch)
             try:
                 batch = self._next_observed(self._batches) if self._observers else next(self._batches)
@@ -134,7 +158,11 @@ class ResumableLoader(Generic[T]):
         self._position += 1
         lookahead.iterators += iterator.taken_at is None
         iterator.taken_at = lookahead.taken = lookahead.taken + 1
-        self._loop_has_left, self._iterator, self._by_for_loop = False, weakref.ref(iterator), iterator.is_for_loop
+        self._loop_has_left, self._newest_iterator, self._by_for_loop = (
+            False,
+            weakref.ref(iterator),
+            iterator.is_for_loop,
+        )
         return batch
 
     def _next_observed(self, batches: Iterator[T]) -> T:
@@ -148,7 +176,7 @@ class ResumableLoader(Generic[T]):
 
     def _end_epoch(self) -> None:
         self._epoch, self._position, self._batches = self._epoch + 1, 0, None
-        self._loop_has_left, self._iterator = False, None
+        self._loop_has_left, self._newest_iterator = False, None
 
     def _abandon_epoch(self) -> None:
         """End the epoch without its remaining batches."""
@@ -158,16 +186,33 @@ class ResumableLoader(Generic[T]):
 
     def _has_loop_left(self) -> bool:
         return bool(self._position) and (
-            self._loop_has_left or (self._iterator is not None and self._iterator() is None)
+            self._loop_has_left or (self._newest_iterator is not None and self._newest_iterator() is None)
         )
 
     def _loop_is_done_counting(self) -> bool:
         """Whether a loop that counts its batches has dropped its iterator, and so will not ask for the epoch's end."""
         return self._has_loop_left() and (self._loop_counts_batches or (self._asked_length and not self._by_for_loop))
 
+    def _may_rerun_top_of_epoch(self) -> bool:
+        return bool(self.position)
+
     def _is_epoch_complete(self) -> bool:
         """Whether the epoch is over, although nobody has asked for a batch beyond its last."""
         return self._loop_is_done_counting() and self._position == length(self._loader)
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Accelerate's `prepare` asks this first. It would go on to rebuild the loader without this wrapper."""
+        if not self._is_prepared:
+            raise UnsupportedState(
+                "Accelerate cannot shard a resumable loader. Prepare it first: "
+                "loader = midrun.resumable(accelerator.prepare(loader))."
+            )
+        return True
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, value: bool) -> None:
+        pass
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -228,7 +273,7 @@ class ResumableLoader(Generic[T]):
             raise StateMismatch(f"The saved position does not fit this loader.\n{table(changed)}\n{POSITION_ADVICE}")
         self._interrupt()
         self._seed, self._epoch, self._position = state["seed"], state["epoch"], state["position"]
-        self._loop_has_left, self._loop_counts_batches, self._iterator = (
+        self._loop_has_left, self._loop_counts_batches, self._newest_iterator = (
             bool(state.get("left")),
             bool(state.get("counts")),
             None,
@@ -300,23 +345,18 @@ class _LoaderNode(Group):
     def watched(self) -> list[tuple[str, Any]]:
         # An iterable dataset's attributes are a part of its position.
         loader = self.obj._loader
-        mapped = isinstance(self.obj._producer, MapStyleProducer)
-        return [("dataset", loader.dataset), ("collate_fn", loader.collate_fn)] if mapped else []
+        return [("dataset", loader.dataset), ("collate_fn", loader.collate_fn)] * (not self.obj._is_stream)
 
     def around_first_batch(self, context: Callable[[], AbstractContextManager[None]]) -> None:
         self.obj._observers.append(weakref.WeakMethod(context))
 
     @property
     def is_in_mid_epoch(self) -> bool:
-        return bool(self.obj.position)
+        return self.obj._may_rerun_top_of_epoch()  # type: ignore[no-any-return]
 
     def compare_in_full(self) -> list[str]:
-        producer = self.obj._producer
-        return (
-            [f"dataset.{name.partition('.')[2]}" for name in producer.compare_in_full()]
-            if type(producer) is IterableProducer
-            else []
-        )
+        changed = self.obj._producer.compare_in_full() if self.obj._is_stream else ()
+        return [f"dataset.{name.partition('.')[2]}" for name in changed]
 
     def step_listener(self) -> StepListener:
         return self.obj._lookahead.on_step  # type: ignore[no-any-return]

@@ -8,6 +8,7 @@ This fails for a dataset that draws from an RNG that midrun cannot find. To dete
 twice in a dry run, and a difference is reported as a warning at the next save.
 """
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -35,8 +36,9 @@ class _Task(NamedTuple):
 class MapStyleProducer:
     """Produces the batches of a `ResumableLoader`. `IterableProducer` has the same methods."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self._dataset, self._order = loader.dataset, order_of(loader)
+    def __init__(self, loader: DataLoader[Any], *, as_bare: bool = False) -> None:
+        self._dataset, self._order = loader.dataset, order_of(loader, as_bare)
+        self._to_skip = 0
         self.workers = Workers(loader, _BatchFetcher(loader))
         self._selection = Selection(loader, self._order.sampler)
         self.is_sharded = self._order.is_sharded
@@ -53,6 +55,16 @@ class MapStyleProducer:
 
     def state(self) -> dict[str, Any]:
         return self._order.state() | {"choices": self._selection.state()}
+
+    def state_later(self) -> Callable[[], dict[str, Any]]:
+        """What gives the state at this position, once a later batch of the epoch has been taken. It costs nothing."""
+        position = self._order.position()
+        return lambda: self.state() | position
+
+    def skip(self, batches: int) -> bool:
+        """Have the next call of `batches` begin so many later, without loading them. False if it cannot."""
+        self._to_skip = batches
+        return True
 
     def restore(self, state: dict[str, Any]) -> None:
         self._selection.restore(state["choices"])
@@ -87,6 +99,9 @@ class MapStyleProducer:
             self._selection.begin_epoch()
         with self._selection.as_at_epoch_start() if order.taken else nullcontext():
             index_batches = order.index_batches(seed, epoch)
+        for skipped in itertools.islice(index_batches, self._to_skip):
+            order.advance(skipped)
+        self._to_skip = 0
 
         def tasks(taken: int, with_test: bool) -> Iterator[_Task]:
             for index_batch in index_batches:

@@ -17,7 +17,7 @@ from torch.utils import data
 
 from midrun._data.attributes import Attributes, Changes
 from midrun._data.fingerprint import fingerprint
-from midrun._data.seeding import PrivateRNGs, derive_seed
+from midrun._data.seeding import PrivateRNGs, copy_global_rngs, derive_seed
 from midrun._data.selection import INDEX_LISTS
 from midrun._data.workers import only_next
 from midrun._distributed import job
@@ -51,17 +51,20 @@ class _Replay(NamedTuple):
     digest: xxhash.xxh3_64  # of the indices so far
 
 
-def order_of(loader: data.DataLoader[Any]) -> "ComputedOrder | ReplayedOrder":
+def order_of(loader: data.DataLoader[Any], as_bare: bool) -> "ComputedOrder | ReplayedOrder":
+    """`as_bare` asks for the very order that the bare loader has."""
     batch_sampler: Any = loader.batch_sampler
     if batch_sampler is not None and _torch_sampler_class(batch_sampler) is not data.BatchSampler:
-        return ReplayedOrder(loader, batch_sampler, None)
+        return ReplayedOrder(loader, batch_sampler, None, as_bare)
     sampler = loader.sampler if batch_sampler is None else batch_sampler.sampler
-    kind = (
-        ComputedOrder
-        if isinstance(sampler, INDEX_LISTS) or _torch_sampler_class(sampler) not in (None, data.BatchSampler)
-        else ReplayedOrder
+    kind = _torch_sampler_class(sampler)
+    # The others draw from a global RNG, for which a computed order has a seed of its own.
+    is_known = (
+        kind in (data.SequentialSampler, data.DistributedSampler) if as_bare else kind not in (None, data.BatchSampler)
     )
-    return kind(loader, sampler, batch_sampler)
+    if isinstance(sampler, INDEX_LISTS) or is_known:
+        return ComputedOrder(loader, sampler, batch_sampler)
+    return ReplayedOrder(loader, sampler, batch_sampler, as_bare)
 
 
 def _torch_sampler_class(sampler: Any) -> Any:
@@ -101,6 +104,10 @@ class ComputedOrder:
 
     def state(self) -> dict[str, Any]:
         return {"taken": self.taken, "pass_seed": self._epoch_seed if self.taken else None}
+
+    def position(self) -> dict[str, Any]:
+        """The part of the `state` that `advance` changes."""
+        return self.state()
 
     def restore(self, state: dict[str, Any]) -> None:
         self.taken, self._epoch_seed = state["taken"], state["pass_seed"]
@@ -156,12 +163,18 @@ class ReplayedOrder:
     On a resume, midrun replays the sampler from the start of the epoch, using the attributes that it had then, and
     loads none of those samples. When it reaches the saved position, it switches to the attributes at the time of the
     save. A digest of the indices confirms that the replay gave the same ones.
+
+    The sampler has a private copy of the global RNGs. That is seeded from the loader's seed; or with `as_bare`, it is
+    what the real ones are at the start of the epoch, which then go on from what its first batch has drawn.
     """
 
     is_sharded, rank = False, 0
 
-    def __init__(self, loader: data.DataLoader[Any], sampler: Any, batch_sampler: data.BatchSampler | None) -> None:
-        self.sampler, self._batch_sampler = sampler, batch_sampler
+    def __init__(
+        self, loader: data.DataLoader[Any], sampler: Any, batch_sampler: data.BatchSampler | None, as_bare: bool
+    ) -> None:
+        self.sampler, self._batch_sampler, self._as_bare = sampler, batch_sampler, as_bare
+        self._rngs_at_epoch_start: dict[str, Any] | None = None
         self._attributes = Attributes(sampler, partial(_is_dataset, loader.dataset, sampler), whole=True)
         self._first_batch_size = None if batch_sampler is not None else getattr(sampler, "batch_size", None)
         self._tested_at = self.taken = 0
@@ -179,13 +192,17 @@ class ReplayedOrder:
 
     def state(self) -> dict[str, Any]:
         attributes = {"start": self._at_epoch_start, "now": self._attributes.changes(), "deep": self._attributes.deep}
+        attributes |= {"rngs": self._rngs_at_epoch_start} if self._as_bare else {}
         return {"taken": self.taken, "asked": self._asked, "digest": self._digest, "attributes": attributes}
+
+    def position(self) -> dict[str, Any]:
+        return {"taken": self.taken, "digest": self._digest}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.taken, self._asked, self._digest = state["taken"], state["asked"], state["digest"]
         self._attributes.deep = state["attributes"].get("deep", False)
         self._attributes.restore(state["attributes"]["now"])
-        self._at_epoch_start = state["attributes"]["start"]
+        self._at_epoch_start, self._rngs_at_epoch_start = state["attributes"]["start"], state["attributes"].get("rngs")
 
     def require_resumable(self, seed: int, epoch: int) -> None:
         """Test a resume, but only if the position has doubled since the last test.
@@ -211,7 +228,7 @@ class ReplayedOrder:
     def index_batches(self, seed: int, epoch: int) -> Iterator[IndexBatch]:
         now = self._attributes.changes()
         if self._at_epoch_start is None:
-            self._at_epoch_start = now
+            self._at_epoch_start, self._rngs_at_epoch_start = now, copy_global_rngs() if self._as_bare else None
         rngs, items, digest = self._replay(seed, epoch)
         if self._asked:
             with rngs:
@@ -230,12 +247,12 @@ class ReplayedOrder:
 
     def end_epoch(self) -> None:
         self.taken = self._asked = self._tested_at = 0
-        self._digest = self._at_epoch_start = None
+        self._digest = self._at_epoch_start = self._rngs_at_epoch_start = None
 
     def _replay(self, seed: int, epoch: int) -> _Replay:
         assert self._at_epoch_start is not None
         self._attributes.restore_differences(self._at_epoch_start)
-        rngs, digest = PrivateRNGs(derive_seed(seed, epoch, "sampler")), xxhash.xxh3_64()
+        rngs, digest = PrivateRNGs(self._rngs_at_epoch_start or derive_seed(seed, epoch, "sampler")), xxhash.xxh3_64()
         with rngs:
             for sampler in _wrapped_samplers(self.sampler):
                 if hasattr(sampler, "set_epoch"):
@@ -253,6 +270,8 @@ class ReplayedOrder:
             self._asked = max(self._asked, taken + size)
             with rngs:
                 batch = _take(items, size)
+            if self._as_bare and not taken:
+                rngs.make_global()
             if not batch or (drop_last and len(batch) < size):
                 return
             taken += len(batch)

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import xxhash
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
+from torch.utils.data import DataLoader
 
 from midrun._data import compat
 
@@ -55,10 +56,17 @@ class ForkedRNGs:
 class PrivateRNGs:
     """A second set of global RNGs, in force only within `with` blocks. Each block draws on where the last stopped."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, start: int | dict[str, Any]) -> None:
+        """From a seed, or from what `copy_global_rngs` has given."""
         with ForkedRNGs():
-            seed_global_rngs(seed, seed, seed)
+            seed_global_rngs(start, start, start) if isinstance(start, int) else _set_global_rngs(start)
             self._inside = _get_states()
+
+    def make_global(self) -> None:
+        """Have the real RNGs go on from where these are."""
+        with self:
+            states = copy_global_rngs()
+        _set_global_rngs(states)
 
     def __enter__(self) -> None:
         self._outside = _get_states()
@@ -67,6 +75,28 @@ class PrivateRNGs:
     def __exit__(self, *_: object) -> None:
         self._inside = _get_states()
         _set_states(self._outside)
+
+
+def copy_global_rngs() -> dict[str, Any]:
+    """As plain values and arrays."""
+    version, words, normal = random.getstate()
+    python = [version, np.array(words, np.uint32), normal]
+    return {"python": python, "numpy": np.random.get_state(legacy=False), "torch": torch.get_rng_state().numpy()}
+
+
+def _set_global_rngs(states: dict[str, Any]) -> None:
+    version, words, normal = states["python"]
+    random.setstate((version, tuple(words.tolist()), normal))
+    if (kind := states["numpy"]["bit_generator"]) != type(get_bit_generator()).__name__:
+        set_bit_generator(getattr(np.random, kind)())
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(torch.from_numpy(states["torch"]))
+
+
+def draw_as_bare_loader(loader: DataLoader[Any], epoch: int) -> None:
+    """`iter(loader)` draws its workers' seed, even if it has none. Whatever is drawn later depends on that."""
+    if not (epoch and loader.persistent_workers):
+        torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator)
 
 
 def _get_states() -> _GlobalStates:

@@ -48,6 +48,7 @@ class StateSummary(Struct):
     roots: dict[str, Saved]
     entries: list[ArrayKey]
     no_local_shard: list[int]  # the arrays that this rank has no part of
+    on_first_rank: list[int] = []  # those that it must write
 
 
 class RankReport(Struct):
@@ -82,7 +83,7 @@ def summarize(snapshot: Snapshot) -> StateSummary:
         )
         for number, (name, info) in enumerate(zip(snapshot.names, snapshot.arrays, strict=True))
     ]
-    return StateSummary(snapshot.roots(), entries, snapshot.no_local_shard)
+    return StateSummary(snapshot.roots(), entries, snapshot.no_local_shard, snapshot.on_first_rank)
 
 
 def report(snapshot: Snapshot, first: StateSummary) -> RankReport:
@@ -152,6 +153,7 @@ class GlobalPlan:
         self.layouts: dict[Layout, int] = {Layout((), (0,)): 0}
         self.assignments = [Assignment([], [], [], []) for _ in reports]
         self._loads = [0] * len(reports)
+        self._on_first_rank = {first.entries[number].name for number in first.on_first_rank}
         self._grids: dict[tuple[Shape, tuple[Bounds, ...]], tuple[Cuts, Copies]] = {}
 
         keys = {entry: key for key, entry in enumerate(first.entries)}
@@ -192,10 +194,14 @@ class GlobalPlan:
             return None, {}
         cuts, copies = self._grid(found)
         if len(copies) == len(digests) or (all(digests) and all(len({digests[i] for i in c}) == 1 for c in copies)):
-            return self._store(found, cuts, copies), {}
+            return self._store(found, cuts, copies, spread=entry.name not in self._on_first_rank), {}
         numbers: dict[int, int | None] = {}
         for version, ranks in _versions(found, copies):
-            number = None if entry.cuts == () and len(ranks) == 1 else self._store(found, cuts, version)
+            number = (
+                None
+                if entry.cuts == () and len(ranks) == 1
+                else self._store(found, cuts, version, spread=entry.cuts != ())
+            )
             numbers |= dict.fromkeys(ranks, number)
         return next(iter(numbers.values())), numbers
 
@@ -205,12 +211,13 @@ class GlobalPlan:
             self._grids[key] = _tiling(found)
         return self._grids[key]
 
-    def _store(self, found: _AllCopies, cuts: Cuts, copies: Copies) -> int:
+    def _store(self, found: _AllCopies, cuts: Cuts, copies: Copies, *, spread: bool) -> int:
+        """Unless the load is to be `spread`, the lowest rank that has a piece writes it."""
         entry, number, loads, writers = found.entry, len(self.arrays), self._loads, []
         size = _size(entry.dtype, entry.shape) // len(copies)
         for cell, places in enumerate(copies):
             place = places[0]
-            if len(places) > 1:
+            if spread and len(places) > 1:
                 place = min(places[:_FEW] if size < _SMALL else places, key=lambda i: loads[found.ranks[i]])
             rank = found.ranks[place]
             loads[rank] += size
@@ -290,8 +297,8 @@ def plan_alone(snapshot: Snapshot) -> tuple[LocalPlan, ArrayTable]:
     return LocalPlan(snapshot.packs, snapshot.roots()), ArrayTable(arrays, list(layouts))
 
 
-def local_plan(snapshot: Snapshot, per_rank: set[str], assignment: Assignment) -> LocalPlan:
-    """`per_rank` are the names of the per-rank nodes."""
+def local_plan(snapshot: Snapshot, per_rank: set[str], assignment: Assignment, rank: int) -> LocalPlan:
+    """`per_rank` are the names of the per-rank nodes. Of those, only rank 0's values are exported."""
     own_numbers = itertools.count(-1, -1)
     numbers = [next(own_numbers) if number is None else number for number in assignment.numbers]
     splitter = _TreeSplitter(per_rank, numbers)
@@ -303,6 +310,7 @@ def local_plan(snapshot: Snapshot, per_rank: set[str], assignment: Assignment) -
     forms = []
     for row, piece in enumerate(piece for pack in snapshot.packs for piece in pack.pieces):
         number = numbers[piece.array]
+        piece.export = None if rank and piece.name in per_rank else piece.export
         forms.append(
             [
                 # A piece that fills a gap in another rank's version needs a second name in its pack.

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from midrun._array.views import BytesView, ShardView
 from midrun._errors import CheckpointError
-from midrun._io.formats.native import checksums, pack
+from midrun._io.formats.native import checksums
 from midrun._io.formats.native.index import PackIndex
 from midrun._io.formats.native.manifest import Pack
 from midrun._io.formats.native.read import verify_pack
@@ -37,7 +37,7 @@ class Sharing:
             return [(plan, None) for plan in plans]
         hash_packs(plans)
         ours = {
-            pack.piece_name(piece.name, piece.slice): (piece, plan.view(number), joined)
+            piece.key: (piece, plan.view(number), joined)
             for plan in plans
             for number, (piece, joined) in enumerate(zip(plan.pieces, plan.checksums or (), strict=True))
         }
@@ -121,7 +121,8 @@ def _repacked(members: dict[str, tuple[Piece, ShardView, str]], unchanged: set[s
     for name, (piece, view, _) in members.items():
         # Live pieces apart too, since training waits for their packs.
         is_large = name in unchanged and piece.size >= _SMALL
-        packers[name in unchanged, is_large, type(view) is BytesView].add(piece, view)
+        is_one_file = piece.export and piece.export.is_one_file
+        packers[() if is_one_file else (name in unchanged, is_large, type(view) is BytesView)].add(piece, view)
     for packer in packers.values():
         packer.seal()
     return plans

@@ -9,7 +9,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -32,6 +32,14 @@ CHUNK = 2 << 20  # of a write: still in cache from being hashed
 Replication = Literal["local", "replicated", "sharded"]
 
 
+class Export(NamedTuple):
+    """Another tool will read an array straight from its pack. It is stored whole, with only other such arrays."""
+
+    key: str  # in the pack's header
+    is_one_file: bool  # whether they must all be in one pack, which rank 0 then writes
+    is_ours: bool  # if it is sharded, whether this rank is the one to gather it
+
+
 class Piece(Struct, gc=False):
     name: str
     array: int
@@ -40,8 +48,13 @@ class Piece(Struct, gc=False):
     shape: Shape
     slice: Slice | None
     size: int
+    export: Export | None = None
     is_scanned: bool = False  # for NaN and infinity, whenever it is hashed
     worst: int = nonfinite.FINITE  # what that has found
+
+    @property
+    def key(self) -> str:
+        return self.export.key if self.export else piece_name(self.name, self.slice)
 
 
 class PackPlan:
@@ -60,7 +73,7 @@ class PackPlan:
         self.image: memoryview | None = None
 
     def header(self) -> bytes:
-        return header((piece_name(each.name, each.slice), each.dtype, each.shape, each.size) for each in self.pieces)
+        return header((each.key, each.dtype, each.shape, each.size) for each in self.pieces)
 
     @property
     def is_live(self) -> bool:
@@ -113,18 +126,28 @@ class PackPlan:
 
 
 class Packer:
-    def __init__(self, packs: list[PackPlan], *, is_unique: bool = False) -> None:
+    def __init__(self, packs: list[PackPlan], *, is_unique: bool = False, is_for_exports: bool = False) -> None:
         self._packs, self._is_unique = packs, is_unique
         self._members: list[tuple[Piece, ShardView]] = []
         self._size = 0
+        self._exports = None if is_for_exports else Packer(packs, is_unique=is_unique, is_for_exports=True)
 
     def add(self, piece: Piece, view: ShardView) -> None:
-        if self._size + piece.size > PACK_BYTES or len(self._members) == PACK_PIECES:
-            self.seal()
+        if piece.export and self._exports:
+            self._exports.add(piece, view)
+            return
+        is_full = self._size + piece.size > PACK_BYTES or len(self._members) == PACK_PIECES
+        if is_full and not (piece.export and piece.export.is_one_file):
+            self._end_pack()
         self._members.append((piece, view))
         self._size += piece.size
 
     def seal(self) -> None:
+        if self._exports:
+            self._exports.seal()
+        self._end_pack()
+
+    def _end_pack(self) -> None:
         if self._members:
             self._packs.append(PackPlan(self._members, self._is_unique))
         self._members, self._size = [], 0
@@ -141,23 +164,32 @@ class Snapshot:
         self.grids: dict[int, Cuts] = {}  # of the arrays that are all here, but not in one piece
         self.sharded: set[int] = set()  # the arrays that other processes have parts of
         self.no_local_shard: list[int] = []  # of those, the ones that this process has no part of
+        self.on_first_rank: list[int] = []  # the arrays that rank 0 must write
         self.packs: list[PackPlan] = []
         # Two packers, so that packs which are sure to be written whole need no comparing and no second copy.
         self._packer, self._unique_packer = Packer(self.packs), Packer(self.packs, is_unique=True)
         self._checksums: dict[int, dict[Slice | None, str]] | None = None
 
-    def add(self, name: str, info: ArrayInfo, views: Sequence[ShardView], replication: Replication = "local") -> int:
+    def add(
+        self,
+        name: str,
+        info: ArrayInfo,
+        views: Sequence[ShardView],
+        replication: Replication = "local",
+        export: Export | None = None,
+    ) -> int:
         """Add an array, given views that do not overlap, and return its number. Those of a local one tile it."""
         number, itemsize = len(self.arrays), dtypes.itemsize(info.dtype)
         self.names.append(name)
         self.arrays.append(info)
-        packer = self._unique_packer if replication == "sharded" else self._packer
+        packer = self._unique_packer if replication == "sharded" and not export else self._packer
+        self.on_first_rank += [number] * bool(export and export.is_one_file)
         if replication != "local":
             self.sharded.add(number)
             self.no_local_shard += [] if views else [number]
         if len(views) == 1 and (views[0].slice is None or views[0].slice == slices.whole(info.shape)):
             size = math.prod(info.shape) * itemsize
-            packer.add(Piece(name, number, 0, info.dtype, info.shape, None, size), views[0])
+            packer.add(Piece(name, number, 0, info.dtype, info.shape, None, size, export), views[0])
             return number
         by_slice = {view.slice: view for view in views if view.slice is not None}
         cells: Iterator[tuple[int, Slice]] = enumerate(by_slice)

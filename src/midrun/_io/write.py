@@ -22,6 +22,7 @@ class Written(NamedTuple):
     index_checksum: str
     bytes: int  # of its packs
     bytes_written: int  # less than that if some are shared with the step before
+    exported: dict[str, str]  # by the key of each exported array, its pack
 
 
 def write_rank(
@@ -57,7 +58,9 @@ def write_rank(
     if rank:  # rank 0 syncs as it commits
         folder.sync()
     sizes = sum(record.size for record in records), sum(upload.size for _, upload in left)
-    return Written(checksums.digest(index), *sizes), records
+    pieces = ((piece, record) for (pack, _), record in zip(packs, records, strict=True) for piece in pack.pieces)
+    exported = {piece.key: record.file for piece, record in pieces if piece.export}
+    return Written(checksums.digest(index), *sizes, exported), records
 
 
 def _upload(name: str, plan: PackPlan, advance: Advance) -> tuple[Upload, Pack]:

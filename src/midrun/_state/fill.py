@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from midrun._array import dtypes
 from midrun._array.info import ArrayInfo
-from midrun._array.slices import Slice
 from midrun._io import read
 from midrun._io.plan_read import convert
 from midrun._io.source import Source
@@ -49,7 +48,7 @@ class Fills:
         self._numbers: list[Callable[[], None]] = []
         self._plan = source.plan_read()
         self._swaps: list[_Fill] = []
-        self._slices: list[tuple[ArrayInfo, Slice | None]] = []  # all that `read` will read
+        self._progress = Progress()
         self._device: Any = None
         self._in_place: dict[int, _Fill] | None = None
         self._shardings = shardings
@@ -99,22 +98,24 @@ class Fills:
             if not passes():
                 self._report.add(name, problem, advice)
 
-    def prepare(self, device: Any, *, verify_first: bool) -> None:
+    def prepare(self, device: Any, progress: Progress, *, verify_first: bool) -> None:
         """Allocate, plan the read, and find what damage can be found before the target changes."""
         rehearsal, later, self._device = self._source.plan_read(), self._source.plan_read(), device
+        self._progress, is_counted = progress, progress.is_shown
         blank = (fill for fill in self._fills if fill.target.obj is None)
         self._source.check_allocation([(fill.array, None) for fill in blank if isinstance(fill.array, int)])
         for fill in self._fills:
             if fill.first is None and fill.target.swaps and isinstance(fill.array, int):
                 self._swaps.append(fill)
                 inspectors = [read.Inspector(slice_=slice_) for slice_ in fill.target.wanted(device)]
-                self._slices += [(fill.info, each.slice) for each in inspectors]
+                progress.expect(sum(fill.info.size_of(each.slice) for each in inspectors))
                 (rehearsal if verify_first else later).add(fill.name, fill.array, inspectors, fill.info.dtype)
             elif fill.first is None:
                 views = fill.target.open(fill.info, device)
                 if isinstance(fill.array, int):
                     self._plan.add(fill.name, fill.array, views, fill.target.dtype)
-                    self._slices += [(fill.info, view.slice) for view in views]
+                    if is_counted:
+                        progress.expect(sum(fill.info.size_of(view.slice) for view in views))
                     if verify_first:
                         rehearsal.add(
                             fill.name, fill.array, [read.Inspector(slice_=w.slice) for w in views], fill.info.dtype
@@ -129,10 +130,8 @@ class Fills:
         """Whether `read` writes to the target's own memory."""
         return any(fill.target.in_place and not fill.target.abstract for fill in self._fills)
 
-    def read(self, progress: Progress) -> None:
-        if progress.is_shown:
-            progress.expect(sum(info.size_of(slice_) for info, slice_ in self._slices))
-        self._plan.run(progress.advance)
+    def read(self) -> None:
+        self._plan.run(self._progress.advance)
         for put in self._numbers:
             put()
         for group in _groups(self._swaps):
@@ -140,7 +139,7 @@ class Fills:
             for fill in group:
                 assert isinstance(fill.array, int)
                 plan.add(fill.name, fill.array, fill.target.open(fill.info, self._device), fill.target.dtype)
-            plan.run(progress.advance)
+            plan.run(self._progress.advance)
             self._close(group)
 
     def replaced(self, target: Node) -> list[Any]:

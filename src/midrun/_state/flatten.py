@@ -11,7 +11,7 @@ from midrun._array import slices
 from midrun._array.info import ArrayInfo
 from midrun._array.views import ShardView
 from midrun._io import names
-from midrun._io.snapshot import Snapshot
+from midrun._io.snapshot import Export, Snapshot
 from midrun._io.tree import Branch, Saved, Value
 from midrun._state.builtin import Blob
 from midrun._state.nodes import Array, Group, Node, Plain, Stateful
@@ -55,6 +55,7 @@ class _Flattener:
         self.found = Flattened()
         self.problems: list[tuple[str, str]] = []
         self._stored: dict[Hashable, int] = {}
+        self._exports: dict[str, Export] = {}
 
     def saved(self, node: Node, name: str) -> Saved:
         if isinstance(node, Array):
@@ -75,6 +76,7 @@ class _Flattener:
             if node.is_watched:
                 self.found.weights += [prefix + segment for segment in node.parameter_segments()]
                 self.found.may_overflow += [prefix + segment for segment in node.overflowing_segments()]
+                self._exports |= {prefix + segment: export for segment, export in node.exports().items()}
             items = {segment: self.saved(child, prefix + segment) for segment, child in node.children.items()}
             return Branch(node.kind, items, node.keys, of=node.of)
         if isinstance(node, Stateful):
@@ -94,12 +96,16 @@ class _Flattener:
         number = self._stored.get(node.alias)
         if number is None:
             try:
-                views, replication = node.sources(), node.replication
+                export, replication = self._exports.get(name), node.replication
+                if export and replication != "local":
+                    views, replication = node.gathered(is_ours=export.is_ours), "sharded"
+                else:
+                    views = node.sources()
                 if replication != "local" and self._alone:
                     _check_whole(node, views)
                     replication = "local"
                 number = self.found.snapshot.add(
-                    name, ArrayInfo(node.dtype, node.shape, node.origin), views, replication
+                    name, ArrayInfo(node.dtype, node.shape, node.origin), views, replication, export
                 )
             except Unsupported as problem:
                 self.problems.append((name, str(problem)))

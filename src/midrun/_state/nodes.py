@@ -8,7 +8,7 @@
 An adapter's handlers make these. The methods with a default are for features that few nodes need.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from enum import Enum
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
@@ -18,7 +18,7 @@ from midrun._array.slices import Shape, Slice
 from midrun._array.views import ShardView
 from midrun._introspect.rng import RNGHandle
 from midrun._io import names
-from midrun._io.snapshot import Replication
+from midrun._io.snapshot import Export, Replication
 from midrun._io.tree import SEQUENCES, Branch, Kind
 
 if TYPE_CHECKING:
@@ -194,6 +194,10 @@ class Array(Node):
         """Views that tile what this process has of the array, for saving. Raises `Unsupported`."""
         raise NotImplementedError
 
+    def gathered(self, *, is_ours: bool) -> Sequence[ShardView]:
+        """For a sharded array that must be stored whole. All ranks call this together, and one gets a view."""
+        raise NotImplementedError
+
     def objection(self, saved: ArrayInfo) -> str | None:
         """What keeps a saved array of the right shape and dtype from fitting."""
         return None
@@ -268,6 +272,10 @@ class Group(Node):
     def parameter_segments(self) -> Iterable[str]:
         """If `is_watched`: the segments of the children that are known to be a model's parameters."""
         return ()
+
+    def exports(self) -> Mapping[str, Export]:
+        """If `is_watched`: by segment, the children that another tool will read."""
+        return {}
 
     def overflowing_segments(self) -> Iterable[str]:
         """If `is_watched`: the segments of the children in which NaN and infinity are part of healthy training."""

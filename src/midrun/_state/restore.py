@@ -63,8 +63,8 @@ def read_tree(source: Source, saved: Saved, name: str = "", progress: Progress |
         fills = Fills(source, report, cast=False)
         matcher = Matcher(source, report, fills, numpy_arrays.blank, recreate.UNTARGETED)
         build = matcher.as_saved(saved, name, records=True)
-        fills.prepare(None, verify_first=False)
-        fills.read(progress or Progress())
+        fills.prepare(None, progress or Progress(), verify_first=False)
+        fills.read()
         fills.close()
         return build()
 
@@ -135,7 +135,7 @@ class Restore:
             report.check(nodes.leaves(target))
             # A fallback overwrites all that a damaged step wrote, except the leaves that it is allowed to lack.
             may_lack = bool(matching.allow_missing or not matching.surgery.is_empty)
-            fills.prepare(matching.device, verify_first=self._is_resume and may_lack)
+            fills.prepare(matching.device, matching.progress, verify_first=self._is_resume and may_lack)
         return target, fills, build
 
     def _edited(self, target: Node) -> tuple[Source, Collection[str]]:
@@ -152,7 +152,7 @@ class Restore:
     def _read(self, fills: Fills) -> None:
         outcome = "The target is partly restored." if fills.changes_target() else ""
         with explained(f"read {self._source.folder}", outcome):
-            fills.read(self._matching.progress)
+            fills.read()
 
     def _build(self, target: Node, fills: Fills, build: Build) -> Any:
         if self._is_resume:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 
-from midrun._checkpoint.run.steps import has_steps
+from midrun._checkpoint.run.steps import TRAINER_NAMES, has_steps, step_names_of
 from midrun._distributed.collective import Collective
 from midrun._errors import CheckpointError, warn
 from midrun._io.formats.native import commit
@@ -29,6 +29,8 @@ _LEVELS, _FOLDERS = 3, 32  # in a bucket each is a request
 
 def check_empty(folder: Folder, in_use: Collection[str]) -> None:
     """Raise where starting from step 0 would pass over a run. `in_use` are the folders of other Checkpointers."""
+    if step_names_of(folder.list()) is TRAINER_NAMES:
+        raise CheckpointError(f"{folder} is a Trainer's run. Resume it with midrun.transformers.attach.")
     suspects, level = list[Folder](), [(folder, folder.list())]
     for depth in range(_LEVELS):
         children = [
@@ -43,8 +45,8 @@ def check_empty(folder: Folder, in_use: Collection[str]) -> None:
             if has_steps([name]) or is_aside:
                 suspects += [child] * is_aside
                 listed.clear()  # midrun's own
-            elif has_steps(listed) and any(
-                child.child(step).has("manifest.json") for step in listed if has_steps([step])
+            elif (step_names := step_names_of(listed)) and any(
+                child.child(step).has("manifest.json") for step in listed if step_names.pattern.fullmatch(step)
             ):
                 raise CheckpointError(
                     f"{folder} has no steps, but {child} is a run. To resume it, give the Checkpointer that folder, or "

@@ -5,12 +5,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from midrun._checkpoint.run import folder_checks
-from midrun._checkpoint.run.steps import Run
+from midrun._checkpoint.run.steps import LOCK_FILE, Run
 from midrun._errors import CheckpointError
 from midrun._io.formats.native import commit
 from midrun._io.storage.folder import Folder, LockHandle
-
-_FILE = ".lock"
 
 
 class WriterLock:
@@ -27,7 +25,7 @@ class WriterLock:
         check()  # before the lock too, since in a bucket taking it stops the other writer
         folder.create()
         try:
-            handle = folder.lock(_FILE)
+            handle = folder.lock(LOCK_FILE)
         except BlockingIOError:
             raise CheckpointError(
                 f"Another Checkpointer, in this process or another, is writing to {folder}; nothing was saved. "

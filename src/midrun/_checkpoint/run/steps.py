@@ -14,7 +14,7 @@ import msgspec
 
 from midrun import _threads
 from midrun._errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint
-from midrun._io.formats.native import annotations, commit
+from midrun._io.formats.native import annotations, commit, extras
 from midrun._io.formats.native.annotations import LeftBranch
 from midrun._io.formats.native.manifest import DATA_FILE, MANIFEST
 from midrun._io.storage import Folder
@@ -46,14 +46,35 @@ class StepNames(NamedTuple):
 
 
 STEP_NAMES = StepNames("step-{:08d}", re.compile(r"step-(\d{8}|[1-9]\d{8,})", re.ASCII))
+# A run of transformers' Trainer. Without the lock file, such folders are the stock trainer's alone.
+TRAINER_NAMES = StepNames("checkpoint-{}", re.compile(r"checkpoint-(0|[1-9]\d*)", re.ASCII))
+LOCK_FILE = ".lock"
+
+
+def step_names_of(names: list[str]) -> StepNames | None:
+    """How the steps are named in a folder with these entries. None if it has no steps."""
+    if STEP_NAMES.steps_among(names):
+        return STEP_NAMES
+    return TRAINER_NAMES if LOCK_FILE in names and TRAINER_NAMES.steps_among(names) else None
+
+
+def has_steps(names: list[str]) -> bool:
+    return step_names_of(names) is not None
 
 
 class Run:
-    def __init__(self, folder: Folder, names: StepNames = STEP_NAMES) -> None:
-        self.folder, self._names = folder, names
+    """A writer says how it names its steps. A reader finds out from the first step that it sees."""
+
+    def __init__(self, folder: Folder, names: StepNames | None = None) -> None:
+        self.folder, self._known_names = folder, names
+
+    def step_names(self, listed: list[str] | None = None) -> StepNames:
+        if self._known_names is None:
+            self._known_names = step_names_of(self.folder.list() if listed is None else listed)
+        return self._known_names or STEP_NAMES
 
     def at(self, step: int) -> Folder:
-        return self.folder.child(self._names.of(step))
+        return self.folder.child(self.step_names().of(step))
 
     def interrupted(self, step: int) -> Folder:
         return self.folder.child(f"interrupted-step-{step:08d}")
@@ -67,8 +88,9 @@ class Run:
     def listed(self, names: list[str] | None = None) -> list[int]:
         """The numbers of the folders that are not abandoned, ascending. Some may hold no step."""
         names = self.folder.list() if names is None else names
+        steps = self.step_names(names).steps_among(names)
         hidden = {step for _, note in self._rollbacks(names) for step in note.abandons}
-        return [step for step in self._names.steps_among(names) if step not in hidden]
+        return [step for step in steps if step not in hidden]
 
     def is_step(self, step: int) -> bool:
         """Whether it was ever committed."""
@@ -93,7 +115,7 @@ class Run:
     def empty_steps(self) -> list[Folder]:
         return [
             self.at(step)
-            for step in self._names.steps_among(self.folder.list())
+            for step in self.step_names().steps_among(self.folder.list())
             if self.at(step).exists() and not self.at(step).list()
         ]
 
@@ -137,15 +159,17 @@ class Run:
 
     def inventory(self) -> tuple[set[int], list[Folder]]:
         """The committed steps; and the folders that are empty, or have a save in progress or a kill's leftovers."""
-        steps = self._names.steps_among(self.folder.list())
-        files = dict(zip(steps, self.folder.list_each([self._names.of(step) for step in steps]).values(), strict=True))
+        steps = self.step_names().steps_among(self.folder.list())
+        files = dict(
+            zip(steps, self.folder.list_each([self.step_names().of(step) for step in steps]).values(), strict=True)
+        )
         untidy = [self.at(step) for step, names in files.items() if not names or commit.has_leftovers(names)]
         committed = {step for step, names in files.items() if MANIFEST in names}
         return committed, [folder for folder in untidy if not folder.is_link()]
 
     def status(self, step: int) -> commit.Status:
         # Asking for one file is cheaper than listing those of a thousand processes.
-        self.folder.await_listed(self._names.of(step))
+        self.folder.await_listed(self.step_names().of(step))
         status = "committed" if self.at(step).has(MANIFEST) else commit.status(self.at(step).list())
         return "no manifest" if status == "none" and self.at(step).is_link() else status
 
@@ -194,11 +218,8 @@ class Run:
         _threads.each(lambda name: source.copy(name, aside), files, source.requests)
         if note.time is not None:
             annotations.set_left_branch(aside, token, LeftBranch(note.step, note.time))
+        extras.copy(source, aside, names)
         aside.sync()
         if MANIFEST in names:
             source.copy(MANIFEST, aside)
             aside.sync()
-
-
-def has_steps(names: list[str]) -> bool:
-    return bool(STEP_NAMES.steps_among(names))

@@ -22,6 +22,7 @@ from midrun._distributed import job
 from midrun._errors import StateMismatch, UnsupportedState, explained, warn
 from midrun._integrations.keras import compat, fit_state
 from midrun._integrations.keras.feed import KerasFeed, MidrunFeed, resumable_data
+from midrun._integrations.parts import MustMatch
 from midrun._introspect import global_rng
 from midrun._introspect.listing import FILE_ORDER_ADVICE
 from midrun._io.storage import PathLike, folder_at, split
@@ -277,7 +278,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         model = compat.model_without_sync(self)
         state = {
             "model": model,
-            "unit": fit_state.MustMatch(self._unit),
+            "unit": MustMatch(self._unit),
             "progress": self._progress,
             "metrics": fit_state.metric_state(model, lambda: bool(self._progress.batch)),
             "layers": self._layer_state,
@@ -286,7 +287,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             "data": self._feed.state(),
         }
         if self._data_info and self._data_info.file_order:
-            state["file_order"] = fit_state.MustMatch(self._data_info.file_order, FILE_ORDER_ADVICE, is_optional=True)
+            state["file_order"] = MustMatch(self._data_info.file_order, FILE_ORDER_ADVICE, is_optional=True)
         if self._data_info and self._data_info.validation:
             state["validation"] = fit_state.dataset_state(self._data_info.validation)
         return state

@@ -15,7 +15,7 @@ import numpy as np
 
 from midrun._data.api import resumable
 from midrun._integrations.keras import compat
-from midrun._integrations.keras.fit_state import MustMatch
+from midrun._integrations.parts import MustMatch
 
 
 class ResumableData:

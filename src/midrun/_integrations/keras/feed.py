@@ -23,8 +23,8 @@ from midrun._integrations.keras.data import (
     array_invariants,
     map_batch,
 )
-from midrun._integrations.keras.fit_state import LazyState, MustMatch
 from midrun._integrations.keras.py_dataset import PyDatasetData
+from midrun._integrations.parts import LazyState, MustMatch
 from midrun._introspect import global_rng
 
 

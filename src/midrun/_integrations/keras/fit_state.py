@@ -1,8 +1,4 @@
-"""What a checkpoint of `fit` holds besides the model and the data: callbacks, metrics and attributes of layers.
-
-The callback builds its state at every step, whether or not a save is due. So each class here is only a cheap wrapper,
-and does its work in `_midrun_node`, which is called when the state is really saved or restored.
-"""
+"""What a checkpoint of `fit` holds besides the model and the data: callbacks, metrics and attributes of layers."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -13,48 +9,17 @@ import keras
 
 from midrun._data.attributes import Attributes
 from midrun._errors import warn
+from midrun._integrations.parts import LazyState
 from midrun._state import builtin
 from midrun._state.adapters.keras import naming
 from midrun._state.adapters.keras.compat import all_layers, to_snake_case
-from midrun._state.nodes import Mode, Node, PerRankLeaf, Stateful
-from midrun._state.walk import Walker, invariant
+from midrun._state.nodes import Node
+from midrun._state.walk import Walker
 
 # Attributes of a callback. `fit` sets `params`, and Keras flips the sign of `min_delta` whenever it sets up a monitor.
 _NOT_STATE = ("params", "min_delta")
 # Attributes of a layer.
 _SET_BY_FIT = ("training", "stop_training", "stop_evaluating", "stop_predicting")
-
-
-@dataclass
-class MustMatch:
-    """A value that a resume compares with the saved one, and never restores. It becomes an `Invariant` node."""
-
-    value: Any
-    advice: str = "Call fit as before, or start a run in another directory."
-    is_optional: bool = False
-
-    @staticmethod
-    def _midrun_node(walker: Walker, match: "MustMatch", name: str) -> Node:
-        return invariant(match.value, match.advice, is_optional=match.is_optional)
-
-
-@dataclass
-class LazyState:
-    """State of any structure, which `get` returns when a save is due, and `put` takes back at a resume."""
-
-    get: Callable[[], Any]
-    put: Callable[[Any], Any]
-
-    @staticmethod
-    def _midrun_node(walker: Walker, part: "LazyState", name: str) -> Node:
-        return _LazyStateNode(part, walker.inner(part, part.get(), name), part.put, Mode.OPAQUE)
-
-
-class _LazyStateNode(Stateful):
-    __slots__ = ()
-
-    def on_world_size_change(self, leaf: PerRankLeaf) -> str:
-        return "taken from process 0"
 
 
 def attribute_state(attributes: Attributes) -> LazyState:

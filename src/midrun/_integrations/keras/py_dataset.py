@@ -29,7 +29,8 @@ from midrun._data.reachable import held_rngs
 from midrun._errors import warn
 from midrun._integrations.keras import compat
 from midrun._integrations.keras.data import DataPosition, ResumableData
-from midrun._integrations.keras.fit_state import MustMatch, dataset_state
+from midrun._integrations.keras.fit_state import dataset_state
+from midrun._integrations.parts import MustMatch
 from midrun._introspect import global_rng
 
 _TRIAL_BATCHES = 16

@@ -16,6 +16,7 @@ ADAPTERS: dict[str, str | None] = {
     "python": None,
     "keras": "keras",
     "torchax": "torchax",
+    "accelerate": "accelerate",
     "torch": "torch",
     "torch_layout": None,
     "nnx": "flax.nnx",

@@ -14,7 +14,7 @@ from typing import Literal
 
 from midrun._errors import CheckpointError, CheckpointExists, Damaged, OutsideLink
 from midrun._io import limits
-from midrun._io.formats.native import manifest
+from midrun._io.formats.native import extras, manifest
 from midrun._io.formats.native.manifest import ANNOTATION, DATA_FILE, MANIFEST, Summary
 from midrun._io.storage import Folder, LocalFolder, split
 
@@ -226,6 +226,9 @@ def _delete_annotations(folder: Folder, names: list[str], but: str | None = None
 
 def _delete(folder: Folder, token: str, names: list[str], *, markers: bool = True) -> None:
     if files := [name for name in names if name.startswith(token) and DATA_FILE.fullmatch(name)]:
+        if any(name.endswith(".files.json") for name in files):
+            head = summary(folder)  # of the save that has replaced this one, or that this one has failed to replace
+            extras.delete(folder, token, names, but=(head and head.files) or ())
         folder.delete(*files)
         folder.sync()
     if markers:

@@ -19,7 +19,7 @@ VERSION = 2  # the newest that can be read
 MANIFEST = "manifest.json"
 
 # Every file of a save but the manifest starts with that save's token.
-DATA_FILE = re.compile(r"([0-9a-f]{8})-\d{5,}(?:\.index\.json|-\d{3,}\.safetensors)")
+DATA_FILE = re.compile(r"([0-9a-f]{8})-\d{5,}(?:\.index\.json|\.files\.json|-\d{3,}\.safetensors)")
 # A file that was added to a committed checkpoint starts with its `identity`. See `annotations.py`.
 ANNOTATION = re.compile(r"([0-9a-f]{8})\.(pin|branch\.json|metrics-\d{6}-[0-9a-f]{8}\.(?:json|tmp))")
 
@@ -68,6 +68,7 @@ class Summary(Envelope, kw_only=True):
     first_token: Token | UnsetType = UNSET  # if the step has been saved again or slimmed, that of its first save
     slim: list[str] | UnsetType = UNSET  # the patterns that it has been cut down to
     nonfinite: NonFinite | UnsetType = UNSET
+    files: dict[str, str | None] | UnsetType = UNSET  # the checksums of its extra files: see `extras.py`
 
     @property
     def identity(self) -> str:

@@ -10,7 +10,7 @@ from midrun._array import slices
 from midrun._array.info import ArrayInfo
 from midrun._array.slices import Slice
 from midrun._io import limits, names, tree, values
-from midrun._io.formats.native import annotations
+from midrun._io.formats.native import annotations, extras
 from midrun._io.formats.native.index import PackIndex
 from midrun._io.formats.native.read import PackReadPlan, verify_pack
 from midrun._io.plan_read import ReadPlan
@@ -75,6 +75,8 @@ class NativeSource(Source):
 
     def verify(self, advance: Callable[[int], None]) -> bool:
         self.current_metrics()
+        if path := extras.first_damaged(self.folder, self.index.manifest.files or {}):
+            raise self.damaged(f"{path}, which only other tools read, is missing or has changed")
         common = _array_names({"": self.tree})
         for rank in range(self.world_size):
             of_rank = self.index.of_rank(rank)

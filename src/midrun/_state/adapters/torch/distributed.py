@@ -1,6 +1,6 @@
 """DTensors, as FSDP2 and tensor parallelism make them. Each process saves and fills its own shard.
 
-Nothing here communicates: a shard's slice of the whole tensor is worked out from the mesh and the placements. The shard
+Only `gathered` communicates. A shard's slice of the whole tensor is worked out from the mesh and the placements. It
 must be one block of the tensor, cut as `torch.chunk` would, and any other layout is refused.
 """
 
@@ -64,6 +64,10 @@ class DTensorNode(TensorNode):
         if 0 in self.shape:
             return [TensorView(torch.empty(self.shape, dtype=self.obj.dtype))]
         return self._views(self.obj)
+
+    def gathered(self, *, is_ours: bool) -> Sequence[ShardView]:
+        whole = self.obj.detach().full_tensor()
+        return [TensorView(whole.cpu())] if is_ours else []
 
     def like(self, dtype: str, shape: Shape) -> Array:
         return new_like(self.obj, dtype, shape)

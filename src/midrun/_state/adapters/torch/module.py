@@ -12,6 +12,7 @@ import inspect
 import itertools
 import sys
 from collections import OrderedDict
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,7 @@ from midrun._errors import warn
 from midrun._introspect.compat import hidden_gradients
 from midrun._introspect.torch_modules import members, plain_names
 from midrun._io import names
+from midrun._io.snapshot import Export
 from midrun._io.tree import Branch
 from midrun._state import builtin, growth
 from midrun._state.adapters.torch import compat, jittable, metrics
@@ -33,7 +35,7 @@ from midrun._state.nodes import AnyValue, Array, Build, Group, Mode, Node, PerRa
 from midrun._state.walk import Unsupported, Walker
 
 
-def module_node(walker: Walker, module: Module, name: str) -> Node:
+def module_node(walker: Walker, module: Module, name: str) -> "ModuleNode":
     found = list(members(module))
     if any(type(member).__name__ == "FullyShardedDataParallel" for _, _, member in found):
         # FSDP1's `state_dict` is a collective, and would hang a process that saves alone.
@@ -68,11 +70,11 @@ def module_node(walker: Walker, module: Module, name: str) -> Node:
     for _, plain, member in found if metrics.is_metric(module) else ():
         if totals := metrics.totals_node(walker, member, names.join(name, plain + metrics.TOTALS)):
             children[plain + metrics.TOTALS] = totals
-    return _ModuleNode(module, children, keys, compat.state_dict_versions(state), found)
+    return ModuleNode(module, children, keys, compat.state_dict_versions(state), found)
 
 
-class _ModuleNode(Group):
-    __slots__ = ("_keys", "_members", "_name", "_versions")
+class ModuleNode(Group):
+    __slots__ = ("_keys", "_members", "_name", "_versions", "exported")
 
     is_watched = True
 
@@ -86,6 +88,7 @@ class _ModuleNode(Group):
     ) -> None:
         super().__init__(module, "record", children, _values, mode=Mode.LIVE)
         self._keys, self._versions, self._members = keys, versions, members
+        self.exported: Mapping[str, Export] = {}
 
     def on_save(self, step: int | None) -> None:
         if "torch.distributed.fsdp" in sys.modules and any(hidden_gradients(each) for _, _, each in self._members):
@@ -97,6 +100,9 @@ class _ModuleNode(Group):
                 "FSDP2 is accumulating gradients that cannot be saved, so a resume from this checkpoint will not be "
                 "exact. Call save only after a synchronized backward."
             )
+
+    def exports(self) -> Mapping[str, Export]:
+        return self.exported
 
     def parameter_segments(self) -> list[str]:
         return [segment for segment, child in self.children.items() if isinstance(child.obj, torch.nn.Parameter)]
