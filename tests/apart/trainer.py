@@ -396,3 +396,74 @@ def test_a_loader_is_prepared_first_and_then_wrapped(tmp_path):
         midrun.save(tmp_path / "step", {"data": accelerator.prepare(loader)})
     wrapped = midrun.resumable(accelerator.prepare(loader))
     assert accelerator.prepare(wrapped) is wrapped
+
+
+def test_going_back_to_a_step_of_the_stock_trainers_loses_nothing(tmp_path):
+    expected = outcome(make(tmp_path, logging_steps=1))["weights"]
+    build = partial(attached, tmp_path, save_total_limit=2, logging_steps=1)
+    stop = on("on_step_end", 5, lambda control: setattr(control, "should_training_stop", True))
+    build(callbacks=lambda: [stop]).train(str(tmp_path / "checkpoint-4"))
+    assert steps_in(tmp_path) == [4, 5] and len(list(tmp_path.glob("abandoned-checkpoint-[5-8]-*"))) == 4
+    assert_same(outcome(build())["weights"], expected)
+
+
+def test_a_pinned_step_outlives_the_end_of_training(tmp_path):
+    pin = on("on_save", 7, lambda _: midrun.open(tmp_path, step=7).pin())
+    arguments = EVALUATING | {"greater_is_better": True, "save_total_limit": 1, "callbacks": lambda: [pin]}
+    (trainer := attached(tmp_path, **arguments)).train()
+    assert steps_in(tmp_path) == [trainer.state.best_global_step, 7] and trainer.args.save_total_limit == 1
+
+
+@pytest.mark.parametrize(("event", "step", "strategy"), [("on_epoch_end", 4, "epoch"), ("on_save", 2, "steps")])
+def test_a_run_that_a_callback_has_finished_stays_finished(tmp_path, event, step, strategy):
+    stop = on(event, step, lambda control: setattr(control, "should_training_stop", True))
+    first, again = (outcome(attached(tmp_path, callbacks=lambda: [stop], save_strategy=strategy)) for _ in range(2))
+    assert first["state"][0] == step
+    assert_same(again, first)
+
+
+def test_changes_to_the_arguments_and_the_loss_function_are_resumed(tmp_path):
+    class Loss:
+        calls = 0
+
+        def __call__(self, outputs, labels, **_):
+            self.calls += 1
+            return outputs.logits.sub(self.calls).square().mean()
+
+    def build(folder):
+        clip = on("on_step_end", 2, lambda _: setattr(trainer.args, "max_grad_norm", 1e-9))
+        trainer = attached(folder, callbacks=lambda: [clip])
+        trainer.compute_loss_func = Loss()
+        return trainer
+
+    assert_resumes(tmp_path, [3], build)
+
+
+def test_a_subclass_has_its_own_files_in_every_save(tmp_path):
+    class Own(Trainer):
+        def _save_optimizer_and_scheduler(self, output_dir):
+            super()._save_optimizer_and_scheduler(output_dir)
+            torch.save(self.state.global_step, f"{output_dir}/mine.bin")
+
+        def _load_optimizer_and_scheduler(self, checkpoint):
+            super()._load_optimizer_and_scheduler(checkpoint)
+            loaded.extend([torch.load(f"{checkpoint}/mine.bin")] if checkpoint else [])
+
+    loaded = []
+    assert_resumes(tmp_path, [3], partial(attached, options={"every": 3}), kind=Own, save_steps=100)
+    assert loaded == [3] and not list(tmp_path.glob("*/.midrun-*")) + list(tmp_path.glob("*/*/optimizer.pt"))
+
+
+def test_an_adapter_is_refused_on_another_base_model_and_verified(tmp_path):
+    attached(tmp_path, model=trainers.with_lora, max_steps=1).train()
+    with pytest.raises(midrun.StateMismatch, match="same base model"):
+        attached(tmp_path, model=lambda: (torch.rand(1), trainers.with_lora())[1]).train()
+    (file := tmp_path / "checkpoint-1/adapter_model.safetensors").unlink()
+    file.write_text("another")
+    assert "adapter_model.safetensors" in cli("verify", tmp_path, status=1)
+
+
+def test_a_trainer_that_goes_back_by_itself_warns(tmp_path):
+    (trainer := attached(tmp_path, max_steps=3)).train()
+    with pytest.warns(UserWarning, match="build the model and the trainer again"):
+        trainer.train(str(tmp_path / "checkpoint-2"))

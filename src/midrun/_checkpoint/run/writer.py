@@ -30,9 +30,9 @@ class RunWriter:
         self.notices: list[str] = []  # from the background, for the caller's thread to warn of
         self._run, self._sharing = run, Sharing(shares, self.notices.append)
         self.order, self.lock = StepOrder(run), WriterLock(run)
-        self._pruner = Pruner(run, retention, self.notices.append)
+        self.pruner = Pruner(run, retention, self.notices.append)
         self._divergence = Divergence(run, self.notices.append)
-        self._slimmer = Slimmer(run, self._pruner, slim, self.notices.append)
+        self._slimmer = Slimmer(run, self.pruner, slim, self.notices.append)
         self._is_locked = self._has_taken_over = False
 
     def go_back(self, collective: Collective) -> None:
@@ -48,7 +48,7 @@ class RunWriter:
         self._ensure_locked(collective)
         collective.on_rank_0(on_rank_0)
         for step in order.abandoned:
-            self._pruner.forget(step)
+            self.pruner.forget(step)
         for each in (order, self._divergence, self._slimmer):
             each.went_back()
 
@@ -93,8 +93,8 @@ class RunWriter:
             judge=partial(self._divergence.judge, step, order.current),
         )
         info = save.store(destination, on_arrays_read)
-        self._pruner.committed(step, info.metrics)
-        self._pruner.last_finite = self._divergence.committed(step)
+        self.pruner.committed(step, info.metrics)
+        self.pruner.last_finite = self._divergence.committed(step)
         order.committed(step)
         return info
 
@@ -103,7 +103,7 @@ class RunWriter:
 
         def on_rank_0() -> None:
             self.lock.remove_leftovers()
-            self._pruner.prune()
+            self.pruner.prune()
 
         collective.action = f"clear away old steps of {self._run.folder}"
         collective.outcome = f"Step {self.order.current} is saved."
@@ -116,7 +116,7 @@ class RunWriter:
         self._ensure_locked(save.collective)
         save.collective.on_rank_0(self._take_over)
         save.store(Destination(Draft(folder, replace=True), self.lock.check_held), on_arrays_read)
-        save.collective.on_rank_0(lambda: self._pruner.prune_interrupted(but=folder))
+        save.collective.on_rank_0(lambda: self.pruner.prune_interrupted(but=folder))
 
     def _is_unchanged(self, save: Save, step: int) -> bool:
         """Otherwise the save that replaces the step keeps its earlier metrics too."""
@@ -146,8 +146,8 @@ class RunWriter:
         steps = self.lock.acquire(order.check_continues)
         if order.found is not None or not steps:
             return order.current
-        if order.first != steps[-1] + 1 and self._pruner.retention.active:
-            self._pruner.spared = set(steps)
+        if order.first != steps[-1] + 1 and self.pruner.retention.active:
+            self.pruner.spared = set(steps)
             warn(
                 f"{self._run.folder} has steps up to {steps[-1]}, and resume was not called, so retention leaves them "
                 "alone. To continue that run, first call `state, step = ckpt.resume(state)`."
@@ -159,4 +159,4 @@ class RunWriter:
         if not self._has_taken_over:
             committed = self.lock.stop_earlier_saves()
             self.order.check_continues()  # one of them may have committed meanwhile
-            self._pruner.known, self._has_taken_over = committed, True
+            self.pruner.known, self._has_taken_over = committed, True

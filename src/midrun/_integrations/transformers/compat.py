@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,20 +15,28 @@ from transformers import Trainer
 
 from midrun._introspect.private import gone, private
 
+_SAVERS = ("_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
 _HOOKS = (
-    *(
-        "_save_checkpoint",
-        "_maybe_log_save_evaluate",
-        "_evaluate",
-        "_save",
-        "_push_from_checkpoint",
-        "_load_best_model",
-    ),
-    *("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler", "_load_rng_state"),
-    *("_load_callback_state", "set_initial_training_values", "compute_loss_context_manager", "get_batch_samples"),
+    *_SAVERS,
+    "_evaluate",
+    "_load_best_model",
+    "_load_callback_state",
+    "_load_from_checkpoint",
+    "_load_optimizer_and_scheduler",
+    "_load_rng_state",
+    "_load_scaler",
+    "_maybe_log_save_evaluate",
+    "_push_from_checkpoint",
+    "_save",
+    "_save_checkpoint",
+    "compute_loss_context_manager",
+    "get_batch_samples",
+    "set_initial_training_values",
 )
+# The trainer's attributes that hold the user's objects. Those are tracked, unlike its own bookkeeping.
+USERS_ATTRIBUTES = frozenset({"args", "compute_loss_func", "compute_metrics", "preprocess_logits_for_metrics"})
 # The sums from which the trainer logs its loss and FLOPs.
-TOTALS = ("_total_loss_scalar", "_globalstep_last_logged", "current_flos")
+_TOTALS = ("_total_loss_scalar", "_globalstep_last_logged", "current_flos")
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # a layer's
 
 
@@ -35,7 +44,7 @@ def require_hooks() -> None:
     for name in _HOOKS:
         private("transformers", Trainer, name)
     private("transformers", transformers.trainer, "skip_first_batches")
-    if missing := set(TOTALS) - stock_attributes():
+    if missing := set(_TOTALS) - stock_attributes():
         raise gone("transformers", f"Trainer.{min(missing)}")
     parameters = inspect.signature(Trainer._maybe_log_save_evaluate).parameters
     if missing := {"tr_loss", "grad_norm", "epoch", "learning_rate"} - parameters.keys():
@@ -83,6 +92,14 @@ def skipping_batches_by(skip: Callable[[Any, int], Any]) -> Iterator[None]:
         transformers.trainer.skip_first_batches = stock
 
 
+def totals(trainer: Any) -> list[Any]:
+    return [getattr(trainer, name) for name in _TOTALS]
+
+
+def set_totals(trainer: Any, values: list[Any]) -> None:
+    vars(trainer).update(zip(_TOTALS, values, strict=True))
+
+
 def set_running_loss(trainer: Any, value: float) -> bool:
     """The sum since the last log. False in version 4, which keeps it in a local variable."""
     if has_attribute := "_tr_loss" in stock_attributes():
@@ -113,6 +130,14 @@ def extends_checkpoints(trainer: Any) -> bool:
     """Whether a subclass may write into a step's folder. TRL's only write a model card beside it."""
     owners = (kind for kind in type(trainer).__mro__ if "_save_checkpoint" in vars(kind))
     return any(kind.__module__.partition(".")[0] not in ("trl", "transformers", "midrun") for kind in owners)
+
+
+def write_subclass_files(trainer: Any, folder: str) -> None:
+    """What a subclass saves along with the optimizer, the scaler or the RNGs. `Trainer`'s own part does nothing."""
+    for name in _SAVERS:
+        if not getattr(type(trainer), name).__module__.startswith("midrun."):
+            os.makedirs(folder, exist_ok=True)
+            getattr(trainer, name)(folder)
 
 
 def write_model_files(trainer: Any, folder: str, state_dict: dict[str, torch.Tensor]) -> None:

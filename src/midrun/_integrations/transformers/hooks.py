@@ -22,6 +22,18 @@ class Inner(Trainer):  # type: ignore[misc]
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         self._midrun_training.save() if self._midrun_training else super()._save_checkpoint(model, trial)
 
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if not self._midrun_training:
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _save_scaler(self, output_dir: str) -> None:
+        if not self._midrun_training:
+            super()._save_scaler(output_dir)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        if not self._midrun_training:
+            super()._save_rng_state(output_dir)
+
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         if not self._midrun_training or self._midrun_training.is_from_stock:
             super()._load_from_checkpoint(*args, **kwargs)

@@ -10,7 +10,6 @@ takes the stock trainer's time, and those weights are stored twice.
 
 import json
 import os
-import shutil
 import tempfile
 from collections.abc import Mapping
 from functools import partial
@@ -19,10 +18,12 @@ from typing import Any
 
 import torch
 import transformers
+import xxhash
+from accelerate.utils import broadcast_object_list
 
 from midrun._distributed import job
 from midrun._integrations.transformers import compat
-from midrun._integrations.transformers.output_dir import STAGING, TRAINER_STATE
+from midrun._integrations.transformers.output_dir import TRAINER_STATE
 from midrun._introspect.kinds import is_a
 from midrun._io import names
 from midrun._io.formats.native.extras import ExtraFiles, PackLink
@@ -40,7 +41,7 @@ class Model:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._module = trainer, trainer.model_wrapped
         self._model = model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-        self._is_peft, self._staged = is_a(model, "peft", "PeftModel"), list[str]()
+        self._is_peft = is_a(model, "peft", "PeftModel")
         # Empty, so that nothing is gathered or written.
         stand_ins = {key: torch.empty(0) for key in model.state_dict()}
         keys = self._keys(stand_ins)  # in the files, by the names in the `state_dict`
@@ -53,9 +54,6 @@ class Model:
             for number, (name, key) in enumerate((keys or {}).items())
         }
         self._fixed_files: dict[str, bytes] = {}
-        if rank == 0:
-            for leftover in Path(trainer.args.output_dir).glob(f"{STAGING}*"):
-                shutil.rmtree(leftover, ignore_errors=True)
         if keys is not None:
             with tempfile.TemporaryDirectory() as folder:
                 compat.write_model_files(trainer, folder, stand_ins if self._is_peft else {})
@@ -64,25 +62,29 @@ class Model:
                     name: path.read_bytes() for name, path in found if name not in (_ADAPTER, _WEIGHTS)
                 }
 
-    def files(self, trainer_state: bytes) -> ExtraFiles:
-        """For a save that begins now, once the one before has ended."""
-        self.clean_up()
-        staged: dict[str, Path] = {}
+    def files(self, staging: str, trainer_state: bytes) -> ExtraFiles:
+        """For a save that begins now. Whatever any rank has put in the folder `staging` is among them."""
         if self._is_stock:
-            os.makedirs(output_dir := self._trainer.args.output_dir, exist_ok=True)
-            self._staged.append(folder := tempfile.mkdtemp(prefix=STAGING, dir=output_dir))
-            self._trainer.save_model(folder, _internal_call=True)
-            staged = _files_in(folder)
-        return partial(self._files, staged, trainer_state)
+            os.makedirs(staging, exist_ok=True)
+            self._trainer.save_model(staging, _internal_call=True)
+        return partial(self._files, staging, trainer_state)
 
-    def clean_up(self) -> None:
-        while self._staged:
-            shutil.rmtree(self._staged.pop(), ignore_errors=True)
+    def base_digest(self) -> str | None:
+        """Of the weights that are left out, by the start of each one's first row, which rank 0 has under FSDP too."""
+        if not self._is_peft:
+            return None
+        digest = xxhash.xxh3_64()
+        for weight in self._model.parameters() if job.current().rank == 0 else ():
+            local = getattr(weight, "to_local", weight.detach)().data
+            if not weight.requires_grad and type(local) is torch.Tensor and not local.is_meta and local.numel():
+                start = torch.atleast_1d(local)[:1].flatten()[:64].cpu().clone()
+                digest.update(start.view(torch.uint8).numpy().tobytes())
+        return str(broadcast_object_list([digest.hexdigest()])[0])
 
     def _files(
-        self, staged: dict[str, Path], trainer_state: bytes, packs: dict[str, str]
+        self, staging: str, trainer_state: bytes, packs: dict[str, str]
     ) -> Mapping[str, bytes | Path | PackLink]:
-        files: dict[str, bytes | Path | PackLink] = {**self._fixed_files, **staged}
+        files: dict[str, bytes | Path | PackLink] = {**self._fixed_files, **_files_in(staging)}
         if packs and self._one_file:
             (pack,) = set(packs.values())
             files[self._one_file] = PackLink(pack)

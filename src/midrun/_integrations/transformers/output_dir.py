@@ -1,9 +1,12 @@
 """A trainer's `output_dir` as a run. It may also hold the stock trainer's checkpoints, which have the same names."""
 
 import os
+import re
 import shutil
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -23,7 +26,10 @@ from midrun._io.storage import Folder, LocalFolder, folder_at
 from midrun._log import logger
 
 TRAINER_STATE = "trainer_state.json"
-STAGING = ".midrun-files-"  # the start of the names of temporary folders
+_STAGING = ".midrun-files-"  # the start of the names of temporary folders
+_STOCK_FILE = re.compile(
+    r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|trainer_state\.json"
+)
 
 
 class Start(msgspec.Struct):
@@ -42,6 +48,7 @@ class _TrainerRetention(Retention):
 
     limit: int | None = None
     best_step: int | None = None
+    keeps_newest = True
     stock_steps: Callable[[], list[int]] = list
 
     def to_delete(self, steps: list[int], metrics_of: Callable[[int], Mapping[str, float] | None]) -> list[int]:
@@ -51,14 +58,16 @@ class _TrainerRetention(Retention):
         return [step for step in steps if step not in kept]
 
     def within_limit(self, steps: list[int]) -> set[int]:
-        kept = {*sorted(steps)[-1:], *({self.best_step or -1} & set(steps))}
+        kept = {*sorted(steps)[-1:] * self.keeps_newest, *({self.best_step or -1} & set(steps))}
         return kept.union(sorted(set(steps) - kept, reverse=True)[: max(0, (self.limit or 0) - len(kept))])
 
 
 class OutputDir(Checkpointer):
     _step_names, _retention_type = TRAINER_NAMES, _TrainerRetention
     _retention: _TrainerRetention
-    before_save: Callable[[], tuple[ExtraFiles, int | None]]  # gives a due save's extra files, and the best step
+    # Gives a due save's extra files, and the best step. It is given a folder, the same on all ranks, to put files in.
+    before_save: Callable[[str], tuple[ExtraFiles, int | None]]
+    _saves = 0
 
     def __init__(self, directory: str, limit: int | None, **options: Any) -> None:
         super().__init__(directory, **options)
@@ -81,18 +90,33 @@ class OutputDir(Checkpointer):
             self._start_from = folder_at(start.folder), start.step
         return start
 
+    def keep_only(self, best: int) -> None:
+        """What `save_total_limit=1` asks at the end. Pinned steps stay."""
+        self._retention.best_step, self._retention.keeps_newest = best, False
+        if self._channel.rank == 0:
+            self._writer.pruner.prune()
+            self._rotate_others(sys.maxsize)
+
     def _start(self, step: int, state: Any, metrics: Mapping[str, Any] | None, force: bool) -> bool:
         self._saver.background.join()  # the save before must keep the step that was the best at its time
-        self._extra_files, self._retention.best_step = self.before_save()
+        self._saves += 1
+        self._extra_files, self._retention.best_step = self.before_save(self._staging(self._saves))
         if self._channel.rank == 0:
             self._clear_the_way(step)
         return super()._start(step, state, metrics, force)
 
     def _finish(self, save: Save, step: int, *args: Any) -> None:
+        next_one = self._staging(self._saves + 1)  # which another rank may be writing to by the end
         super()._finish(save, step, *args)
+        for folder in Path(self._run.folder.path).glob(f"{_STAGING}*") if save.collective.rank == 0 else ():
+            if str(folder) != next_one:
+                shutil.rmtree(folder, ignore_errors=True)
         if save.collective.rank == 0 and self._retention.limit and not self._went_aside:
             with save.collective.explaining():
                 self._rotate_others(step)
+
+    def _staging(self, number: int) -> str:
+        return str(Path(self._run.folder.path, f"{_STAGING}{number}"))
 
     def _find_start(self, wanted: str | bool | None, known_step: int | None) -> Start:
         run, stock = self._run, self._stock_steps()
@@ -152,15 +176,16 @@ class OutputDir(Checkpointer):
         return {step: names for step, names in listed.items() if commit.status(names) == "none"}
 
     def _clear_the_way(self, step: int) -> None:
-        """Weights that the stock trainer has left in this step's folder would be loaded in the place of ours."""
-        folder = self._run.at(step)
-        names = folder.list()
-        if commit.status(names) == "none" and any(
-            name.endswith((".safetensors", ".bin", TRAINER_STATE)) for name in names
-        ):
-            aside = self._run.folder.child(f"abandoned-checkpoint-{step}-{os.urandom(4).hex()}")
-            os.rename(folder.path, aside.path)
-            logger.warning("midrun: %s was in the way, and is now %s.", folder, aside)
+        """Set aside the stock trainer's folders from this step on, which are torn or of a branch that was left.
+
+        Its weights would be loaded in the place of ours, and its later steps would count as the run's newest.
+        """
+        for other in (each for each in self._run.listed() if each >= step):
+            names = (folder := self._run.at(other)).list()
+            if commit.status(names) == "none" and any(map(_STOCK_FILE.fullmatch, names)):
+                aside = self._run.folder.child(f"abandoned-checkpoint-{other}-{os.urandom(4).hex()}")
+                os.rename(folder.path, aside.path)
+                logger.warning("midrun: %s was in the way, and is now %s.", folder, aside)
 
     def _rotate_others(self, newest: int) -> None:
         """As `save_total_limit` asks: old checkpoints of the stock trainer, and what callbacks have put into ours."""

@@ -18,7 +18,7 @@ class Position(Struct):
     has_ended: bool = False  # whether the end of the epoch has been logged and evaluated
     is_cut_short: bool = False  # whether that was because training was told to stop in its middle
     epoch_stop: bool = False  # whether a callback has asked to end the epoch
-    early_stop: bool = False  # whether a callback has stopped training because of what was logged or evaluated
+    early_stop: bool = False  # whether a callback has stopped training at a log, an evaluation or the end of an epoch
     evaluated: list[str] = []  # the keys of the evaluation loaders with persistent workers that have run
     is_whole: bool = True  # False with `save_only_model`
 

@@ -22,7 +22,7 @@ from transformers.trainer_callback import ExportableState
 from midrun import _patterns
 from midrun._checkpoint.api import load
 from midrun._data.seeding import derive_seed
-from midrun._errors import CheckpointError, UnsupportedState
+from midrun._errors import CheckpointError, UnsupportedState, warn
 from midrun._integrations.loader import TrainerLoader
 from midrun._integrations.parts import LazyState, MustMatch, Tracked, by_class_name
 from midrun._integrations.transformers import compat, position
@@ -67,10 +67,11 @@ class Training:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._args = trainer, trainer.args
+        self._limit = self._args.save_total_limit
         options, budget = trainer._midrun_settings
-        stock = (f"trainer/{name}" for name in compat.stock_attributes())
+        stock = (f"trainer/{name}" for name in compat.stock_attributes() - compat.USERS_ATTRIBUTES)
         scratch = [*_patterns.as_patterns(options.get("scratch", ()), "scratch"), *_SCRATCH, *stock]
-        self._output = OutputDir(self._args.output_dir, self._args.save_total_limit, **options | {"scratch": scratch})
+        self._output = OutputDir(self._args.output_dir, self._limit, **options | {"scratch": scratch})
         self._output.before_save = self._before_save
         self.recompute, self.stock_loads = Recompute(trainer, budget), list[Callable[[], None]]()
         self._position = position.Position(is_whole=not self._args.save_only_model)
@@ -87,12 +88,13 @@ class Training:
 
     @property
     def is_from_stock(self) -> bool:
+        """Whether the start is left to the stock trainer: from a checkpoint of its own, or from none."""
         return self.start.position is None
 
     def run(self, wanted: str | bool | None, run_loop: Callable[[str | None], Any], known_step: int | None) -> Any:
         handler = self._trainer.callback_handler
         with ExitStack() as stack:
-            stack.callback(lambda: self._model.clean_up() if self._model else None)
+            stack.callback(setattr, self._args, "save_total_limit", self._limit)
             stack.enter_context(self._output)
             self.start = start = self._output.find_start(wanted, known_step)
             if start.position and not start.position.is_whole and wanted is None:
@@ -100,13 +102,19 @@ class Training:
                     f"{start.folder} was saved with save_only_model, so it has no optimizer to resume. To go on from "
                     "its weights, pass resume_from_checkpoint=True; to start over, choose another output_dir."
                 )
+            if start.position and self._trainer.state.global_step > (start.step or 0):
+                warn(
+                    f"this trainer goes back from step {self._trainer.state.global_step} to {start.folder}. "
+                    "Attributes of the model or the callbacks that first changed after that step keep their newer "
+                    "values. For an exact resume, build the model and the trainer again."
+                )
             stack.enter_context(compat.skipping_batches_by(self.skip_batches))
             stack.callback(self.recompute.end)
             for owner, name, value in [
                 (self._trainer, "_midrun_training", self),
                 *(
                     (handler, name, getattr(self, f"_{name}"))
-                    for name in ("on_train_begin", "on_epoch_begin", "on_epoch_end")
+                    for name in ("on_train_begin", "on_epoch_begin", "on_epoch_end", "on_train_end")
                 ),
             ]:
                 setattr(owner, name, value)
@@ -182,12 +190,17 @@ class Training:
         compat.count_speed_from_here(trainer)
         if self._is_asked:  # the save came before this event, which may change the callbacks
             trainer.control = trainer.callback_handler.on_save(self._args, trainer.state, trainer.control)
+            if trainer.control.should_training_stop and self._entry.is_in_epoch:
+                self._entry.only_ends_it = self._position.early_stop = True
         return trainer.control
 
     def _build_state(self) -> dict[str, Any]:
         """The keys are stored names."""
         trainer = self._trainer
         state: dict[str, Any] = {"model": self._model, "progress": LazyState(self._progress, self._set_progress)}
+        if self._model is not None and (digest := self._model.base_digest()):
+            advice = "Only the adapter is saved. Load the same base model, in the same dtype and after the same seed."
+            state["base_model"] = MustMatch(digest, advice)
         if self._args.save_only_model:
             return state
         callbacks = by_class_name(each for each in trainer.callback_handler.callbacks if not compat.only_reports(each))
@@ -228,7 +241,10 @@ class Training:
             control.should_training_stop = self._position.early_stop or state.global_step >= self.max_steps
         is_unfinished = self._position.steps < self.steps_per_epoch and getattr(self._loader, "position", 0) > 0
         self._position.is_cut_short = control.should_training_stop and is_unfinished and not self._position.epoch_stop
-        return type(self._trainer.callback_handler).on_epoch_end(self._trainer.callback_handler, args, state, control)
+        was_stopping, handler = control.should_training_stop, self._trainer.callback_handler
+        control = type(handler).on_epoch_end(handler, args, state, control)
+        self._position.early_stop |= control.should_training_stop and not was_stopping
+        return control
 
     def with_unlogged_loss(self, loss: torch.Tensor) -> torch.Tensor:
         unlogged, self._unlogged_loss = self._unlogged_loss, None
@@ -284,7 +300,7 @@ class Training:
         if self._output.save(self._step, self._state, metrics=metrics, force=force):
             self._saved_step = self._step
 
-    def _before_save(self) -> tuple[ExtraFiles, int | None]:
+    def _before_save(self, staging: str) -> tuple[ExtraFiles, int | None]:
         trainer, state = self._trainer, self._trainer.state
         best = state.best_global_step
         if best and (best == self._step or os.path.isdir(self._folder_of(best))):
@@ -298,8 +314,13 @@ class Training:
             {each.name: getattr(state, each.name) for each in dataclasses.fields(state)}
         ).encode()
         assert self._model is not None
-        kept = os.path.basename(state.best_model_checkpoint or "").removeprefix("checkpoint-")
-        return self._model.files(self._state_json), int(kept) if kept.isdecimal() else None
+        if not self._args.save_only_model:
+            compat.write_subclass_files(trainer, staging)
+        return self._model.files(staging, self._state_json), self._best_step()
+
+    def _best_step(self) -> int | None:
+        number = os.path.basename(self._trainer.state.best_model_checkpoint or "").removeprefix("checkpoint-")
+        return int(number) if number.isdecimal() else None
 
     def _folder_of(self, step: int) -> str:
         return os.path.join(self._args.output_dir, os.path.basename(self._output.path_of(step)))
@@ -313,7 +334,7 @@ class Training:
         return last | {
             "position": msgspec.json.encode(self._position),
             "trainer_state": self._state_json,
-            "totals": [getattr(self._trainer, name) for name in compat.TOTALS],
+            "totals": compat.totals(self._trainer),
             "is_training": self._trainer.model.training,
             "was_asked": self._is_asked,
         }
@@ -324,7 +345,7 @@ class Training:
         if state.best_model_checkpoint:  # the run may have been moved
             here = os.path.join(self._args.output_dir, os.path.basename(state.best_model_checkpoint))
             state.best_model_checkpoint = next(filter(os.path.isdir, [here, state.best_model_checkpoint]), None)
-        vars(trainer).update(zip(compat.TOTALS, saved["totals"], strict=True))
+        compat.set_totals(trainer, saved["totals"])
         self._position = msgspec.json.decode(saved["position"], type=position.Position)
         self._position.is_whole = not self._args.save_only_model
         self._last, self._is_asked = saved, saved["was_asked"]
@@ -335,9 +356,17 @@ class Training:
     # After the loop
 
     def finish(self, logs: dict[str, float]) -> None:
-        """Before the last log, and before the stock trainer deletes any folder."""
+        """Before the last log."""
         self._output.wait()
+        self._args.save_total_limit = None  # or the stock trainer would delete steps, even pinned ones
         logs["train_loss"] = compat.mean_loss(self._trainer, self._unlogged_loss or 0.0)
+
+    def _on_train_end(self, *args: Any) -> Any:
+        self._args.save_total_limit = self._limit
+        if self._limit == 1 and (best := self._best_step()) is not None:
+            self._trainer.accelerator.wait_for_everyone()
+            self._output.keep_only(best)
+        return type(self._trainer.callback_handler).on_train_end(self._trainer.callback_handler, *args)
 
     def load_best_model(self) -> bool:
         """False if that is in a checkpoint of the stock trainer's."""

@@ -32,38 +32,36 @@ class PackLink(NamedTuple):
 ExtraFiles = Callable[[dict[str, str]], Mapping[str, bytes | Path | PackLink]]
 
 
-def write(folder: Folder, token: str, extras: Mapping[str, bytes | Path | PackLink]) -> dict[str, str | None]:
-    """Returns their checksums. A link needs none."""
+def write(folder: Folder, token: str, extras: Mapping[str, bytes | Path | PackLink]) -> dict[str, str]:
+    """Returns their checksums."""
     folder.write(token + _LIST, msgspec.json.encode(list(extras)))
     folder.sync()
-    checksums: dict[str, str | None] = {}
+    checksums: dict[str, str] = {}
     for path, content in extras.items():
         parent, name = _place(folder, path)
         if parent is not folder:
             parent.create()
         parent.delete(name)  # it may be a link to the files of the save that this one replaces
-        checksums[path] = None
         if isinstance(content, PackLink):
             if not folder.share(content.pack, parent, name):
                 parent.write(name, folder.read(content.pack))
         elif isinstance(content, bytes):
             parent.write(name, content)
-            checksums[path] = xxhash.xxh3_128_hexdigest(content)
         else:
             with content.open("r+b") as file:
                 files.sync(file.fileno())
             os.replace(content, os.path.join(parent.path, name))
-            checksums[path] = _checksum(parent, name)
+        checksums[path] = xxhash.xxh3_128_hexdigest(content) if isinstance(content, bytes) else _checksum(parent, name)
         if parent is not folder:
             parent.sync()
     return checksums
 
 
-def first_damaged(folder: Folder, checksums: Mapping[str, str | None]) -> str | None:
+def first_damaged(folder: Folder, checksums: Mapping[str, str]) -> str | None:
     for path, checksum in checksums.items():
         try:
             parent, name = _place(folder, path)
-            if not parent.has(name) or (checksum and _checksum(parent, name) != checksum):
+            if not parent.has(name) or _checksum(parent, name) != checksum:
                 return path
         except (ValueError, EOFError, FileNotFoundError):
             return path

@@ -68,7 +68,7 @@ class Summary(Envelope, kw_only=True):
     first_token: Token | UnsetType = UNSET  # if the step has been saved again or slimmed, that of its first save
     slim: list[str] | UnsetType = UNSET  # the patterns that it has been cut down to
     nonfinite: NonFinite | UnsetType = UNSET
-    files: dict[str, str | None] | UnsetType = UNSET  # the checksums of its extra files: see `extras.py`
+    files: dict[str, str] | UnsetType = UNSET  # the checksums of its extra files: see `extras.py`
 
     @property
     def identity(self) -> str:
