@@ -28,7 +28,11 @@ def fresh_accelerator(monkeypatch):
 
 def on(event, step, action):
     """A callback that calls `action` with the control at that step."""
-    hook = lambda self, args, state, control, **_: action(control) if state.global_step == step else None  # noqa: E731
+
+    def hook(self, args, state, control, **_):
+        if state.global_step == step:
+            action(control)
+
     return type("At", (TrainerCallback,), {event: hook})()
 
 
@@ -141,7 +145,7 @@ def test_seq2seq(tmp_path):
 
 
 @pytest.mark.newest
-@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO"])
 def test_trl(tmp_path, kind):
     import datasets
     import tokenizers
@@ -156,16 +160,23 @@ def test_trl(tmp_path, kind):
     def build(folder):
         transformers.set_seed(0)
         tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0", pad_token="0")
-        args = getattr(trl, f"{kind}Config")(
-            str(folder), per_device_train_batch_size=4, save_steps=2, logging_steps=3, learning_rate=1e-2, use_cpu=True
-        )
-        options = {"ref_model": trainers.gpt2()} if kind == "DPO" else {}
+        settings, options = {
+            "SFT": ({}, {}),
+            "DPO": ({"sync_ref_model": True, "ref_model_sync_steps": 3}, {"ref_model": trainers.gpt2()}),
+            # Step 4 is in the middle of the three that train on one generation.
+            "GRPO": (
+                {"num_generations": 2, "max_completion_length": 3, "num_iterations": 3, "max_steps": 9},
+                {"reward_funcs": lambda completions, **_: [float(len(each)) for each in completions]},
+            ),
+        }[kind]
+        common = {"per_device_train_batch_size": 4, "save_steps": 2, "logging_steps": 3, "learning_rate": 1e-2}
+        args = getattr(trl, f"{kind}Config")(str(folder), use_cpu=True, report_to="none", **common, **settings)
         trainer = getattr(trl, f"{kind}Trainer")(
             trainers.gpt2(), args=args, train_dataset=data, processing_class=tokenizer, **options
         )
         return midrun.transformers.attach(trainer)
 
-    assert "mean_token_accuracy" in assert_resumes(tmp_path, [4], build)["log"][0]
+    assert "entropy" in assert_resumes(tmp_path, [4], build)["log"][0]
     assert (tmp_path / "4/README.md").exists() and transformers.AutoTokenizer.from_pretrained(
         tmp_path / "4/checkpoint-9"
     )
@@ -467,3 +478,21 @@ def test_a_trainer_that_goes_back_by_itself_warns(tmp_path):
     (trainer := attached(tmp_path, max_steps=3)).train()
     with pytest.warns(UserWarning, match="build the model and the trainer again"):
         trainer.train(str(tmp_path / "checkpoint-2"))
+
+
+def test_an_evaluation_under_the_prefix_train_is_logged_as_by_the_stock_trainer(tmp_path):
+    def run(build):
+        evaluate = on("on_step_end", 2, lambda _: trainer.evaluate(rows(4), metric_key_prefix="train"))
+        trainer = build(tmp_path / build.__name__, callbacks=lambda: [evaluate])
+        return outcome(trainer)["log"]
+
+    assert run(attached) == run(make)
+
+
+def test_a_finished_run_says_so_and_another_seed_is_refused(tmp_path, caplog):
+    attached(tmp_path, max_steps=2).train()
+    assert "nothing is trained" not in caplog.text
+    attached(tmp_path, max_steps=2).train()
+    assert "finished at step 2, so nothing is trained" in caplog.text
+    with pytest.raises(midrun.StateMismatch, match="each seed its own output_dir"):
+        attached(tmp_path, max_steps=2, seed=1).train()

@@ -131,7 +131,7 @@ class Outer:
         return super().compute_loss_context_manager()  # type: ignore[misc]
 
     def log(self: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if self._midrun_training and {"train_runtime", "train_loss"} <= logs.keys():
+        if self._midrun_training and {"train_runtime", "total_flos"} <= logs.keys():  # the summary at the end
             self._midrun_training.finish(logs)
         super().log(logs, *args, **kwargs)  # type: ignore[misc]
 

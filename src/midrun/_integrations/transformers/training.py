@@ -31,6 +31,7 @@ from midrun._integrations.transformers.output_dir import TRAINER_STATE, OutputDi
 from midrun._integrations.transformers.recompute import Recompute
 from midrun._io.formats.native.extras import ExtraFiles
 from midrun._io.formats.native.manifest import MANIFEST
+from midrun._log import logger
 from midrun._state import builtin
 
 # The fields of `TrainerState` that belong to the run. The others follow from the arguments.
@@ -38,7 +39,14 @@ _OF_THE_RUN = (
     *("epoch", "global_step", "num_input_tokens_seen", "total_flos", "log_history", "stateful_callbacks"),
     *("best_metric", "best_global_step", "best_model_checkpoint"),
 )
-_SCRATCH = ("data/lookahead", "model/**forward", "model/**gradient_checkpointing*", "model/**_require_grads_hook*")
+_SCRATCH = (
+    "data/lookahead",
+    "model/**forward",
+    "model/**gradient_checkpointing*",
+    "model/**_require_grads_hook*",
+    "callbacks/**accelerator",
+    "trainer/_logs",  # the completions that TRL prints
+)
 
 
 class Settings(NamedTuple):
@@ -146,6 +154,12 @@ class Training:
         state, saved = self._trainer.state, self.start.position
         state.compute_steps(self._args, self.max_steps)
         is_over = saved.early_stop or state.global_step >= self.max_steps
+        if is_over and self._args.process_index == 0:
+            logger.warning(
+                "midrun: the run in %s has finished at step %d, so nothing is trained. For another fold or stage, "
+                "choose another output_dir.",
+                *(self._args.output_dir, state.global_step),
+            )
         self._entry = position.entry(
             saved, self.steps_per_epoch, is_over=is_over, restarts_epoch=self._args.ignore_data_skip
         )
@@ -174,7 +188,7 @@ class Training:
         self.recompute.begin()
         self._model = Model(trainer)
         self._state = self._build_state()
-        unused = () if self._has_data else ("data", "accumulation")
+        unused = () if self._has_data else ("data", "seed", "accumulation")
         _, step = self._output.resume(self._state, step=self.start.asked_step, allow_unused=unused)
         self._state["model"] = self._model  # a restore leaves the module itself there
         if step != (self.start.step if self.start.position else 0):
@@ -217,6 +231,7 @@ class Training:
         if self._has_data:
             advice = "Train with the run's gradient_accumulation_steps, or pass ignore_data_skip=True."
             state["data"] = self._loader
+            state["seed"] = MustMatch(self._args.seed, "Keep the run's seed, or give each seed its own output_dir.")
             state["accumulation"] = MustMatch(self._args.gradient_accumulation_steps, advice)
         return state | {
             "held": modules | {name: each for name, each in callbacks.items() if builtin.stateful(each)},

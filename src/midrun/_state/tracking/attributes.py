@@ -217,6 +217,8 @@ def warn_unsaved(rows: list[tuple[str, str]]) -> None:
         "To save it, put it or its owner in the state; an object needs a state_dict or midrun.register for that. "
         "If a resume does not need it, pass "
         f"Checkpointer(..., scratch={patterns!r})."
+        + " Leave out any name that a resume does need, and midrun saves that if it can."
+        * (len(patterns) > 1)
     )
 
 
