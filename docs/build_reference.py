@@ -6,7 +6,15 @@ from pathlib import Path
 
 import docstring_parser
 
-MODULES = ["midrun", "midrun.torch", "midrun.transformers", "midrun.keras", "midrun.grain", "midrun.torchax"]
+MODULES = [
+    "midrun",
+    "midrun.torch",
+    "midrun.transformers",
+    "midrun.lightning",
+    "midrun.keras",
+    "midrun.grain",
+    "midrun.torchax",
+]
 PAGE = Path(__file__).with_name("reference.md")
 OPENING = """# Reference
 

@@ -46,8 +46,9 @@ def test_with_torchax(run, file):
 
 
 @pytest.mark.libraries
-def test_trainer(run):
-    run("trainer.py")
+@pytest.mark.parametrize("file", ["trainer.py", "lightning_fit.py"])
+def test_trainer(run, file):
+    run(file)
 
 
 @pytest.mark.newest

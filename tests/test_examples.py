@@ -13,7 +13,9 @@ import midrun
 pytestmark = pytest.mark.processes
 
 
-@pytest.mark.parametrize("script", ["torch_gpt.py", "nnx_gpt.py", "keras_text.py", "torchax_text.py"])
+@pytest.mark.parametrize(
+    "script", ["torch_gpt.py", "nnx_gpt.py", "keras_text.py", "torchax_text.py", "lightning_lstm.py"]
+)
 def test_killed_and_resumed_ends_with_the_same_bits(script, compiles_once):
     arguments = [sys.executable, ROOT / "examples/kill_and_resume.py", ROOT / "examples" / script]
     result = subprocess.run(arguments, capture_output=True, text=True, timeout=900)

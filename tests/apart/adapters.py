@@ -58,6 +58,13 @@ def prepared(seed, size):
     return dict(zip(state, accelerator.prepare(*state.values()), strict=True)) | {"accelerator": accelerator}
 
 
+def set_up(seed, size):
+    from lightning import Fabric
+
+    state = torch_training(seed, size)
+    return dict(zip(state, Fabric(accelerator="cpu").setup(*state.values()), strict=True))
+
+
 def nnx_module(seed, size):
     from flax import nnx
 
@@ -101,6 +108,7 @@ SAMPLES = {
         torch_training, lambda state: state["optimizer"].state[state["model"].weight]["momentum_buffer"].numpy().copy()
     ),
     "accelerate": Sample(prepared, lambda state: [state["accelerator"].step, SAMPLES["torch_layout"].read(state)]),
+    "fabric": Sample(set_up, lambda state: SAMPLES["torch_layout"].read(state)),
     "nnx": Sample(nnx_module, lambda module: np.array(module.kernel[...])),
     "omegaconf": Sample(config, lambda config: (config.seed, config.again), has_size=False),
     "grain": Sample(grain_iterator, lambda iterator: iterator.get_state()),

@@ -3,11 +3,9 @@
 python trainer_job.py FOLDER SCENARIO,LAYOUT...
 """
 
-import multiprocessing
 import os
 import signal
 import sys
-import warnings
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -19,10 +17,10 @@ import trainers
 import transformers
 from accelerate.state import AcceleratorState, PartialState
 from accelerated import train_by_hand
+from forking import start
 from support import assert_same
 
 import midrun
-from bench.seaweed import free_port
 
 LAYOUTS = {
     "one": {},
@@ -84,28 +82,6 @@ def tiny(folder, arguments):
 def stream(folder, arguments):
     """Rank 0 reads it for both, and an epoch's last batch is filled up."""
     return trainers.make(folder, data=lambda: trainers.stream(29), max_steps=9, save_steps=2, **arguments)
-
-
-def rank_main(rank, size, port, function, *args):
-    if size > 1:
-        names = ["RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"]
-        os.environ.update(zip(names, map(str, [rank, rank, size, size, "127.0.0.1", port]), strict=True))
-    torch.set_num_threads(1)
-    warnings.filterwarnings("error", "midrun")
-    function(rank, *args)
-
-
-def start(size, function, *args):
-    """The ranks' exit codes. When one fails, the others are killed, as by a launcher."""
-    fork, port = multiprocessing.get_context("fork"), free_port()
-    ranks = [fork.Process(target=rank_main, args=(rank, size, port, function, *args)) for rank in range(size)]
-    for each in ranks:
-        each.start()
-    while waiting := [each.sentinel for each in ranks if each.exitcode is None]:
-        multiprocessing.connection.wait(waiting, 1)
-        for each in ranks if any(each.exitcode for each in ranks) else ():
-            each.kill()
-    return {each.exitcode for each in ranks}
 
 
 def train(rank, build, layout, folder, kill_at=None, attach=True):

@@ -51,8 +51,8 @@ def convert(
     Args:
         source: Anything that `load` reads.
         destination: A folder or file, or the bucket URL of one.
-        to: "midrun", "huggingface" (a folder), "safetensors" or "torch". By default a file's suffix decides, and any
-            other destination is midrun's format.
+        to: "midrun", "huggingface" (a folder), "safetensors", "torch" or "lightning". By default a file's suffix
+            decides, and any other destination is midrun's format.
         step: Which step of a run. By default the newest.
         select: As for `load`.
         rename: As for `load`.

@@ -43,6 +43,9 @@ def resumable(loader: "DataLoader[T]") -> "ResumableLoader[T]":
         >>> list(midrun.load("position", {"data": make_loader()})["data"])
         [tensor([2, 3]), tensor([4, 5])]
     """
+    from midrun._data.fabric import FabricLoader, is_fabrics
     from midrun._data.loader import ResumableLoader
 
+    if is_fabrics(loader):
+        return FabricLoader(loader)
     return loader if isinstance(loader, ResumableLoader) else ResumableLoader(loader)

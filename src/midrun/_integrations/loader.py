@@ -22,6 +22,10 @@ class TrainerLoader(ResumableLoader[Any]):
             if not (self._has_given_all() and next(self._rest(), self) is self):
                 self._abandon_epoch()
 
+    def close(self) -> None:
+        """Ends its workers."""
+        self._interrupt()
+
     def cut_epoch_short(self) -> None:
         """It has no more batches."""
         self._is_cut_short = True

@@ -5,7 +5,8 @@ its work in `_midrun_node`, which is called when the state is really saved or re
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,3 +74,16 @@ def by_class_name(objects: Iterable[Any]) -> dict[str, Any]:
         named[f"{name}_{counts[name]}" if counts[name] else name] = each
         counts[name] += 1
     return named
+
+
+@contextmanager
+def replacing(obj: Any, **methods: Any) -> Iterator[None]:
+    """Gives one instance other methods for a while."""
+    before = {name: vars(obj)[name] for name in methods if name in vars(obj)}
+    vars(obj).update(methods)
+    try:
+        yield
+    finally:
+        for name in methods:
+            del vars(obj)[name]
+        vars(obj).update(before)

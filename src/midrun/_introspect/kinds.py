@@ -22,6 +22,13 @@ from midrun._introspect import rng
 SCALARS = frozenset([type(None), bool, int, float, complex, str, bytes])
 _FRAMEWORKS = {"torch", "torch_xla", "torchax", "jax", "jaxlib", "transformer_engine", "midrun"}
 _RECORDS = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
+# A model holds these, but they run it: what they change meanwhile is neither its state nor to be rolled back.
+_DRIVERS = (
+    ("lightning.pytorch", "Trainer"),
+    ("pytorch_lightning", "Trainer"),
+    ("lightning.fabric", "Fabric"),
+    ("lightning_fabric", "Fabric"),
+)
 _THREADING = (type(threading.Lock()), type(threading.RLock()), threading.Thread, threading.Condition, threading.Event)
 
 
@@ -68,6 +75,8 @@ def _classify(obj: Any) -> Kind:
         return Kind.CONTAINER
     if isinstance(obj, types.FunctionType | types.MethodType | types.BuiltinMethodType | functools.partial):
         return Kind.CODE
+    if any(is_a(obj, *each) for each in _DRIVERS):
+        return Kind.OPAQUE
     if isinstance(obj, _RECORDS):
         return Kind.OBJECT
     package = package_of(type(obj))

@@ -84,6 +84,14 @@ def decode(data: Any) -> Any:
     raise MalformedValue(f"of the kind {tag[:200]!r}")
 
 
+def is_plain(value: Any) -> bool:
+    try:
+        encode(value)
+    except NotPlain:
+        return False
+    return True
+
+
 def is_utf8(text: str) -> bool:
     """False for a string with lone surrogates, such as an undecodable file name."""
     try:

@@ -217,6 +217,11 @@ def _record(walker: Walker, obj: Any, fields: list[str], name: str, family: str 
     return Group(obj, "record", children, rebuild, of=recreate.label(family, type(obj)) if is_known else None)
 
 
+def wrapping(walker: Walker, wrapper: Any, wrapped: Any, name: str) -> Node:
+    """For an object whose whole state is a live object that it holds."""
+    return Stateful(wrapper, walker.inner(wrapper, wrapped, name), lambda _: None, Mode.LIVE)
+
+
 def converted(walker: Walker, obj: Any, state: Any, make: recreate.Make, of: str | None, name: str) -> Node:
     """An immutable value that is saved as another."""
     return Stateful(obj, walker.inner(obj, state, name), make, Mode.OPAQUE, in_place=False, of=of)

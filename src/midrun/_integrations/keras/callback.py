@@ -18,14 +18,14 @@ import keras
 from midrun._arguments import flags
 from midrun._checkpoint.checkpointer import Checkpointer
 from midrun._data.attributes import Attributes
-from midrun._distributed import job
-from midrun._errors import StateMismatch, UnsupportedState, explained, warn
+from midrun._errors import StateMismatch, UnsupportedState, warn
 from midrun._integrations.keras import compat, fit_state
 from midrun._integrations.keras.feed import KerasFeed, MidrunFeed, resumable_data
+from midrun._integrations.marker import write_marker
 from midrun._integrations.parts import MustMatch
 from midrun._introspect import global_rng
 from midrun._introspect.listing import FILE_ORDER_ADVICE
-from midrun._io.storage import PathLike, folder_at, split
+from midrun._io.storage import PathLike, folder_at
 
 # By directory. Keras tells no callback when `fit` raises, so the next callback for that directory closes what is left.
 _open_runs: dict[str, Checkpointer] = {}
@@ -161,7 +161,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             self._restore(self._step)
         if not self._has_trained:
             self._has_trained = True
-            self._write_marker(done=False)
+            write_marker(self._marker, done=False)
         self._progress.epoch = epoch
         if not self._feed.exact:
             self._progress.batch = 0
@@ -210,18 +210,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             CheckpointError: A save has failed.
         """
         self._close()
-        self._write_marker(done=not self._epoch_cut_short)
-
-    def _write_marker(self, *, done: bool) -> None:
-        """Write the marker file if training is `done`, and otherwise remove it."""
-        if self._marker is not None and job.current().rank == 0:
-            folder, name = split(folder_at(self._marker, writes=True))
-            with explained(f"write {self._marker}", "The checkpoints are intact."):
-                folder.create()
-                folder.delete(name)
-                if done:
-                    folder.write(name, b"COMPLETED")
-                folder.sync()
+        write_marker(self._marker, done=not self._epoch_cut_short)
 
     def _resume(self, logs: Any) -> None:
         self._close()

@@ -24,7 +24,7 @@ from midrun._checkpoint.api import load
 from midrun._data.seeding import derive_seed
 from midrun._errors import CheckpointError, UnsupportedState, warn
 from midrun._integrations.loader import TrainerLoader
-from midrun._integrations.parts import LazyState, MustMatch, Tracked, by_class_name
+from midrun._integrations.parts import LazyState, MustMatch, Tracked, by_class_name, replacing
 from midrun._integrations.transformers import compat, position
 from midrun._integrations.transformers.model_files import Model
 from midrun._integrations.transformers.output_dir import TRAINER_STATE, OutputDir, Start
@@ -118,15 +118,9 @@ class Training:
                 )
             stack.enter_context(compat.skipping_batches_by(self.skip_batches))
             stack.callback(self.recompute.end)
-            for owner, name, value in [
-                (self._trainer, "_midrun_training", self),
-                *(
-                    (handler, name, getattr(self, f"_{name}"))
-                    for name in ("on_train_begin", "on_epoch_begin", "on_epoch_end", "on_train_end")
-                ),
-            ]:
-                setattr(owner, name, value)
-                stack.callback(delattr, owner, name)
+            stack.enter_context(replacing(self._trainer, _midrun_training=self))
+            events = ("on_train_begin", "on_epoch_begin", "on_epoch_end", "on_train_end")
+            stack.enter_context(replacing(handler, **{name: getattr(self, f"_{name}") for name in events}))
             folder = (
                 self._stand_in(stack.enter_context(tempfile.TemporaryDirectory())) if start.position else start.folder
             )

@@ -17,6 +17,7 @@ ADAPTERS: dict[str, str | None] = {
     "keras": "keras",
     "torchax": "torchax",
     "accelerate": "accelerate",
+    "fabric": None,  # which is in two packages
     "torch": "torch",
     "torch_layout": None,
     "nnx": "flax.nnx",

@@ -7,8 +7,9 @@ from accelerate.data_loader import DataLoaderAdapter
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
 
+from midrun._state import builtin
 from midrun._state.adapters.adapter import Adapter
-from midrun._state.nodes import Group, Mode, Node, Stateful
+from midrun._state.nodes import Group, Mode, Node
 from midrun._state.walk import Handler, Unsupported, Walker
 
 
@@ -20,7 +21,7 @@ def rule(obj: Any) -> Handler | None:
 
 def _wrapper(walker: Walker, wrapper: Any, name: str) -> Node:
     wrapped = wrapper.optimizer if isinstance(wrapper, AcceleratedOptimizer) else wrapper.scheduler
-    return Stateful(wrapper, walker.inner(wrapper, wrapped, name), lambda _: None, Mode.LIVE)
+    return builtin.wrapping(walker, wrapper, wrapped, name)
 
 
 def _accelerator(walker: Walker, accelerator: Any, name: str) -> Node:

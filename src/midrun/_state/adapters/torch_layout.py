@@ -55,7 +55,7 @@ class _Optimizers:
         return False
 
     def for_export(self, source: Source, format: str) -> Source:
-        return source.replace(tree=_by_position(source, source.tree)) if format == "torch" else source
+        return source.replace(tree=_by_position(source, source.tree)) if format in ("torch", "lightning") else source
 
 
 def _prefixes(name: str) -> Iterator[str]:
