@@ -1,4 +1,4 @@
-"""Train the LSTM language model that Lightning ships as a demo, unchanged. One callback is midrun's.
+"""Train the LSTM language model that Lightning ships as a demo. One callback is midrun's.
 
 python examples/lightning_lstm.py runs/lstm
 python examples/kill_and_resume.py examples/lightning_lstm.py
@@ -14,7 +14,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import lightning
-from lightning.pytorch.demos import LightningLSTM
+from lightning.pytorch.demos import LightningLSTM, SimpleLSTM
 
 import midrun
 
@@ -38,6 +38,7 @@ def main():
 
     lightning.seed_everything(0, verbose=False)
     model = LightningLSTM(vocab_size=256)
+    model.model = SimpleLSTM(256, ninp=64, nhid=64, nlayers=2)  # small enough for a CPU
     trainer = lightning.Trainer(
         max_epochs=2,
         gradient_clip_val=0.25,

@@ -176,6 +176,19 @@ def test_sigterm_saves_after_the_batch_even_if_the_unit_is_the_epoch(tmp_path):
     assert marker.read_text() == "COMPLETED"
 
 
+def test_under_slurm_the_job_is_still_queued_again(tmp_path, monkeypatch):
+    (tmp_path / "scontrol").write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/called')
+    (tmp_path / "scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    for name, value in {"NTASKS": "1", "JOB_ID": "7", "PROCID": "0", "LOCALID": "0", "NODEID": "0"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    expected, kill = outcome(fit(None)), at_batch(6, lambda: os.kill(os.getpid(), signal.SIGUSR1))
+    with pytest.raises(midrun.Preempted):
+        fit(tmp_path / "run", {}, callbacks=kill, default_root_dir=tmp_path)
+    assert (tmp_path / "called").read_text() == "requeue 7\n" and steps_in(tmp_path / "run") == [4, 6]
+    assert_same(outcome(fit(tmp_path / "run", {}, default_root_dir=tmp_path)), expected)
+
+
 @pytest.mark.parametrize("unit", ["epoch", "step"])
 @pytest.mark.parametrize(("metric", "pick"), [("val_loss", max), ("largest", min)])
 def test_keep_best_reads_what_is_logged(tmp_path, unit, metric, pick):

@@ -6,6 +6,7 @@ python lightning_job.py FOLDER SCENARIO...
 import os
 import signal
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -61,6 +62,7 @@ def train(rank, name, folder, stop_at=None, by=signal.SIGKILL):
         def on_train_batch_start(self, trainer, *_):
             if trainer.fit_loop.total_batch_idx + 1 == stop_at and rank == 1:
                 os.kill(os.getpid(), by)
+            time.sleep(0.2 * (by == signal.SIGTERM))  # or the run would end before the ranks agree on a step
 
     saving = {"unit": "step"} if by == signal.SIGKILL else {"every": 100}
     trainer = fit(folder.name != "stock" and folder, saving, callbacks=lambda: [Kill()], **settings(name))
@@ -98,7 +100,7 @@ def spawning(rank, folder):
     """Lightning starts the ranks, and sends them the callback."""
     for name, stages in {"unbroken": [2], "broken": [1, 2]}.items():
         for epochs in stages:
-            torch.manual_seed(0)
+            pl.seed_everything(0)
             callbacks = [midrun.lightning.Checkpoint(folder / name)]
             trainer = pl.Trainer(
                 strategy="ddp_spawn", devices=2, max_epochs=epochs, callbacks=callbacks, barebones=True

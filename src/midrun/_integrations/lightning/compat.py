@@ -1,6 +1,7 @@
 """What midrun relies on of Lightning's private parts."""
 
 import importlib
+import signal
 from typing import Any
 
 from midrun._introspect.kinds import package_of
@@ -12,6 +13,7 @@ _NEEDED = {
     "_load_combined_loader_states _data_fetcher",
     "fit_loop.epoch_loop": "reset on_run_start on_advance_end batch_progress _results _should_accumulate",
     "fit_loop.epoch_loop.val_loop": "setup_data _combined_loader _seen_batches_per_dataloader _has_run",
+    "_signal_connector": "_slurm_sigusr_handler_fn",
     "_logger_connector": "_callback_metrics _logged_metrics _progress_bar_metrics _current_fx _first_loop_iter",
 }
 _STRATEGIES = ("DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy", "SingleDeviceXLAStrategy")
@@ -61,6 +63,13 @@ def overrides(obj: Any, method: str) -> bool:
         "LightningModule",
         "ModelHooks",
     )
+
+
+def requeue_on(trainer: Any, number: int) -> None:
+    """Under SLURM, Lightning has the job queued again at this signal. midrun has taken the signal in its place."""
+    handlers = getattr(signal.getsignal(number), "signal_handlers", ())
+    if (requeue := trainer._signal_connector._slurm_sigusr_handler_fn) in handlers:
+        requeue(number, None)
 
 
 def batches_done(trainer: Any) -> int:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from midrun import _patterns
 from midrun._checkpoint.checkpointer import Checkpointer
+from midrun._errors import Preempted
 from midrun._integrations.lightning import compat, contents, data, logged
 from midrun._integrations.marker import write_marker
 from midrun._integrations.parts import LazyState, Tracked, by_class_name, replacing
@@ -49,7 +50,7 @@ class _Checkpointer(Checkpointer):
 class Fit:
     def __init__(self, trainer: Any, settings: Settings) -> None:
         self._trainer, self._settings, self._stack = trainer, settings, ExitStack()
-        options = settings.options | ({"every": sys.maxsize} if settings.epochs else {})
+        options: dict[str, Any] = settings.options | ({"every": sys.maxsize} if settings.epochs else {})
         options["scratch"] = [*_patterns.as_patterns(options.get("scratch", ()), "scratch"), *_SCRATCH]
         self._checkpointer = _Checkpointer(settings.directory, **options)
         self._checkpointer.trainer = trainer
@@ -59,10 +60,17 @@ class Fit:
         self._reported: dict[str, Any] = {}  # the logged values that `save` has been given
 
     def run(self) -> None:
+        try:
+            self._run()
+        except Preempted as stop:
+            compat.requeue_on(self._trainer, stop.args[1])
+            raise
+
+    def _run(self) -> None:
         fit, epoch = self._trainer.fit_loop, self._trainer.fit_loop.epoch_loop
         with self._stack as stack:
             stack.enter_context(self._checkpointer)
-            for loop, name, method in [
+            methods: list[tuple[Any, str, Callable[..., None]]] = [
                 (fit, "_load_combined_loader_states", self._before_first_iterator),
                 (fit, "on_run_start", self._start_training),
                 (fit, "on_advance_start", self._start_epoch),
@@ -71,7 +79,8 @@ class Fit:
                 (epoch, "on_advance_end", self._end_batch),
                 (fit, "on_advance_end", self._end_epoch),
                 (fit, "on_run_end", self._end_training),
-            ]:
+            ]
+            for loop, name, method in methods:
                 stack.enter_context(replacing(loop, **{name: partial(method, getattr(loop, name))}))
             write_marker(self._settings.marker, done=False)
             fit.run()

@@ -8,6 +8,7 @@ import functools
 import re
 import sys
 import time
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -113,6 +114,9 @@ def is_incidental(holder: Any, key: Any, old: Any, new: Any) -> bool:
     if type(new) is float:
         clocks = (time.time(), time.monotonic(), time.perf_counter()) if _CLOCK.search(str(key)) else ()
         return any(0 <= now - new < min(now / 20, 86_400) for now in clocks)
+    if old is None and type(new) is types.MethodType and new.__self__ is holder:
+        # What is left when code has replaced a method for a while and put it back, as Lightning does under DDP.
+        return new.__func__ is getattr(type(holder), key, None)
     if is_torch_module(new):
         return any(each is old for each in new.modules())
     return callable(new) and old is None and is_library_code(new)

@@ -5,6 +5,9 @@ buckets out in the order in which the gradients arrived. So a restarted job woul
 an unbroken one, and round differently. midrun records that order with hooks. A resume replays it, in a backward pass of
 zeros that runs none of the model.
 
+On any number of ranks, a forward without gradients or under `no_sync` keeps the next from broadcasting the buffers.
+That flag is saved too.
+
 The wrappers are found through the garbage collector, since the state may hold only the inner module. A model that is
 wrapped after `resume` is too late for the replay, and its first save is refused.
 """
@@ -32,13 +35,12 @@ class GradientOrder(Struct):
 
     passes: list[list[str]] = []  # for each of its first backward passes: the parameters, as their gradients arrived
     sparse: set[str] = set()  # the parameters with sparse gradients
-    is_accumulating: bool = False  # its last forward was under `no_sync`, so the next broadcasts no buffers
+    is_accumulating: bool = False  # its next forward broadcasts no buffers
 
 
 def buckets_of(root: Node) -> "DDPBuckets | None":
-    """None on fewer than three ranks, where the order of a sum does not matter."""
     dist = torch.distributed
-    if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() < 3:
+    if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() < 2:
         return None
     tensors = (item for item in reversed(list(nodes.every(root))) if isinstance(item[1].obj, torch.Tensor))
     return DDPBuckets({key: name for name, node in tensors for key in (id(node.obj), getattr(node, "alias", None))})
@@ -57,25 +59,27 @@ class DDPBuckets:
         self._recorders = {key: _OrderRecorder(ddp, names) for key, ddp in self._wrappers().items()}
 
     def _wrappers(self) -> dict[str, Any]:
-        """The wrappers whose layout matters, each under the first of its parameters' names."""
+        """The wrappers that have state, each under the first of its parameters' names."""
         found: dict[str, Any] = {}
         for ddp in _instances(DistributedDataParallel):
-            is_ready = compat.has_native_reducer(ddp)
-            if is_ready and ddp.process_group.size() > 2 and (ddp.static_graph or not ddp.find_unused_parameters):
+            if compat.has_native_reducer(ddp) and (_layout_matters(ddp) or ddp.modules_buffers):
                 known = [self._names[key] for key in map(_identity, ddp.parameters()) if key in self._names]
                 found |= {min(known): ddp} if known else {}
         return dict(sorted(found.items()))
 
     def check_complete(self) -> None:
-        if self._wrappers().keys() <= self._recorders.keys():
+        if not self._late_wrappers():
             return
         gc.collect()
-        if late := self._wrappers().keys() - self._recorders.keys():
+        if late := self._late_wrappers():
             raise UnsupportedState(
                 f"{min(late)} was wrapped in DistributedDataParallel after resume, so on three or more processes a "
                 "restart would add up gradients in another order; nothing was saved. Wrap the model before resume, or "
                 "pass find_unused_parameters=True, which keeps one order."
             )
+
+    def _late_wrappers(self) -> list[str]:
+        return [key for key, ddp in self._wrappers().items() if key not in self._recorders and _layout_matters(ddp)]
 
     def saved(self) -> dict[str, Any]:
         return {key: each.saved() for key, each in self._recorders.items()}
@@ -89,6 +93,11 @@ class DDPBuckets:
     def release(self) -> None:
         for each in self._recorders.values():
             each.unhook()
+
+
+def _layout_matters(ddp: Any) -> bool:
+    """On two ranks the order of a sum does not, and `find_unused_parameters` keeps the first layout."""
+    return bool(ddp.process_group.size() > 2 and (ddp.static_graph or not ddp.find_unused_parameters))
 
 
 def _identity(parameter: Any) -> Hashable:
@@ -117,13 +126,15 @@ class _OrderRecorder:
         self._ddp, self._record, self._passes_needed = ddp, GradientOrder(), 2 if ddp.static_graph else 1
         trained = (item for item in ddp.module.named_parameters() if item[0] not in ddp.parameters_to_ignore)
         self._parameters = {names.get(_identity(each), name): each for name, each in trained if each.requires_grad}
-        self._is_new = not compat.has_rebuilt_buckets(ddp)
+        self._is_new = _layout_matters(ddp) and not compat.has_rebuilt_buckets(ddp)
         self._in_backward = self._synchronizes = False
         self._hooks = [ddp.register_forward_pre_hook(self._on_forward)]
         self._hooks += [
             each.register_post_accumulate_grad_hook(partial(self._on_gradient, name))
             for name, each in self._parameters.items()
         ]
+        if not _layout_matters(ddp):
+            self.unhook()
 
     def _on_forward(self, *_: Any) -> None:
         if not torch.is_grad_enabled():
