@@ -104,6 +104,7 @@ def fit(
 ):
     """By default, two epochs of four batches. With no folder, midrun has no part in it."""
     torch.manual_seed(0)
+    arguments |= {"plugins": arguments["plugins"]()} if "plugins" in arguments else {}
     saver = [midrun.lightning.Checkpoint(folder, **{"unit": "step"} if saving is None else saving)] if folder else []
     defaults = {"max_epochs": 2, "log_every_n_steps": 1, "accelerator": "cpu", "logger": logger_for(package)}
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
@@ -119,7 +120,7 @@ def outcome(trainer):
         "weights": {name: each.full_tensor() if hasattr(each, "full_tensor") else each for name, each in weights},
         "rates": [group["lr"] for each in trainer.optimizers for group in each.param_groups],
         "metrics": dict(sorted(trainer.callback_metrics.items())),
-        "events": trainer.callbacks[0].seen,
+        "events": next(each.seen for each in trainer.callbacks if hasattr(each, "note")),
         "loops": trainer.fit_loop.state_dict(),
     }
 
@@ -152,5 +153,6 @@ def assert_resumes(tmp_path, saving=None, **arguments):
         assert_same(outcome(resumed), outcome(unbroken))
         counts.append(len(rows := resumed.logger.rows))
         assert rows == unbroken.logger.rows[len(unbroken.logger.rows) - len(rows) :]
-    assert counts == sorted(counts, reverse=True) and counts[0] > counts[-1] == 0
+    assert counts == sorted(counts, reverse=True)
+    assert counts[0] > counts[-1] == (unbroken.max_steps > 0 and unbroken.max_steps % 4 != 0)  # a cut epoch ends again
     return unbroken

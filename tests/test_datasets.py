@@ -1,5 +1,7 @@
 """What the loop does to a large dataset, and at the top of an epoch."""
 
+import collections
+import dataclasses
 import gc
 import multiprocessing
 import random
@@ -286,3 +288,67 @@ def test_gradients_that_the_top_of_an_epoch_clears(path):
     epochs(path, 2, lambda state: state["opt"].zero_grad(), accumulate)
     with pytest.warns(UserWarning, match="opt/grads/model/bias"):
         epochs(path, 7, lambda state: state["opt"].zero_grad())
+
+
+Experience = collections.namedtuple("Experience", "state reward")
+
+
+@dataclasses.dataclass
+class Record:
+    state: np.ndarray
+    reward: float
+
+
+class Replayed(data.IterableDataset):
+    """As in Lightning's example of DQN: it draws the whole epoch at once, from a buffer that the loop fills."""
+
+    def __init__(self, buffer):
+        self.buffer = buffer
+
+    def __iter__(self):
+        yield from [each.reward for each in random.sample(list(self.buffer), 8)]
+
+
+def replaying(kind):
+    def build():
+        buffer = collections.deque((kind(np.zeros(2), -float(each)) for each in range(20)), 22)
+        loader = midrun.resumable(data.DataLoader(Replayed(buffer), 2))
+        batches = (batch for _ in range(9) for batch in loader)
+
+        def train(state, step):
+            batch = next(batches).tolist()
+            buffer.append(kind(np.ones(2), float(step)))
+            return batch
+
+        return {"data": loader}, train
+
+    return build
+
+
+def test_a_replay_buffer_of_named_tuples(tmp_path):
+    assert_resumes(tmp_path, replaying(Experience))
+
+
+def test_a_replay_buffer_of_other_objects_is_warned_of():
+    state, train = replaying(Record)()
+    with pytest.warns(UserWarning, match="the loop changes the stream's buffer"):
+        train(state, 1), train(state, 2)
+
+
+class Taught(data.Dataset):
+    def __init__(self, teacher):
+        self.teacher = teacher
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        self.teacher.calls.append(index)
+        return self.teacher(torch.arange(4.0).view(2, 2)).detach()
+
+
+def test_the_first_batchs_test_leaves_no_trace_in_a_model_that_the_dataset_holds():
+    teacher = torch.nn.BatchNorm1d(2)
+    teacher.calls = []
+    list(midrun.resumable(data.DataLoader(Taught(teacher))))
+    assert teacher.calls == [0, 1] and teacher.num_batches_tracked == 2

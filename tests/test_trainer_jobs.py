@@ -13,7 +13,9 @@ pytestmark = [pytest.mark.processes, pytest.mark.libraries, pytest.mark.newest]
 JOBS = [["by_hand", "stream,ddp", "tiny,ddp", "tiny,fsdp2"], ["masked,one"]]
 if os.environ.get("MIDRUN_TABLE"):
     JOBS += [["stream,fsdp2"], ["masked,ddp"], ["masked,fsdp2"], ["sft,one"], ["sft,ddp"], ["sft,fsdp2"]]
-LIGHTNING = [["ddp", "fsdp2", "tensor_parallel", "fabric"]] + [["spawn"]] * bool(os.environ.get("MIDRUN_TABLE"))
+LIGHTNING = [["ddp", "fsdp2", "tensor_parallel", "fabric", "keep_best"]] + [["spawn"]] * bool(
+    os.environ.get("MIDRUN_TABLE")
+)
 
 
 @pytest.mark.parametrize("scenarios", JOBS, ids=" ".join)

@@ -186,9 +186,10 @@ class StorageRefusal(OSError):
         self.errno, self.advice = code, advice
 
 
+DROP_POSITION_ADVICE = "leave it out of this load (for resume, name it in allow_unused=)."
 POSITION_ADVICE = (
     "The saved data position would mean other samples. Build the data pipeline as it was, with any random split "
-    "seeded; or, to start the data afresh, leave it out of this load (for resume, name it in allow_unused=)."
+    f"seeded; or, to start the data afresh, {DROP_POSITION_ADVICE}"
 )
 
 _ADVICE = {

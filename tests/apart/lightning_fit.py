@@ -1,21 +1,26 @@
 """`midrun.lightning.Checkpoint` and Fabric, in one process."""
 
 import copy
+import enum
 import itertools
 import os
 import signal
+import time
 from functools import partial
+from pathlib import Path
 
 import lightning
 import lightning.pytorch as pl
+import numpy as np
 import pytest
 import pytorch_lightning
 import torch
+import torchmetrics
 from lightning.pytorch import callbacks as stock
 from lightning.pytorch.utilities import CombinedLoader
 from lightnings import ROWS, Model, Noisy, Steps, Stream, assert_resumes, fit, outcome, rows, steps_in
 from support import assert_same
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import midrun
 
@@ -109,6 +114,43 @@ class Average(pl.Callback):
         self.average.load_state_dict(state)
 
 
+class OneCycle(Model):
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters())
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, self.trainer.estimated_stepping_batches)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+class Peeking(Model):
+    def on_train_batch_end(self, *_):
+        self.log("peeked", next(iter(self.trainer.train_dataloader)).sum(), reduce_fx=sum, on_epoch=True, batch_size=2)
+
+
+class Rollouts(Model):
+    """As in Lightning's example of PPO: the model collects each epoch's data, in a list of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.collected = []
+
+    def collect(self):
+        with torch.no_grad():
+            self.collected += [row + self.head(self.backbone[0](row)) for row in ROWS[:8]]
+        yield from self.collected
+        self.collected.clear()
+
+    def train_dataloader(self):
+        return DataLoader(Generated(self.collect), 2)
+
+
+class Generated(IterableDataset):
+    def __init__(self, generate):
+        self.generate = generate
+
+    def __iter__(self):
+        return self.generate()
+
+
 def two(mode):
     return lambda: CombinedLoader({"a": rows(), "b": rows(4)}, mode)
 
@@ -132,6 +174,7 @@ CASES = {
     "an epoch is ended": (True, {"model": Skipping}),
     "manual optimization": (True, {"model": Manual}),
     "bf16": (True, {"precision": "bf16-mixed"}),
+    "fp16": (True, {"plugins": lambda: scaling(pl), "accumulate_grad_batches": 2, "max_epochs": 4}),
     "stream": (True, {"data": lambda: DataLoader(Stream(), 3, drop_last=True), "max_epochs": 3}),
     "hooks": (True, {"model": Hooked}),
     "data module": (True, {"data": Data, "validation": None}),
@@ -141,6 +184,9 @@ CASES = {
     "fine-tuning": (True, {"callbacks": lambda: [stock.BackboneFinetuning(1, train_bn=False)], "max_epochs": 3}),
     "progress bar": (True, {"enable_progress_bar": True, "max_steps": 5}),
     "pytorch_lightning": (True, {"package": pytorch_lightning, "model": Old}),
+    "estimated_stepping_batches": (True, {"model": OneCycle}),
+    "a hook looks at a batch": (True, {"model": Peeking}),
+    "rollouts": (True, {"model": Rollouts, "data": lambda: None, "saving": {}, "max_epochs": 3}),
     "two loaders, cycled": (False, {"data": two("max_size_cycle")}),
     "two loaders, min_size": (False, {"data": two("min_size")}),
     "two loaders, max_size": (False, {"data": two("max_size")}),
@@ -187,6 +233,18 @@ def test_under_slurm_the_job_is_still_queued_again(tmp_path, monkeypatch):
         fit(tmp_path / "run", {}, callbacks=kill, default_root_dir=tmp_path)
     assert (tmp_path / "called").read_text() == "requeue 7\n" and steps_in(tmp_path / "run") == [4, 6]
     assert_same(outcome(fit(tmp_path / "run", {}, default_root_dir=tmp_path)), expected)
+
+
+@pytest.mark.parametrize("unit", ["epoch", "step"])
+def test_keep_best_ranks_each_validation_once_and_no_other_step(tmp_path, unit):
+    saved = []
+    saving = {"unit": unit, "keep_best": ("val_loss", "min", 9), "keep": 9, "on_saved": saved.append}
+    trainer = fit(tmp_path, saving, val_check_interval=3)
+    scores = {step + 1: row["val_loss"] for step, row in trainer.logger.rows if "val_loss" in row}
+    metrics = {step: midrun.open(tmp_path, step=step).metrics for step in steps_in(tmp_path)}
+    assert {step: each["val_loss"] for step, each in metrics.items() if "val_loss" in each} == scores
+    assert list(scores) == [3, 7]
+    assert [each.step for each in saved] == ([3, 4, 7, 8] if unit == "epoch" else [*range(1, 9), 8])
 
 
 @pytest.mark.parametrize("unit", ["epoch", "step"])
@@ -244,6 +302,75 @@ def test_a_finished_run_says_so_and_goes_on_with_more_epochs(tmp_path, caplog):
     assert_same(outcome(fit(tmp_path, {}, max_epochs=3)), outcome(fit(None, max_epochs=3)))
 
 
+@pytest.mark.parametrize("saving", [{}, {"unit": "step"}], ids=["epoch", "step"])
+def test_a_higher_max_steps_goes_on_within_the_epoch(tmp_path, saving):
+    fit(tmp_path, saving, max_steps=6)
+    assert_same(outcome(fit(tmp_path, saving, max_steps=7)), outcome(fit(None, max_steps=7)))
+
+
+def test_a_higher_max_time_goes_on(tmp_path):
+    assert fit(tmp_path, {}, max_time={"seconds": 1}, callbacks=at_batch(2, lambda: time.sleep(1))).should_stop
+    (step,) = steps_in(tmp_path)
+    assert fit(tmp_path, {}, max_time={"seconds": 1}).global_step == step < 3
+    assert fit(tmp_path, {}, max_time={"hours": 1}).global_step == 8
+
+
+def test_a_data_module_builds_its_loaders_from_its_saved_state(tmp_path):
+    class Split(Data):
+        offsets = itertools.count()  # as an unseeded split is another at each start
+
+        def setup(self, stage):
+            self.offset = next(self.offsets)
+
+        def train_dataloader(self):
+            return DataLoader(ROWS[:8] + self.offset, 2)
+
+        val_dataloader = train_dataloader
+
+        def state_dict(self):
+            return super().state_dict() | {"offset": self.offset}
+
+        def load_state_dict(self, state):
+            self.seen, self.offset = state["seen"], state["offset"]
+
+    assert_resumes(tmp_path, data=Split, validation=None)
+
+
+def test_a_model_checkpoint_with_no_folder_keeps_its_best(tmp_path):
+    def run(name, epochs):
+        arguments = {"logger": pl.loggers.CSVLogger(tmp_path / f"{name}-logs"), "enable_checkpointing": True}
+        saver = stock.ModelCheckpoint(monitor="val_loss", mode="max")
+        fit(tmp_path / name, {}, callbacks=lambda: [saver], max_epochs=epochs, **arguments)
+        return Path(saver.best_model_path).relative_to(tmp_path / f"{name}-logs")
+
+    best = run("unbroken", 4)
+    run("broken", 3)
+    assert run("broken", 4) == best and "epoch=3" not in best.name
+
+
+class Mode(enum.Enum):
+    A, B = 1, 2
+
+
+class Configured(Model):
+    def __init__(self, rate=1.0, paths=None, mode=Mode.A):
+        super().__init__()
+        self.save_hyperparameters("rate", "paths", "mode")
+        self.hparams.schedule = "step"
+        self.head = torch.compile(self.head, backend="eager")
+
+
+def test_a_converted_step_has_a_compiled_part_and_no_default_for_a_lost_hyperparameter(tmp_path):
+    model = partial(Configured, np.float64(0.5), {"in": Path("a"), "sizes": (1, 2)}, Mode.B)
+    weights = outcome(fit(tmp_path / "run", {}, model=model, max_epochs=1))["weights"]
+    with pytest.warns(UserWarning, match="hyperparameters mode are"):
+        midrun.convert(tmp_path / "run", tmp_path / "last.ckpt")
+    loaded = Configured.load_from_checkpoint(tmp_path / "last.ckpt")
+    assert_same(dict(loaded.state_dict()), weights)
+    assert (loaded.hparams.rate, loaded.hparams.paths) == (0.5, {"in": "a", "sizes": (1, 2)})
+    assert "pass mode=" in loaded.hparams.mode
+
+
 def test_the_tuner_and_fast_dev_run_save_nothing(tmp_path):
     def model():
         made = Model()
@@ -252,9 +379,9 @@ def test_the_tuner_and_fast_dev_run_save_nothing(tmp_path):
 
     fit(tmp_path / "run", fast_dev_run=True)
     assert not list(tmp_path.glob("run/step-*"))
-    finder = stock.LearningRateFinder(num_training_steps=20, update_attr=False)
-    fit(tmp_path / "run", {}, model=model, callbacks=lambda: [finder], default_root_dir=tmp_path)
-    assert len(steps_in(tmp_path / "run")) == 2
+    finder = partial(stock.LearningRateFinder, num_training_steps=20, update_attr=False)
+    assert_resumes(tmp_path, model=model, callbacks=lambda: [finder()], default_root_dir=tmp_path)
+    assert len(steps_in(tmp_path / "unbroken")) == 8
 
 
 def test_what_is_refused(tmp_path):
@@ -264,12 +391,35 @@ def test_what_is_refused(tmp_path):
     for text, arguments in {
         "uses DeepSpeedStrategy": {"strategy": DeepSpeedStrategy()},
         "Use WeightAveraging": {"callbacks": lambda: [stock.StochasticWeightAveraging(0.1)]},
+        "uses ModelPruning": {"callbacks": lambda: [stock.ModelPruning("l1_unstructured")]},
+        "changes the model as it is read": {"model": Rollouts, "data": lambda: None},
+        "Make it an attribute of the model": {"callbacks": lambda: [Scoring()]},
         "reload_dataloaders_every_n_epochs": {"reload_dataloaders_every_n_epochs": 1},
         "a Batches, which has no position": {"data": lambda: {"a": rows(), "b": Batches([ROWS[:2]])}},
     }.items():
         with pytest.raises(midrun.UnsupportedState, match=text):
             fit(tmp_path, **arguments)
     assert not list(tmp_path.glob("step-*"))
+
+
+def test_errors_at_a_resume_name_the_next_step(tmp_path):
+    fit(tmp_path, max_steps=2)
+    with pytest.raises(midrun.StateMismatch, match="accumulate_grad_batches"):
+        fit(tmp_path, accumulate_grad_batches=2)
+    with pytest.raises(midrun.StateMismatch, match="afresh, pass exact=False"):
+        fit(tmp_path, data=partial(rows, 10))
+    with pytest.raises(IsADirectoryError, match="midrun resumes from"):
+        fit(tmp_path, start=tmp_path)
+    assert fit(tmp_path, {"exact": False}, data=partial(rows, 10)).global_step == 10
+
+
+class Scoring(pl.Callback):
+    def on_train_start(self, *_):
+        self.mean = torchmetrics.MeanMetric()
+
+    def on_train_batch_end(self, trainer, model, *_):
+        self.mean(1.0)
+        self.log("mean", self.mean, metric_attribute="mean", on_epoch=True)
 
 
 class Batches:
@@ -281,10 +431,15 @@ class Batches:
 
 
 def test_without_exact_the_counts_still_hold(tmp_path):
-    arguments = {"saving": {"unit": "step", "exact": False}, "reload_dataloaders_every_n_epochs": 1}
+    class Growing(Model):
+        def train_dataloader(self):
+            return rows(8 + 2 * self.current_epoch)
+
+    saving = {"unit": "step", "exact": False}
+    arguments = {"model": Growing, "data": lambda: None, "reload_dataloaders_every_n_epochs": 1}
     with pytest.raises(ZeroDivisionError):
-        fit(tmp_path, callbacks=at_batch(7, lambda: 1 / 0), **arguments)
-    assert outcome(fit(tmp_path, **arguments))["events"] == outcome(fit(None))["events"]
+        fit(tmp_path, saving, callbacks=at_batch(7, lambda: 1 / 0), **arguments)
+    assert outcome(fit(tmp_path, saving, **arguments))["events"] == outcome(fit(None, **arguments))["events"]
 
 
 def test_recompute_in_a_module_changes_no_bit_and_leaves_the_trainer_alone(tmp_path):
@@ -310,16 +465,34 @@ def test_recompute_in_a_module_changes_no_bit_and_leaves_the_trainer_alone(tmp_p
     assert_same(outcome(assert_resumes(tmp_path, {}, model=Planning)), expected)
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def scaling(package):
+    """fp16 with a scaler, which Lightning would not choose for a CPU."""
+    return package.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0**20, growth_interval=2))
+
+
+def fabric_with(precision):
+    option = {"plugins": scaling(lightning.fabric)} if precision == "scaled" else {"precision": precision}
+    return lightning.Fabric(accelerator="cpu", **option)
+
+
+def test_fabrics_scaler_cannot_be_left_out(tmp_path):
+    model = torch.nn.Linear(1, 1)
+    model, optimizer = fabric_with("scaled").setup(model, torch.optim.AdamW(model.parameters()))
+    with pytest.raises(midrun.UnsupportedState, match=r"put fabric\.strategy\.precision in the state"):
+        midrun.Checkpointer(tmp_path).resume({"model": model, "optimizer": optimizer})
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "scaled"])
 def test_a_fabric_loop(tmp_path, precision):
     def train(folder, until=None):
-        fabric = lightning.Fabric(accelerator="cpu", precision=precision)
+        fabric = fabric_with(precision)
         torch.manual_seed(0)
         model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout())
         model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters()))
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         loader = midrun.resumable(fabric.setup_dataloaders(rows()))
         state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "data": loader}
+        state["precision"] = fabric.strategy.precision
         with midrun.Checkpointer(folder) as ckpt:
             state, step = ckpt.resume(state)
             while loader.epoch < 2:

@@ -96,6 +96,18 @@ def killed(folder, name):
     assert_same(loaded, expected[0]["weights"])
 
 
+def ranking(rank, folder):
+    """Only one rank has the metric that makes a save due."""
+
+    class Scored(Model):
+        def on_validation_epoch_end(self):
+            if self.trainer.is_global_zero:
+                self.log("score", float(self.global_step % 5), rank_zero_only=True)
+
+    saving = {"keep": 1, "keep_best": ("score", "max", 1)}
+    fit(folder, saving, **settings("ddp") | {"model": Scored, "accumulate_grad_batches": 1})
+
+
 def spawning(rank, folder):
     """Lightning starts the ranks, and sends them the callback."""
     for name, stages in {"unbroken": [2], "broken": [1, 2]}.items():
@@ -145,6 +157,8 @@ if __name__ == "__main__":
         (own := Path(sys.argv[1], scenario)).mkdir(parents=True)
         if scenario == "fabric":
             fabric(own)
+        elif scenario == "keep_best":
+            assert start(2, ranking, own) == {0} and steps_in(own) == [3, 8]
         elif scenario == "spawn":
             assert start(1, spawning, own) == {0}
             assert_same(torch.load(own / "broken.pt"), torch.load(own / "unbroken.pt"))

@@ -47,6 +47,8 @@ def is_plain_data(value: Any) -> bool:
             return all(map(_is_plain_key, obj))
         if type(obj) is np.ndarray or isinstance(obj, np.generic):
             return not obj.dtype.hasobject
+        if isinstance(obj, tuple) and hasattr(obj, "_fields"):  # a named tuple's class is found again by its name
+            return True
         is_tensor = type(obj) is getattr(sys.modules.get("torch"), "Tensor", None)
         return type(obj) in (list, tuple, deque) or is_tensor or is_a(obj, "jax", "Array") or _is_plain_key(obj)
 
@@ -203,6 +205,15 @@ class Attributes:
             if not is_same_value(value, baselines[name].obj) or (is_table(value) and not baselines[name].is_intact())
             if not _describe_change(baselines[name], value)
         ]
+
+    def sequences_of_objects(self) -> dict[str, Contents]:
+        """A record of each list or deque that cannot be saved, or that is empty and so may become one."""
+        return {
+            path + name: Contents(value, sampled=True)
+            for path, holder, _ in self._in_use
+            for name, value in self._watched(holder)
+            if isinstance(value, list | deque) and not (value and is_plain_data(value[-1]))
+        }
 
     def restore_differences(self, changes: Changes) -> None:
         """Like `restore`, but leave alone what is right already, since a running iterator may refer to it."""

@@ -4,8 +4,8 @@ Everything that the dataset can reach is rolled back afterwards: attributes, clo
 the user's code, and the offsets of open files. What cannot be rolled back, such as a running Python generator or a
 queue, is replaced meanwhile by a tripwire that stops the dry run as soon as it is touched.
 
-The global RNGs are left to the caller. Effects outside Python objects, such as written files, are not undone, and of a
-long container only a sample of the items is followed.
+The global RNGs are left to the caller. Effects outside Python objects, such as written files, are not undone, and nor
+are changes to a model's parameters. Of a long container only a sample of the items is followed.
 """
 
 import io
@@ -17,11 +17,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from midrun._data.reachable import is_holder
+from midrun._data.reachable import is_holder, is_model
 from midrun._introspect import rng
 from midrun._introspect.contents import Contents
 from midrun._introspect.digests import is_large
-from midrun._introspect.kinds import Kind, is_library, kind_of
+from midrun._introspect.kinds import Kind, is_a, is_library, kind_of
 from midrun._introspect.rollback import Accessor, RestorePoint, Variable, bind, value_of
 from midrun._introspect.walk import assign, globals_of, members, sample, walk
 
@@ -71,14 +71,27 @@ def dry_run(*roots: Any) -> Iterator[Callable[[], None]]:
             raise Irreversible(consumes=False) from None
 
 
-def _find_state(roots: tuple[Any, ...]) -> tuple[list[Any], list[Variable]]:
+def changes_a_model(read: Callable[[], object], *roots: Any) -> bool:
+    """Within a dry run: whether `read` changes a model that `roots` lead to. A cache that it fills once is no change."""
+    everything = _find_state(roots)[0]
+    if not any(map(is_model, everything)):
+        return False
+    read()
+    apart = set(map(id, _find_state(roots, follows_models=False)[0]))
+    owned = [obj for obj in _find_state(roots)[0] if is_model(obj) or id(obj) not in apart]
+    before = [Contents(obj, copies=False) for obj in owned if kind_of(obj) is not Kind.STREAM and not is_large(obj)]
+    read()
+    return not all(each.is_same() for each in before)
+
+
+def _find_state(roots: tuple[Any, ...], *, follows_models: bool = True) -> tuple[list[Any], list[Variable]]:
     """The mutable objects that `roots` lead to, and the globals and class attributes that their code uses."""
     variables: dict[tuple[int, str], Variable] = {}
 
     def expand(_: None, obj: Any) -> Iterator[tuple[None, Any]]:
         if kind_of(obj) is Kind.CONTAINER:
             yield from ((None, item) for _, item in sample(obj))
-        elif _has_members(obj):
+        elif _has_members(obj) and (follows_models or not is_model(obj)):
             yield from ((None, value) for value in members(obj).values())
             for namespace, name in _variables_of(obj):
                 variables[id(namespace), name] = namespace, name
@@ -133,13 +146,13 @@ def _can_lock(array: Any) -> bool:
 
 
 def _has_members(obj: Any) -> bool:
-    return kind_of(obj) is Kind.CODE or is_holder(obj)
+    return kind_of(obj) is Kind.CODE or is_holder(obj) or is_model(obj)
 
 
 def _can_change(obj: Any) -> bool:
     if kind_of(obj) is Kind.RNG:
         return not rng.is_global(obj)
-    if isinstance(obj, tuple | types.MethodType | types.BuiltinMethodType):
+    if isinstance(obj, tuple | types.MethodType | types.BuiltinMethodType) or is_a(obj, "torch.nn", "Parameter"):
         return False
     return kind_of(obj) in (Kind.CONTAINER, Kind.ARRAY, Kind.STREAM) or _has_members(obj)
 

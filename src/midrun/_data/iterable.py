@@ -16,10 +16,11 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from midrun._data import compat, worker_stream
-from midrun._data.attributes import Changes, differing
+from midrun._data.attributes import Changes, differing, is_plain_data
 from midrun._data.workers import Workers
 from midrun._distributed import job
 from midrun._errors import POSITION_ADVICE, StateMismatch, warn
+from midrun._introspect.contents import Contents
 from midrun._state.walk import Unsupported
 
 
@@ -35,6 +36,7 @@ class IterableProducer:
         self._next_worker = 0
         self._at_epoch_start: Changes | None = None  # the attributes of this process's dataset; None between epochs
         self._is_caught_up = True  # whether the workers' datasets are at the positions in `_progress`
+        self._has_warned_of_objects = False
         self._warned, self._length = False, length(loader.dataset)
 
     def invariants(self) -> dict[str, Any]:
@@ -79,6 +81,11 @@ class IterableProducer:
                 "an iterator or queue that can be read only once; let it start over in __iter__, keep its state in "
                 "attributes, and draw from the global generators or from one kept in an attribute"
             )
+        if worker_stream.BETWEEN_EPOCHS in strategies and self._at_epoch_start is not None:
+            raise Unsupported(
+                f"has the dataset {name}, which changes the model as it is read, as a rollout does, so a resume could "
+                "not read it again up to its place; save only between epochs"
+            )
         if worker_stream.REPLAY_DESPITE_STATE in strategies and not self._warned:
             self._warned = True
             warn(
@@ -86,6 +93,17 @@ class IterableProducer:
                 "leaves out), outlasts its pass, or holds more than plain values and arrays. A resume is exact, but "
                 "reads the pass again up to its place."
             )
+
+    def _warn_of_new_objects(self, before: dict[str, Contents]) -> None:
+        """Of those that the loop has added since the last batch, as to a replay buffer. What reading adds is a cache."""
+        for name, each in before.items():
+            if not self._has_warned_of_objects and not each.is_same() and not is_plain_data(each.obj):
+                self._has_warned_of_objects = True
+                warn(
+                    f"the loop changes the stream's {name.partition('.')[2]}, whose items cannot be saved with its "
+                    "position, so a resume may give other batches. Make them tuples, named tuples or dicts of plain "
+                    "values and arrays."
+                )
 
     def compare_in_full(self) -> list[str]:
         return self._attributes.compare_in_full()
@@ -148,7 +166,10 @@ class IterableProducer:
                     {"earlier": all_progress[number]["mark"]} if updates.get("mark") else {}, **updates
                 )
                 self._next_worker = (number + 1) % count
+                is_watched = not in_workers and updates["count"].bit_count() == 1  # ever more rarely
+                before = self._attributes.sequences_of_objects() if is_watched else {}
                 yield batch[0]
+                self._warn_of_new_objects(before)
         keeps_datasets = self.workers.persistent or not self.workers.count
         for number, progress in enumerate(all_progress):
             worker_state = progress["mark"] if keeps_datasets else None

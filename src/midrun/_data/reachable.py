@@ -65,7 +65,7 @@ def attributes_of(holder: Any) -> Mapping[str, Any]:
     return holder.keywords if isinstance(holder, partial) else members(holder)
 
 
-def _is_model(obj: Any) -> bool:
+def is_model(obj: Any) -> bool:
     """Whether it is a module with weights. That belongs to the training loop, even if a sampler refers to it."""
     return is_a(obj, "torch.nn", "Module") and next(itertools.chain(obj.parameters(), obj.buffers()), None) is not None
 
@@ -74,7 +74,7 @@ def _is_pipeline_stage(obj: Any) -> bool:
     """Whether it is a stage of a data pipeline: something that is called, iterated over or indexed."""
     if not hasattr(obj, "__dict__") or inspect.isfunction(obj) or inspect.isclass(obj):
         return False
-    if kind_of(obj) is Kind.ARRAY or isinstance(obj, io.IOBase) or is_a(obj, "jax", "Array") or _is_model(obj):
+    if kind_of(obj) is Kind.ARRAY or isinstance(obj, io.IOBase) or is_a(obj, "jax", "Array") or is_model(obj):
         return False
     return callable(obj) or any(hasattr(type(obj), name) for name in ("__iter__", "__getitem__", "state_dict"))
 
@@ -84,7 +84,7 @@ def is_holder(obj: Any) -> bool:
     if kind_of(obj) is Kind.CONTAINER or inspect.ismethod(obj):
         return False
     return _is_pipeline_stage(obj) or (
-        kind_of(obj) is Kind.OBJECT and not _is_model(obj) and not is_shared(members(obj).values())
+        kind_of(obj) is Kind.OBJECT and not is_model(obj) and not is_shared(members(obj).values())
     )
 
 

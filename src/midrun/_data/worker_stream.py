@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from midrun._data import compat
 from midrun._data.attributes import Attributes, Changes, differing, is_plain_data
-from midrun._data.dry_run import Irreversible, dry_run
+from midrun._data.dry_run import Irreversible, changes_a_model, dry_run
 from midrun._data.fingerprint import Fingerprint, fingerprint, is_close, matches
 from midrun._data.reachable import holders
 from midrun._data.seeding import ForkedRNGs, derive_seed, seed_global_rngs
@@ -32,7 +32,8 @@ from midrun._data.workers import Fetcher, only_next
 BY_STATE = "state"  # load the dataset's `state_dict`
 BY_REPLAY = "replay"  # it has none, so read the epoch again from its start
 REPLAY_DESPITE_STATE = "lossy"  # the same, because its `state_dict` does not bring back the same batches
-UNRESUMABLE = "none"  # neither works
+BETWEEN_EPOCHS = "epoch"  # reading changes the model, so nothing may be read a second time
+UNRESUMABLE = "none"  # nothing works
 
 _TEST_BATCHES = 4
 
@@ -207,6 +208,11 @@ class WorkerStream(Fetcher):
         """Try resumes within the first batches, in a dry run. Returns the strategy, and the first batch to expect."""
         try:
             with dry_run(self.dataset, self._collate) as rewind:
+                if not self._in_worker and changes_a_model(
+                    lambda: next(self._open(epoch), None), self.dataset, self._collate
+                ):
+                    return BETWEEN_EPOCHS, None
+                rewind()
                 return self._try_resumes(epoch, rewind)
         except Irreversible as stopped:
             return BY_STATE if _is_stateful(self.dataset) else UNRESUMABLE if stopped.consumes else BY_REPLAY, None

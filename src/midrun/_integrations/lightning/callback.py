@@ -80,9 +80,10 @@ class Checkpoint(_Callback):
         Checkpointer(directory, **options).close()  # so that bad options fail before any training
         epochs = whole_number(every, "every", 1) if unit == "epoch" and not isinstance(every, str) else None
         self._settings = Settings(directory, options, epochs, None if marker is None else os.fspath(marker), exact)
+        self._fit: Fit | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        """Refuse what cannot be resumed.
+        """Refuse what cannot be resumed, and arrange to save and resume the rest.
 
         Args:
             trainer: The trainer.
@@ -100,21 +101,36 @@ class Checkpoint(_Callback):
         compat.require_hooks(trainer)
         if found := compat.unsupported(trainer, exact=self._settings.exact):
             raise UnsupportedState(f"midrun cannot resume a trainer that uses {found[0]}. {found[1]}")
+        if not trainer.fast_dev_run:
+            self._fit = Fit(trainer, self._settings, is_trial=lambda: self not in trainer.callbacks)
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        """Arrange to save and resume the loop that is about to run.
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Leave the trainer as it was.
+
+        Args:
+            trainer: Unused.
+            pl_module: Unused.
+            stage: Only "fit" is saved.
+        """
+        if stage == "fit":
+            self._close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        """Leave the trainer as it was.
 
         Args:
             trainer: The trainer.
             pl_module: Unused.
+            exception: What ends the call.
         """
-        loop = trainer.fit_loop
+        self._close()
+        if isinstance(exception, IsADirectoryError) and trainer.ckpt_path:
+            exception.add_note(
+                f"ckpt_path is for Lightning's own files. midrun resumes from {self._settings.directory} without it. "
+                "For a file from one of its steps, use midrun.convert."
+            )
 
-        def run() -> None:
-            if self not in trainer.callbacks:  # a trial run of the tuner's
-                return type(loop).run(loop)  # type: ignore[no-any-return]
-            del loop.run
-            return Fit(trainer, self._settings).run()
-
-        if not trainer.fast_dev_run:
-            loop.run = run
+    def _close(self) -> None:
+        fit, self._fit = self._fit, None
+        if fit is not None:
+            fit.close()

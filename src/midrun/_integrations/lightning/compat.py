@@ -9,10 +9,11 @@ from midrun._introspect.private import private
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _NEEDED = {
-    "fit_loop": "run on_run_start on_run_end on_advance_start on_advance_end on_iteration_done _combined_loader "
-    "_load_combined_loader_states _data_fetcher",
-    "fit_loop.epoch_loop": "reset on_run_start on_advance_end batch_progress _results _should_accumulate",
-    "fit_loop.epoch_loop.val_loop": "setup_data _combined_loader _seen_batches_per_dataloader _has_run",
+    "fit_loop": "run on_run_start on_run_end on_advance_start on_advance_end on_iteration_done setup_data "
+    "_combined_loader _load_combined_loader_states _data_fetcher _can_stop_early",
+    "fit_loop.epoch_loop": "reset on_run_start on_advance_end batch_progress _results _should_accumulate "
+    "_num_ready_batches_reached",
+    "fit_loop.epoch_loop.val_loop": "run setup_data _combined_loader _seen_batches_per_dataloader _has_run",
     "_signal_connector": "_slurm_sigusr_handler_fn",
     "_logger_connector": "_callback_metrics _logged_metrics _progress_bar_metrics _current_fx _first_loop_iter",
 }
@@ -45,6 +46,7 @@ def unsupported(trainer: Any, *, exact: bool) -> tuple[str, str] | None:
     checks = {
         **{name: (name in classes, "Use DDP or ModelParallelStrategy.") for name in _STRATEGIES},
         "StochasticWeightAveraging": ("StochasticWeightAveraging" in classes, "Use WeightAveraging."),
+        "ModelPruning": ("ModelPruning" in classes, "Prune before `fit`, and give each round its own directory."),
         "reload_dataloaders_every_n_epochs": (exact and trainer.reload_dataloaders_every_n_epochs, inexact),
         "training_step(dataloader_iter)": (exact and takes_iterator, inexact),
     }
@@ -60,6 +62,7 @@ def overrides(obj: Any, method: str) -> bool:
     return getattr(getattr(obj, method), "__qualname__", "").partition(".")[0] not in (
         "Callback",
         "CheckpointHooks",
+        "LightningDataModule",
         "LightningModule",
         "ModelHooks",
     )
@@ -74,6 +77,23 @@ def requeue_on(trainer: Any, number: int) -> None:
 
 def batches_done(trainer: Any) -> int:
     return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
+
+
+def is_last_batch(trainer: Any) -> bool:
+    return bool(trainer.fit_loop.epoch_loop._num_ready_batches_reached())
+
+
+def is_stopping(trainer: Any) -> bool:
+    """Whether training ends without another batch, however many the epoch has left."""
+    return bool(
+        0 <= trainer.max_steps <= trainer.global_step or (trainer.should_stop and trainer.fit_loop._can_stop_early)
+    )
+
+
+def is_out_of_time(trainer: Any) -> bool:
+    """By `max_time`, on this process's clock."""
+    timers = (each for each in trainer.callbacks if isinstance(each, module(trainer, ".callbacks").Timer))
+    return any(left is not None and left <= 0 for left in (each.time_remaining() for each in timers))
 
 
 def has_spent_gradients(trainer: Any) -> bool:
@@ -114,6 +134,17 @@ def training_data(trainer: Any) -> Any:
     return trainer.fit_loop._combined_loader
 
 
+def drop_data(trainer: Any) -> None:
+    """So that the loaders are built again."""
+    trainer.fit_loop._combined_loader = None
+
+
+def set_loaders(combined: Any, loaders: list[Any]) -> None:
+    """For the loop only. `trainer.train_dataloader` stays as it is, so a hook that looks at a batch takes none away."""
+    private(package_of(type(combined)), combined, "_flattened")
+    combined._flattened = loaders
+
+
 def validation_data(trainer: Any) -> Any:
     """Set up now, if the first validation would have done that. None if there is none."""
     loop = trainer.fit_loop.epoch_loop.val_loop
@@ -142,9 +173,14 @@ def set_fetcher_state(trainer: Any, saved: dict[str, Any]) -> None:
     iterator._idx, iterator._consumed = saved["index"], saved["consumed"]
 
 
-def count_as_fetched(trainer: Any) -> None:
-    """The batches that the epoch has had."""
-    trainer.fit_loop._data_fetcher.fetched += trainer.fit_loop.epoch_loop.batch_progress.current.ready
+def start_data_again(trainer: Any) -> None:
+    """This epoch's, from its first batch, for as many batches as the epoch has left."""
+    fit = trainer.fit_loop
+    fit.setup_data()
+    for each in training_data(trainer).flattened:
+        module(trainer, ".loops.fit_loop")._set_sampler_epoch(each, trainer.current_epoch)
+    iter(fit._data_fetcher)
+    fit._data_fetcher.fetched += fit.epoch_loop.batch_progress.current.ready
 
 
 def results(trainer: Any) -> dict[str, Any]:

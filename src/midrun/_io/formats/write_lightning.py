@@ -3,14 +3,22 @@
 from pathlib import Path
 from typing import Any
 
-from midrun._errors import UnsupportedState
+from midrun._errors import UnsupportedState, warn
 from midrun._io import tree
 from midrun._io.formats.export import Bytes
 from midrun._io.formats.write_torch import write_torch
 from midrun._io.source import Source
 from midrun._io.tree import Branch, Saved
 
-_PARTS = ("model", "optimizers", "schedulers", "lightning/ckpt", "lightning/weights_at")
+_PARTS = (
+    "model",
+    "optimizers",
+    "schedulers",
+    "lightning/ckpt",
+    "lightning/weights_at",
+    "lightning/lost",
+    "lightning/compiled",
+)
 
 
 def write_lightning(source: Source, data: Bytes, file: Path) -> None:
@@ -20,10 +28,18 @@ def write_lightning(source: Source, data: Bytes, file: Path) -> None:
             f"A .ckpt file needs a whole step of midrun.lightning.Checkpoint, and {source.folder} has no {missing[0]}. "
             "For the weights alone, convert to .pt or .safetensors."
         )
-    model, optimizers, schedulers, ckpt, places = parts
+    model, optimizers, schedulers, ckpt = parts[:4]
+    places, lost, compiled = (source.decode(each.value) for each in parts[4:])
+    keys = {key.replace("_orig_mod.", ""): key for key in compiled}
+    weights = {keys.get(key, key): each for key, each in model.items.items()}
     items = _items(ckpt) | {"optimizer_states": optimizers, "lr_schedulers": schedulers}
-    items |= {key: Branch("dict", model.items | _items(items.get(key))) for key in source.decode(places.value)}
+    items |= {key: Branch("dict", weights | _items(items.get(key))) for key in places}
     write_torch(source.replace(tree=Branch("dict", items)), data, file)
+    if lost:
+        warn(
+            f"the hyperparameters {', '.join(lost)} are not plain values, so the file has only a note in the place of "
+            "each. Pass them to load_from_checkpoint."
+        )
 
 
 def _items(node: Saved | None) -> dict[str, Saved]:

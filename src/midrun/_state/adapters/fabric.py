@@ -6,7 +6,7 @@ from midrun._introspect.kinds import is_a, package_of
 from midrun._introspect.private import private
 from midrun._state import builtin
 from midrun._state.adapters.adapter import Adapter
-from midrun._state.nodes import Node
+from midrun._state.nodes import Node, every
 from midrun._state.walk import Handler, Unsupported, Walker
 
 
@@ -28,6 +28,14 @@ def _module(walker: Walker, wrapper: Any, name: str) -> Node:
 
 
 def _optimizer(walker: Walker, wrapper: Any, name: str) -> Node:
+    precision = private(package_of(type(wrapper).__mro__[1]), wrapper, "_strategy").precision
+    if (scaler := getattr(precision, "scaler", None)) is not None and scaler.is_enabled():
+
+        def require_scaler(root: Node) -> None:
+            if not any(node.obj is precision or node.obj is scaler for _, node in every(root)):
+                raise Unsupported("steps through a gradient scaler; put fabric.strategy.precision in the state too")
+
+        walker.defer(name, require_scaler)
     return builtin.wrapping(walker, wrapper, wrapper.optimizer, name)
 
 
