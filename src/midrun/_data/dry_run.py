@@ -72,7 +72,7 @@ def dry_run(*roots: Any) -> Iterator[Callable[[], None]]:
 
 
 def changes_a_model(read: Callable[[], object], *roots: Any) -> bool:
-    """Within a dry run: whether `read` changes a model that `roots` lead to. A cache that it fills once is no change."""
+    """Within a dry run: whether `read` changes a model that `roots` lead to. Filling a cache is no change."""
     everything = _find_state(roots)[0]
     if not any(map(is_model, everything)):
         return False

@@ -95,7 +95,7 @@ class IterableProducer:
             )
 
     def _warn_of_new_objects(self, before: dict[str, Contents]) -> None:
-        """Of those that the loop has added since the last batch, as to a replay buffer. What reading adds is a cache."""
+        """Of those that the loop has just added, as to a replay buffer. What reading adds is a cache."""
         for name, each in before.items():
             if not self._has_warned_of_objects and not each.is_same() and not is_plain_data(each.obj):
                 self._has_warned_of_objects = True
