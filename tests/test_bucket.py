@@ -49,7 +49,7 @@ def test_a_replacement_needs_the_version_that_it_began_with(url):
 def test_a_server_that_goes_away_in_mid_save(server, monkeypatch):
     with seaweed.Server() as own:
         monkeypatch.setenv("AWS_ENDPOINT_URL", own.environment["AWS_ENDPOINT_URL"])
-        url, real = f"s3://{seaweed.BUCKET}/run", snapshot.PackPlan.chunks
+        url, real = f"s3://{seaweed.BUCKET}/run", snapshot.PackPlan._chunks
         make_run(url, [1])
 
         def chunks(*args):
@@ -58,7 +58,7 @@ def test_a_server_that_goes_away_in_mid_save(server, monkeypatch):
                     own.kill()
                 yield chunk
 
-        monkeypatch.setattr(snapshot.PackPlan, "chunks", chunks)
+        monkeypatch.setattr(snapshot.PackPlan, "_chunks", chunks)
         ckpt = midrun.Checkpointer(url, timeout=1)
         ckpt.save(2, {"w": np.ones(5_000_000)})
         with pytest.raises(midrun.CheckpointError, match=r"save step 2 in s3.*Earlier steps are intact.*server is up"):

@@ -124,14 +124,16 @@ def test_it_needs_no_framework_and_shows_progress_on_a_terminal(path):
     code = "import sys; sys.modules.update(torch=None, jax=None); from midrun._cli.main import main; main()"
     assert "bfloat16[3]" in python(code, "show", path, "--stats").stdout
     screen, terminal = pty.openpty()
+    at_once = "import midrun._progress; midrun._progress._DELAY = 0; "
     subprocess.run(
-        [sys.executable, "-m", "midrun", "verify", path],
+        [sys.executable, "-c", at_once + code, "verify", path],
         stderr=terminal,
         check=True,
         env=os.environ | {"TERM": "xterm"},
     )
+    os.close(terminal)  # so that reading nothing fails, and does not wait
     assert b"Verifying" in os.read(screen, 1 << 16)
-    os.close(screen), os.close(terminal)
+    os.close(screen)
 
 
 SCRIPT = """

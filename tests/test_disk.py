@@ -204,10 +204,11 @@ def test_no_step_goes_on_the_word_of_a_commit_that_failed_to_sync(tmp_path, acti
         with Disk(root, lambda disk, worst=worst: worst.add(next(disk.cuts(bench.rng, 0))), number, "I/O error"):
             action(root)
         for tree in worst:
-            # Step 3 may go only for a later one, or by being set aside whole.
+            # Step 3 may go only for a later one, or by being set aside whole: by a note at first, and then moved.
             if max(bench.view(tree), default=0) < 3:
-                (aside,) = bench.fresh(tree, "after").glob("runs/a/abandoned-step-00000003-*")
-                assert bench.view(tree) == {1: 1} and number_of(midrun.load(aside)) == 3
+                copies = list(bench.fresh(tree, "after").glob("runs/a/*step-00000003*/manifest.json"))
+                assert {number_of(midrun.load(each.parent)) for each in copies} == {3}
+                assert bench.view(tree) == {1: 1}
 
 
 @pytest.mark.exhaustive

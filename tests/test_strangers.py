@@ -153,7 +153,7 @@ def test_carrying_on_a_strangers_run_writes_nothing_outside(tmp_path):
     with midrun.Checkpointer(run, keep=1) as ckpt:
         ckpt.resume(numbered(0), step=2)
         ckpt.save(4, numbered(4))
-    assert contents(home) == before and ckpt.steps() == [4] and resumed(run) == 4
+    assert contents(home) == before and ckpt.steps() == [2, 4] and resumed(run) == 4  # going back pins
     assert midrun.load(run / f"abandoned-step-00000003-{tokens[3]}")["n"] == 3
 
 

@@ -36,7 +36,7 @@ def train(rng):
     say(os.getpid(), step, resumed["n"])
     while True:
         if rng.random() < 0.2 and (steps := ckpt.steps()):
-            _, step = ckpt.resume(state(0), step=steps[0])
+            _, step = ckpt.resume(state(0), step=steps[-2:][0])
         step, n = step + 1, rng.randrange(1 << 60)
         say("saving", step, n)
         ckpt.save(step, state(n))
@@ -58,7 +58,8 @@ def newest_two(steps):
 
 def test_kills_at_random_moments(place):
     rng, steps, seen, in_bucket = random.Random(SEED), {}, Counter(), "://" in place
-    unsure = []  # the steps, should a save that was under way have got as far as its commit
+    # The steps that must be there and those that may, should a save under way have gone back or reached its commit.
+    unsure, pinned = [], set()
     with subprocess.Popen(
         command(TRAINERS, place), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as trainers:
@@ -68,7 +69,7 @@ def test_kills_at_random_moments(place):
             time.sleep(rng.uniform(0, 0.3 if in_bucket else 0.05))
             os.kill(pid, signal.SIGKILL)
             # A server may carry out a request of the dead later still.
-            steps = next((each for each in unsure if max(each.items()) == (step, n)), steps)
+            steps = next((may for must, may in unsure if max(must.items()) == (step, n)), steps)
             assert (step, n) == max(steps.items(), default=(0, 0))
             while (line := trainers.stdout.readline().split())[0] != "ended":
                 if line[0] == "failed":
@@ -76,9 +77,13 @@ def test_kills_at_random_moments(place):
                     seen["refused after a late request"] += 1
                     continue
                 step, n = map(int, line[1:])
-                unsure.append({old: value for old, value in steps.items() if old < step} | {step: n})
+                earlier = {old: value for old, value in steps.items() if old < step}
+                if earlier != steps:
+                    pinned.add(step - 1)
+                    unsure.append(({step - 1: steps[step - 1]}, earlier))
+                unsure.append((newest_two(earlier | {step: n}), earlier | {step: n}))
                 if line[0] == "saved":
-                    steps, unsure = newest_two(unsure[-1]), []
+                    steps, unsure = {old: earlier[old] for old in pinned & earlier.keys()} | unsure[-1][0], []
                     seen["acknowledged"] += 1
             assert int(line[1]) == -signal.SIGKILL
             time.sleep(0.05 * in_bucket)
@@ -86,9 +91,11 @@ def test_kills_at_random_moments(place):
             for each in found.values():
                 assert_same(each, {"frozen": np.arange(70_000.0), "w": np.full(70_000, each["n"]), "n": each["n"]})
             found = {step: each["n"] for step, each in found.items()}
-            seen["idle" if not unsure else "before the commit" if found == steps else "after it"] += 1
-            assert found == steps or any(newest_two(each).items() <= found.items() <= each.items() for each in unsure)
-            steps, unsure = found, unsure[-2:] * (in_bucket and found == steps)
+            seen["idle" if not unsure else "before the commit" if found.items() <= steps.items() else "after it"] += 1
+            assert any(
+                must.items() <= found.items() <= may.items() for must, may in [(newest_two(steps), steps), *unsure]
+            )
+            steps, unsure = found, unsure[-3:] * (in_bucket and found.items() <= steps.items())
     print(f"seed {SEED}: {dict(seen)}")
     assert seen["before the commit"] + seen["after it"]
 
@@ -120,9 +127,11 @@ def test_kills_while_slimming_and_adding_metrics(place):
         for round_ in range(rounds := 1000 if TORTURE else 15):
             print(rng.random(), file=keepers.stdin, flush=True)
             pid, since = int(keepers.stdout.readline()), newest - 6
+            # However slow the machine, the first round gets as far as a slim step and a score.
+            first = [keepers.stdout.readline() for _ in range(0 if round_ else 4)]
             time.sleep(rng.uniform(0, 0.6 if "://" in place else 0.1))
             os.kill(pid, signal.SIGKILL)
-            while (line := keepers.stdout.readline().split())[0] != "ended":
+            while (line := (first.pop(0) if first else keepers.stdout.readline()).split())[0] != "ended":
                 assert line[0] != "failed" or ("://" in place and "Another" in " ".join(line)), line
                 newest = int(line[1]) if line[0] == "saved" else newest
                 scores += [(int(line[1]), line[2])] if line[0] == "scored" else []

@@ -84,7 +84,7 @@ class JaxArray(Array):
     @property
     def replication(self) -> Replication:
         sharding = self.obj.sharding
-        if sharding.is_fully_addressable:
+        if sharding is None or sharding.is_fully_addressable:
             return "local"
         shards = math.prod(self.obj.shape) // max(1, math.prod(sharding.shard_shape(self.obj.shape)))
         everywhere = len(sharding.device_set) == jax.device_count()
