@@ -9,6 +9,8 @@ from bench import seaweed
 
 # Before JAX starts; child processes inherit it.
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+# With only as many threads as devices, XLA can deadlock in a collective on a machine with few cores.
+os.environ["PJRT_NPROC"] = "32"
 os.environ.setdefault("KERAS_BACKEND", "jax")
 # Tests run side by side, where threads that spin take each other's cores.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"

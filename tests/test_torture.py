@@ -69,7 +69,10 @@ def test_kills_at_random_moments(place):
             time.sleep(rng.uniform(0, 0.3 if in_bucket else 0.05))
             os.kill(pid, signal.SIGKILL)
             # A server may carry out a request of the dead later still.
-            steps = next((may for must, may in unsure if max(must.items()) == (step, n)), steps)
+            known = [(newest_two(steps), steps), *unsure]
+            needed, steps = next(
+                (each for each in known if max(each[0].items(), default=(0, 0)) == (step, n)), known[0]
+            )
             assert (step, n) == max(steps.items(), default=(0, 0))
             while (line := trainers.stdout.readline().split())[0] != "ended":
                 if line[0] == "failed":
@@ -83,7 +86,8 @@ def test_kills_at_random_moments(place):
                     unsure.append(({step - 1: steps[step - 1]}, earlier))
                 unsure.append((newest_two(earlier | {step: n}), earlier | {step: n}))
                 if line[0] == "saved":
-                    steps, unsure = {old: earlier[old] for old in pinned & earlier.keys()} | unsure[-1][0], []
+                    needed, unsure = unsure[-1][0], []
+                    steps = {old: earlier[old] for old in pinned & earlier.keys()} | needed
                     seen["acknowledged"] += 1
             assert int(line[1]) == -signal.SIGKILL
             time.sleep(0.05 * in_bucket)
@@ -92,9 +96,8 @@ def test_kills_at_random_moments(place):
                 assert_same(each, {"frozen": np.arange(70_000.0), "w": np.full(70_000, each["n"]), "n": each["n"]})
             found = {step: each["n"] for step, each in found.items()}
             seen["idle" if not unsure else "before the commit" if found.items() <= steps.items() else "after it"] += 1
-            assert any(
-                must.items() <= found.items() <= may.items() for must, may in [(newest_two(steps), steps), *unsure]
-            )
+            known = [(needed, steps), *unsure]
+            assert any(must.items() <= found.items() <= may.items() for must, may in known), (found, known)
             steps, unsure = found, unsure[-3:] * (in_bucket and found.items() <= steps.items())
     print(f"seed {SEED}: {dict(seen)}")
     assert seen["before the commit"] + seen["after it"]
