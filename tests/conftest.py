@@ -1,3 +1,4 @@
+import gc
 import os
 import uuid
 
@@ -37,6 +38,10 @@ def pytest_collection_modifyitems(items):
     # The longest first, or one worker ends up alone with them. Those that need a server last: it takes a while to
     # start, and even when idle it keeps most of a core busy.
     items.sort(key=lambda item: (bool(item.get_closest_marker("server")), item.path.name != "test_examples.py"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # trainers collect at each start, which takes most of a second with all that has been imported
 
 
 @pytest.fixture

@@ -93,6 +93,9 @@ def weights(model):
 def outcome(trainer, **options):
     """Trains, and gives all that must be the same after a resume."""
     result, state = trainer.train(**options), trainer.state
+    for loader in getattr(trainer, "_eval_dataloaders", {}).values():
+        # Ends the stock loader's persistent workers. Left to the garbage collector, each takes 5 seconds.
+        getattr(loader, "base_dataloader", loader)._iterator = None
     timings = ("_runtime", "_per_second", "_time")
     return {
         "weights": weights(trainer.model),

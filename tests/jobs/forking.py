@@ -1,5 +1,6 @@
 """Starts the ranks of a job as forks, so that a test with many starts imports its libraries once."""
 
+import gc
 import multiprocessing.connection
 import os
 import warnings
@@ -20,6 +21,7 @@ def rank_main(rank, size, port, function, *args):
 
 def start(size, function, *args):
     """The ranks' exit codes. When one fails, the others are killed, as by a launcher."""
+    gc.freeze()  # or each rank's collections would copy the whole heap
     fork, port = multiprocessing.get_context("fork"), free_port()
     ranks = [fork.Process(target=rank_main, args=(rank, size, port, function, *args)) for rank in range(size)]
     for each in ranks:

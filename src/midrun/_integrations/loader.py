@@ -14,6 +14,7 @@ class TrainerLoader(ResumableLoader[Any]):
     def __init__(self, loader: DataLoader[Any]) -> None:
         super().__init__(loader._loader if isinstance(loader, ResumableLoader) else loader, as_bare=True)
         self._is_cut_short, self._to_skip = False, 0
+        self._cycled = False  # finding that out searches the whole heap
 
     def set_epoch(self, epoch: int) -> None:
         while self._epoch < epoch:

@@ -118,6 +118,7 @@ class Training:
                 )
             stack.enter_context(compat.skipping_batches_by(self.skip_batches))
             stack.callback(self.recompute.end)
+            stack.callback(lambda: self._loader is None or self._loader.close())
             stack.enter_context(replacing(self._trainer, _midrun_training=self))
             events = ("on_train_begin", "on_epoch_begin", "on_epoch_end", "on_train_end")
             stack.enter_context(replacing(handler, **{name: getattr(self, f"_{name}") for name in events}))
