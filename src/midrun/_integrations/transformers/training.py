@@ -118,7 +118,7 @@ class Training:
                 )
             stack.enter_context(compat.skipping_batches_by(self.skip_batches))
             stack.callback(self.recompute.end)
-            stack.callback(lambda: self._loader is None or self._loader.close())
+            stack.callback(self._end_workers)
             stack.enter_context(replacing(self._trainer, _midrun_training=self))
             events = ("on_train_begin", "on_epoch_begin", "on_epoch_end", "on_train_end")
             stack.enter_context(replacing(handler, **{name: getattr(self, f"_{name}") for name in events}))
@@ -129,6 +129,10 @@ class Training:
         return (
             result._replace(training_loss=result.metrics["train_loss"]) if hasattr(result, "training_loss") else result
         )
+
+    def _end_workers(self) -> None:
+        if self._loader is not None:
+            self._loader.close()
 
     # Before the loop
 
