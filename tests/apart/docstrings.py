@@ -3,6 +3,8 @@
 import doctest
 import importlib
 import inspect
+import subprocess
+import sys
 
 import pytest
 
@@ -32,7 +34,11 @@ def test_the_example_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     example = doctest.DocTestParser().get_doctest(inspect.getdoc(NAMES[name]), {}, name, None, None)
     assert any(each.want for each in example.examples)
-    assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example).failed == 0
+    if name.startswith("midrun.transformers"):  # no `Trainer` runs in a process that has imported torchax
+        (tmp_path / "example.txt").write_text(example.docstring)
+        subprocess.run([sys.executable, "-m", "doctest", "-o", "ELLIPSIS", "example.txt"], check=True)
+    else:
+        assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example).failed == 0
 
 
 def test_the_reference_is_current():
