@@ -48,7 +48,8 @@ def shard_on_the_cpu():
 def masked(folder, arguments):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    model = transformers.AutoModelForMaskedLM.from_pretrained(name)
+    # Accelerate would put the head's tied bias in two FSDP groups, which torch refuses.
+    model = transformers.AutoModelForMaskedLM.from_pretrained(name, tie_word_embeddings="fsdp" not in arguments)
     collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5)
     if "fsdp" in arguments:  # by default, Accelerate would shard the embedding twice
         arguments["fsdp_config"]["transformer_layer_cls_to_wrap"] = ["BertLayer"]
