@@ -46,7 +46,7 @@ def extended() -> Any:
 def to_numpy(name: str) -> DType:
     """The NumPy type for a stored name; raw bytes where NumPy has none. Raises `ValueError`."""
     if name in NAMES:
-        scalar = getattr(np, name, None) or getattr(extended(), name, None)
+        scalar = getattr(np, "bool_" if name == "bool" else name, None) or getattr(extended(), name, None)
         return np.dtype(scalar or f"V{_OTHERS[name]}")
     try:
         if name.startswith("numpy:") and len(name) < 1 << 16:

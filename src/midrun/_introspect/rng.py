@@ -81,6 +81,17 @@ def _bit_generator_handle(bits: Any) -> RNGHandle:
 
     def put(state: dict[str, Any]) -> None:
         sequence = state["seed_sequence"]
-        bits.__setstate__((state, sequence and np.random.SeedSequence(**sequence)))
+        assign(state, sequence and np.random.SeedSequence(**sequence))
 
-    return RNGHandle(get, put, lambda seed: bits.__setstate__(type(bits)(seed).__getstate__()))
+    def assign(state: dict[str, Any], sequence: Any) -> None:
+        if np.__version__.startswith("1."):  # where only the constructor sets the sequence
+            bits.__init__(sequence)
+            bits.state = state
+        else:
+            bits.__setstate__((state, sequence))
+
+    def seed(value: int) -> None:
+        seeded = type(bits)(value)
+        assign(seeded.state, seeded.seed_seq)
+
+    return RNGHandle(get, put, seed)
