@@ -34,7 +34,7 @@ $(OLDEST)/ready: pyproject.toml constraints-oldest.txt
 	micromamba create --quiet --yes --prefix "$(CURDIR)/$(OLDEST)" --channel conda-forge --override-channels \
 		python=3.11 pytorch-cpu=2.8 numpy=2.0 pip
 	$(OLDEST)/bin/python -m pip install --quiet --constraint constraints-oldest.txt --editable ".[dev]"
-	$(OLDEST)/bin/python -m pip install --quiet --no-deps --target $(OLDEST)/numpy1 numpy==1.26.4 pandas==2.2.3 pytz
+	$(OLDEST)/bin/python -m pip install --quiet --no-deps --target $(OLDEST)/numpy1 numpy==1.26.4 pandas==2.2.3 pyarrow==21.0.0 pytz
 	touch $@
 
 lint: .venv/has-dev
