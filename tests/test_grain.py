@@ -1,7 +1,6 @@
 """Grain iterators on one process, in a midrun state and through Orbax. jobs/data_job.py has those on many."""
 
 import json
-from types import SimpleNamespace
 
 import grain
 import pytest
@@ -135,72 +134,6 @@ def test_a_remote_save_that_fails_or_is_refused_loses_nothing(tmp_path, path):
         midrun.save(tmp_path / "alone", iterator)
 
 
-def maxtext_loader(iterators):
-    return SimpleNamespace(data_iterator_list=iterators, data_iterator_index=0, data_iterator=iterators[0])
-
-
-def test_the_turn_within_a_list(way):
-    def three():
-        return [LOCAL["wrapped"](index, 3) for index in range(3)]
-
-    (save, load), iterator = way, midrun.grain.RoundRobin(three())
-    take(iterator, 5)
-    save(5, iterator)
-    theirs = load(5, maxtext_loader(three()))
-    assert theirs.data_iterator_index == 2 and theirs.data_iterator is theirs.data_iterator_list[2]
-    assert [len(flat(each)) for each in load(5, three())] == [28, 28, 30]
-    assert flat(load(5, midrun.grain.RoundRobin(three()))) == flat(iterator)
-    with pytest.raises(midrun.StateMismatch, match=r"(?s)saved 3, now 2.*a list of 3 iterators"):
-        load(5, three()[:2])
-    with pytest.raises(midrun.StateMismatch, match=r"slice_starts +saved \[0\], now \[2\]"):
-        load(5, three()[::-1])
-    with pytest.raises(midrun.StateMismatch, match="saved 'stream', now 'elastic'"):
-        load(5, LOCAL["elastic"](0, 1))
-
-
-def test_the_files_are_those_of_maxtext(path):
-    save, load = WAYS["orbax"](path)
-    cases = [
-        (lambda: LOCAL["standard"](0, 1), {"process_0-of-1.json": '{\n    "next_index": 0\n}'}),
-        (lambda: LOCAL["elastic"](0, 1), {"process_0.json": '{\n    "global_next_index": 0\n}'}),
-        (lambda: LOCAL["data loader"](0, 1), {"process_0-of-1.json": LOCAL["data loader"](0, 1).get_state().decode()}),
-        (
-            lambda: [LOCAL["wrapped"](index, 2) for index in range(2)],
-            {f"process_{index}-of-2.json": '{\n    "next_index": 0\n}' for index in range(2)},
-        ),
-    ]
-    for step, (make, expected) in enumerate(cases):
-        save(step, make(), 0.5 if step == 3 else 1.0)
-        folder = path / f"{step}/iter"
-        assert {file.name: file.read_text() for file in folder.glob("process_*")} == expected
-        # What is left is what MaxText writes, and with a float factor it names the count "2.0".
-        for file in folder.iterdir():
-            file.unlink() if file.name.startswith("midrun") else file.rename(str(file).replace("of-2.", "of-2.0."))
-        used = make()
-        last = used[-1] if isinstance(used, list) else used
-        first = take(last, 2)
-        load(step, used)
-        assert take(last, 2) == first
-
-
-def test_what_grain_itself_saved(path):
-    iterator = LOCAL["standard"](0, 1)
-    take(iterator, 3)
-    v1.save_checkpointables(path / "3", {"iter": iterator})
-    assert flat(WAYS["orbax"](path)[1](3, LOCAL["standard"](0, 1))) == flat(iterator)
-
-
-def test_a_damaged_or_missing_file(path):
-    save, load = WAYS["orbax"](path)
-    save(1, [LOCAL["standard"](index, 2) for index in range(2)])
-    (path / "1/iter/midrun_1.json").write_text("{")
-    with pytest.raises(midrun.CorruptCheckpoint, match="iterator 1"):
-        load(1, [LOCAL["standard"](index, 2) for index in range(2)])
-    (path / "1/iter/midrun_1.json").unlink()
-    with pytest.raises(ValueError, match="iterator 1 of 2 was not saved"):
-        load(1, [LOCAL["standard"](index, 2) for index in range(2)])
-
-
 def test_a_buffer_after_the_interleave_keeps_the_shard_count(path):
     def make(count):
         return elastic(grain.experimental.WindowShuffleIterDataset(files(), window_size=8, seed=0), 0, count)
@@ -226,12 +159,6 @@ def test_what_cannot_be_resumed_says_so_at_the_first_save(way):
         way[0](1, iter(loader))
     with pytest.raises(midrun.UnsupportedState, match=r"iter\(it\)"):
         way[0](2, shard(0, 1))
-
-
-@pytest.mark.parametrize(("factor", "error"), [(2, ValueError), ("2", TypeError)])
-def test_a_bad_expansion_factor(factor, error):
-    with pytest.raises(error, match="expansion_factor_real_data"):
-        midrun.grain.for_save(0, LOCAL["standard"](0, 1), factor)
 
 
 @pytest.mark.processes

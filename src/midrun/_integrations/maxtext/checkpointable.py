@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from midrun._arguments import whole_number
 from midrun._distributed import job
-from midrun._errors import PositionMismatch, UnsupportedState, table
-from midrun._integrations.maxtext import files
+from midrun._errors import DROP_POSITION_ADVICE, PositionMismatch, UnsupportedState, table
+from midrun._integrations.maxtext import files, numbering
 from midrun._state.adapters.grain import iterators as grain_iterators
 from midrun._state.adapters.grain.node import iterators_node
 from midrun._state.adapters.grain.position import IncompatiblePosition
@@ -63,14 +63,18 @@ class GrainCheckpointable:
     Args:
         data_iterator: A Grain iterator, a wrapper that has one as `local_iterator`, a list or `RoundRobin` of those,
             or a remote wrapper, which has `save_state(step)` and `restore_state(step)`. On a host that loads no data,
-            any placeholder.
+            any placeholder. Or a list of `(iterator, index, count)` triples, each for shard `index` of `count`.
+        restore_process_index: Which saved position the iterator takes, or a list with one for each iterator. By
+            default, iterator `i` on process `p` of `P` takes `p + i * P`. A later save of this object uses it too.
+        restore_process_count: How many iterators all hosts saved. By default, as many as they have now.
         step: The step under which a remote wrapper stores its position. A midrun `Checkpointer` passes its own.
         expansion_factor_real_data: Above 1, only one process in this many loads data.
         loading_hosts: The ranks that load data, in the order of their shards. By default, the first ones.
 
     Raises:
-        TypeError: `expansion_factor_real_data` is not a number.
-        ValueError: No process would load data, or `loading_hosts` does not fit the factor and the job.
+        TypeError: `expansion_factor_real_data` is not a number, or an index or a count is not a whole number.
+        ValueError: No process would load data, `loading_hosts` does not fit the factor and the job, or the indices do
+            not fit the iterators. Or more than one of triples, `restore_process_*` and the last two arguments is used.
 
     Example:
         >>> import grain, midrun.grain
@@ -90,12 +94,27 @@ class GrainCheckpointable:
         self,
         data_iterator: Any,
         *,
+        restore_process_index: int | Iterable[int] | None = None,
+        restore_process_count: int | None = None,
         step: int | None = None,
         expansion_factor_real_data: float = -1,
         loading_hosts: Iterable[int] | None = None,
     ) -> None:
-        self._data_iterator, self._step = data_iterator, None if step is None else whole_number(step, "step", 0)
+        self._step = None if step is None else whole_number(step, "step", 0)
+        # A wrapper that answers to every name, as a mock does, would pass for a remote one, and nothing would be saved.
+        if grain_iterators.is_remote(getattr(data_iterator, "data_iterator_list", None)):
+            data_iterator = grain_iterators.unwrapped(data_iterator)
+        self._item, self._numbering = numbering.parse(data_iterator, restore_process_index, restore_process_count)
+        self._hosts = grain_iterators.loading_hosts(-1, None)
+        with suppress(Unsupported):  # a placeholder, or a mistake that the save or the load will report
+            iterators = self._iterators()
+            if iterators.remote is not None or iterators.kind != "stream":
+                return  # these split the data by themselves, whatever the factor
         self._hosts = grain_iterators.loading_hosts(expansion_factor_real_data, loading_hosts)
+        if self._numbering is not None and (expansion_factor_real_data > 1 or loading_hosts is not None):
+            raise ValueError(
+                "The iterators have indices or a count already. Leave out expansion_factor_real_data and loading_hosts."
+            )
 
     async def save(self, directory: Any) -> Awaitable[None]:
         """Take the position now, to be written in the background. Orbax calls this.
@@ -160,7 +179,9 @@ class GrainCheckpointable:
 
     def _iterators(self) -> grain_iterators.HostIterators:
         # Made each time, since a wrapper's `reset` replaces its iterator.
-        return grain_iterators.HostIterators(self._data_iterator, self._hosts)
+        if self._numbering is not None:
+            return numbering.NumberedIterators(self._item, self._numbering)
+        return grain_iterators.HostIterators(self._item, self._hosts)
 
     def _remote_step(self) -> int:
         if self._step is None:
@@ -183,7 +204,8 @@ def for_save(
         step: The step that is being saved.
         data_iterator: As for `GrainCheckpointable`.
         expansion_factor_real_data: Above 1, only one process in this many loads data. Pass -1 if all do.
-        loading_hosts: The ranks that load data, in the order of their shards. By default, the first ones.
+        loading_hosts: The ranks that load data, in the order of their shards. By default, each host's position is
+            saved under its rank.
 
     Returns:
         The `GrainCheckpointable` to save under the key `"iter"`.
@@ -202,9 +224,14 @@ def for_save(
         >>> sorted(file.name for file in Path("saved/4/iter").glob("*.json"))
         ['midrun_0.json', 'process_0-of-1.json']
     """
-    return GrainCheckpointable(
+    checkpointable = GrainCheckpointable(
         data_iterator, step=step, expansion_factor_real_data=expansion_factor_real_data, loading_hosts=loading_hosts
     )
+    rank, hosts = job.current().rank, checkpointable._hosts
+    if loading_hosts is None and rank not in hosts and hasattr(grain_iterators.unwrapped(data_iterator), "get_state"):
+        # MaxText's mesh decides which hosts load data. It does not pass them, and numbers each file by its rank.
+        return GrainCheckpointable([(data_iterator, rank, len(hosts))], step=step)
+    return checkpointable
 
 
 def for_restore(
@@ -221,11 +248,12 @@ def for_restore(
     shows before any weight is read.
 
     Args:
-        checkpoint_manager: Orbax's manager of the run. Only its `directory` is used.
+        checkpoint_manager: Orbax's manager of the run. Only its `directory` is used. With None, the load checks.
         step: The step that is being restored.
         data_iterator: As for `GrainCheckpointable`.
         expansion_factor_real_data: Above 1, only one process in this many loads data. Pass -1 if all do.
-        loading_hosts: The ranks that load data, in the order of their shards. By default, the first ones.
+        loading_hosts: The ranks that load data, in the order of their shards. By default, each host takes the position
+            that was saved under its rank.
 
     Returns:
         The `GrainCheckpointable` to load the key `"iter"` into.
@@ -250,11 +278,13 @@ def for_restore(
         1
     """
     checkpointable = for_save(step, data_iterator, expansion_factor_real_data, loading_hosts=loading_hosts)
+    if checkpoint_manager is None:
+        return checkpointable
     directory = checkpoint_manager.directory / str(step) / "iter"
     with _public_errors(directory):
         iterators = checkpointable._iterators()
         # Under another key or step format, the load itself checks.
-        if directory.exists():
+        if iterators.remote is None and directory.exists():
             iterators.plan_restore(files.PositionFiles(directory, iterators))
     return checkpointable
 
@@ -268,6 +298,7 @@ def _public_errors(directory: Any) -> Iterator[None]:
         raise UnsupportedState(f"The data iterator {problem}.") from None
     except IncompatiblePosition as mismatch:
         rows = table([(what or "position", problem) for what, problem in mismatch.rows])
+        advice = mismatch.advice.replace(DROP_POSITION_ADVICE, "leave its key out of the checkpointables to load.")
         raise PositionMismatch(
-            f"{directory} does not fit the data iterator; nothing was changed.\n{rows}\n{mismatch.advice}"
+            f"{directory} does not fit the data iterator; nothing was changed.\n{rows}\n{advice}"
         ) from None

@@ -7,6 +7,8 @@ midrun_<index>.json                the whole `Position`, which MaxText ignores a
 
 import json
 import re
+import textwrap
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -43,21 +45,28 @@ def file_contents(positions: list[Position]) -> dict[str, str]:
 
 def await_others(directory: Any, count: int) -> None:
     """Orbax commits once process 0 has written, whatever the others are doing. So process 0 waits for their files."""
-    waiting = set(range(count))
+    seen: set[str] = set()
+    written: set[str] = set()
 
     def complete() -> bool:
-        for index in sorted(waiting):
-            try:
-                json.loads((directory / f"midrun_{index}.json").read_text())
-            except (OSError, ValueError):
-                return False
-            waiting.remove(index)
-        return True
+        with suppress(OSError, ValueError):  # a file that is still being written
+            # Listed, since files that are numbered by rank need not go from 0 to `count - 1`.
+            seen.update(path.name for path in directory.iterdir() if _MIDRUN_FILE.fullmatch(path.name))
+            for name in seen - written:
+                json.loads((directory / name).read_text())
+                written.add(name)
+        return len(written) >= count
 
     if not poll(complete, TIMEOUT):
         raise CheckpointError(
-            f"The position of iterator {min(waiting)} of {count} did not reach {directory} within {TIMEOUT} s; nothing "
-            "was committed. Save on every process that loads data, to storage that all share."
+            f"The positions of only {len(written)} of {count} iterators reached {directory} within {TIMEOUT} s; "
+            "nothing was committed. Save on every process that loads data, each iterator under its own index, to "
+            "storage that all share."
+        )
+    if len(seen) > count:
+        raise CheckpointError(
+            f"{len(seen)} iterators saved to {directory}, which is for {count}; nothing was committed. Make "
+            "expansion_factor_real_data, or the triples' count, fit the number of hosts that load data."
         )
 
 
@@ -69,11 +78,31 @@ class PositionFiles:
         self._names = sorted(path.name for path in directory.iterdir()) if directory.exists() else []
         self._maxtext_files = {int(m[1]): (m[0], int(m[2])) for m in map(_MAXTEXT_FILE.fullmatch, self._names) if m}
         self._midrun_files = {int(m[1]): m[0] for m in map(_MIDRUN_FILE.fullmatch, self._names) if m}
+        self._indices = sorted(self._midrun_files or self._maxtext_files)
+        self._counts = sorted({int(m[2]) for m in map(_MAXTEXT_FILE.fullmatch, self._names) if m})
 
     def first(self) -> Position | None:
-        return self.get(min(self._midrun_files or self._maxtext_files, default=0))
+        if len(self._counts) > 1:
+            raise IncompatiblePosition(
+                [("iterators", f"the files are from several saves, with the counts {self._counts}")],
+                "Move the files of the earlier saves out of the folder.",
+            )
+        if self._counts and len(self._indices) > self._counts[0]:
+            raise IncompatiblePosition(
+                [("iterators", f"{len(self._indices)} were saved, each as one of {self._counts[0]}")],
+                "More hosts loaded data than expansion_factor_real_data allowed. Start the data afresh.",
+            )
+        return self.get(min(self._indices, default=0))
 
     def get(self, index: int) -> Position | None:
+        # With as many files as the count, none is lost: the caller numbers the iterators in another way.
+        if self._counts == [len(self._indices)] and index not in self._indices:
+            shown = textwrap.shorten(str(self._indices)[1:-1], 80, placeholder=" ...")
+            raise IncompatiblePosition(
+                [("index", f"saved {shown}; now {index}")],
+                "Load data on the ranks that saved, or pass the saved index of each iterator's shard to "
+                "GrainCheckpointable as restore_process_index, with restore_process_count.",
+            )
         try:
             return self._read(index)
         except (ValueError, msgspec.ValidationError) as error:
