@@ -7,13 +7,14 @@ import os
 import re
 import sys
 import warnings
+import zipfile
 
 import keras
 import numpy as np
 import pytest
 from keras import layers
 from keras_models import X, Y, on_jax, on_torch, output, small, trained, values
-from support import assert_same, damage, data_bytes, python, through
+from support import assert_same, cli, damage, data_bytes, flip, python, read_manifest, through, write_manifest
 
 import midrun
 
@@ -488,3 +489,179 @@ def test_recompute_under_jit_keeps_less_and_passes_masks_on():
 def test_recompute_of_symbolic_inputs_is_refused():
     with pytest.raises(TypeError, match=r"recomputed\(layer\)"):
         midrun.recompute(layers.Dense(2), keras.Input((8,)))
+
+
+# Keras's own files
+
+
+def nested():
+    """Functional, around a Sequential and a layer that is used twice."""
+    start, twice = keras.Input((8,)), layers.Dense(8)
+    normalized = layers.Normalization()
+    normalized.adapt(X)
+    model = keras.Model(start, small(None)(twice(twice(normalized(start)))))
+    model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam()), "mse")
+    return model
+
+
+def stepped(model):
+    """As if it had been trained, without compiling a step."""
+    if not model.optimizer.built:
+        model.optimizer.build(model.trainable_variables)
+    for number, variable in enumerate((*model.weights, *model.optimizer.variables)):
+        variable.assign(np.random.rand(*variable.shape) + number)
+    for layer in model.layers:
+        getattr(layer, "finalize_state", lambda: None)()
+    return model
+
+
+def kept_by_keras(model, optimizer=True):
+    variables = (*model.weights, *(model.optimizer.variables if optimizer else ()))
+    return [np.array(keras.ops.convert_to_numpy(each)) for each in variables]
+
+
+@pytest.mark.filterwarnings("error:Skipping")
+@pytest.mark.parametrize("make", [small, nested, attends])
+def test_keras_reads_an_export_and_midrun_reads_keras(tmp_path, path, make):
+    model = stepped(make())
+    midrun.save(path, {"model": model, "step": 3})
+    model.save(tmp_path / "stock.keras")
+    midrun.convert(path, tmp_path / "a.keras")
+    cli("convert", path, tmp_path / "a.weights.h5", "--select", "model")
+    assert_same(midrun.load(tmp_path / "a.keras"), midrun.load(tmp_path / "stock.keras"))
+    (filled := stepped(make())).load_weights(tmp_path / "a.weights.h5")
+    for loaded in (
+        filled,
+        keras.saving.load_model(tmp_path / "a.keras"),
+        midrun.keras.load_model(tmp_path / "stock.keras", optimizer=True),
+        midrun.keras.load_model(tmp_path / "a.weights.h5", model=make(), optimizer=True),
+    ):
+        assert_same(kept_by_keras(loaded), kept_by_keras(model))
+        assert_same(output(loaded), output(model))
+
+
+@pytest.mark.filterwarnings("error:Skipping")
+def test_keras_files_with_less_or_other_than_was_saved(tmp_path):
+    models = [stepped(small()) for _ in "ab"]
+    for name, model in zip("ab", models, strict=True):
+        midrun.save(tmp_path / name, {"model": model})
+        model.save(tmp_path / f"{name}.keras")
+    weights = kept_by_keras(models[0], optimizer=False)
+    midrun.convert(tmp_path / "a", tmp_path / "half.keras", select=["model/weights", "model/config"], dtype="bfloat16")
+    loaded = keras.saving.load_model(tmp_path / "half.keras")
+    assert not loaded.compiled
+    assert_same(loaded.get_weights(), [each.astype("bfloat16").astype("float32") for each in weights])
+    loaded = midrun.keras.load_model(tmp_path / "a.keras")
+    assert not loaded.compiled
+    assert_same(loaded.get_weights(), weights)
+    assert midrun.keras.load_config(tmp_path / "a.keras")["class_name"] == "Sequential"
+    mean = [((a.astype("f8") + b) / 2).astype("f4") for a, b in zip(weights, models[1].get_weights(), strict=True)]
+    for suffix, from_last in [("", ["**/config", "**/seed_generator"]), (".keras", [])]:
+        sources = [tmp_path / f"{name}{suffix}" for name in "ab"]
+        midrun.average(sources, tmp_path / "mean.keras", from_last=from_last, overwrite=True)
+        assert_same(keras.saving.load_model(tmp_path / "mean.keras").get_weights(), mean)
+
+
+def test_what_an_export_to_keras_refuses(tmp_path, path):
+    (with_lora := small(None)).layers[0].enable_lora(2)
+    with_lambda = keras.Sequential([keras.Input((8,)), layers.Lambda(lambda x: x), layers.Dense(2)])
+    midrun.save(path, {"model": stepped(small()), "lora": with_lora, "lambda": with_lambda, "old": small(None)})
+    fields = read_manifest(path)
+    del fields["tree"]["items"]["old"]["keys"]
+    write_manifest(path, fields)
+    for name, options, message in [
+        ("a.keras", {}, "holds 3 Keras models"),
+        ("a.keras", {"select": "old"}, "an earlier midrun saved it.*call its save"),
+        ("a.keras", {"select": "lora"}, "computes what it saves for layers/dense"),
+        ("a.keras", {"select": "lambda"}, "needs the model's config"),
+        ("a.keras", {"select": "model/weights/dense"}, "lacks 6 of the Keras model's variables"),
+        ("a.keras", {"select": "model", "dtype": "float8_e5m2"}, "has the dtype float8_e5m2"),
+        ("a.h5", {}, "does not write .h5 files.*.weights.h5"),
+        ("a", {"to": "keras"}, "names end in .keras or .weights.h5"),
+    ]:
+        with pytest.raises((midrun.UnsupportedState, ValueError), match=message):
+            midrun.convert(path, tmp_path / name, **options)
+    assert os.listdir(tmp_path) == [path.name]
+    midrun.convert(path, tmp_path / "a.weights.h5", select="lambda")
+    (fresh := keras.Sequential([keras.Input((8,)), layers.Dense(2)])).load_weights(tmp_path / "a.weights.h5")
+    assert_same(output(fresh), output(with_lambda))
+
+
+def test_what_load_model_refuses_in_a_keras_file(tmp_path):
+    stepped(small()).save(file := tmp_path / "a.keras")
+    before = values(other := small(width=12))
+    with pytest.raises(midrun.StateMismatch, match="layers/dense/vars/0 +saved float32.8, 16"):
+        midrun.keras.load_model(file, model=other)
+    assert_same(values(other), before)
+    other.save_weights(tmp_path / "a.weights.h5")
+    with pytest.raises(midrun.StateMismatch, match="has weights and no config"):
+        midrun.keras.load_model(tmp_path / "a.weights.h5")
+    other.layers[0].enable_lora(2)
+    with pytest.raises(midrun.UnsupportedState, match="only Keras can read its file"):
+        midrun.keras.load_model(tmp_path / "a.weights.h5", model=other)
+    flip(file, file.stat().st_size // 2)
+    with pytest.raises(midrun.CorruptCheckpoint):
+        midrun.keras.load_model(file)
+
+
+def test_no_code_is_run_from_a_keras_file(tmp_path, monkeypatch):
+    model = keras.Sequential([keras.Input((8,)), layers.Lambda(lambda x: x * 2), layers.Dense(2)])
+    with warnings.catch_warnings(action="ignore"):
+        model.save(file := tmp_path / "a.keras")
+    with pytest.raises(midrun.StateMismatch, match="runs no code from a file"):
+        midrun.keras.load_model(file)
+    assert midrun.keras.load_model(file, model=model) is model
+    (tmp_path / "named_by_the_file.py").write_text("class Dense: ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    config = {"module": "named_by_the_file", "class_name": "Dense", "config": {}, "registered_name": "Other"}
+    with zipfile.ZipFile(file) as old, zipfile.ZipFile(tmp_path / "b.keras", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, json.dumps(config) if name == "config.json" else old.read(name))
+    with pytest.raises(TypeError, match="Could not locate"):
+        midrun.keras.load_model(tmp_path / "b.keras")
+    assert "named_by_the_file" not in sys.modules
+
+
+def test_a_step_count_from_tensorflow(tmp_path):
+    import h5py
+
+    stepped(small()).save_weights(file := tmp_path / "a.weights.h5")
+    with h5py.File(file, "r+") as opened:
+        del opened["optimizer/vars/0"]
+        opened["optimizer/vars/0"] = np.int64(77)
+    assert int(midrun.keras.load_model(file, model=small(), optimizer=True).optimizer.iterations.numpy()) == 77
+
+
+def test_asking_keras_for_its_layout_draws_no_random_numbers(path):
+    class Noisy(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.seeds = keras.random.SeedGenerator(1)
+
+        @property
+        def noise(self):
+            return keras.random.normal((1,), seed=self.seeds), np.random.rand()
+
+        def call(self, x):
+            return x
+
+    model = keras.Sequential([keras.Input((8,)), Noisy()])
+    before = values(model), np.random.get_state()
+    midrun.save(path, model)
+    assert_same((values(model), np.random.get_state()), before)
+
+
+@on_torch
+def test_a_wrapped_torch_module_in_a_keras_file(tmp_path, path):
+    import torch
+
+    def make():
+        inner = torch.nn.Sequential(torch.nn.Linear(8, 3), torch.nn.BatchNorm1d(3))
+        return keras.Sequential([keras.Input((8,)), layers.TorchModuleWrapper(inner, output_shape=(None, 3))])
+
+    (model := make())(X, training=True)
+    midrun.save(path, model)
+    midrun.convert(path, file := tmp_path / "a.weights.h5")
+    (filled := make()).load_weights(file)
+    for loaded in (filled, midrun.keras.load_model(file, model=make())):
+        assert_same(loaded.layers[0].module.state_dict(), model.layers[0].module.state_dict())

@@ -15,7 +15,7 @@ from midrun._arguments import flags
 from midrun._array import dtypes
 from midrun._array.slices import Slice
 from midrun._checkpoint.api import open_source
-from midrun._checkpoint.convert import Conversion, warn_of_ranks
+from midrun._checkpoint.convert import Conversion, edited, warn_of_ranks
 from midrun._checkpoint.run.steps import step_names_of
 from midrun._errors import CheckpointError, CheckpointExists, StateMismatch, explained, table
 from midrun._io import nonfinite, read, tree
@@ -81,7 +81,7 @@ def average(
             f"The destination, {target}, would be a step of a run; nothing was written. Has it been left out? Give a "
             "path outside the run."
         )
-    opened = [surgery.apply_to_all(open_source(path, None)) for path in paths]
+    opened = [edited(open_source(path, None), surgery) for path in paths]
     for source in opened:
         warn_of_ranks(source)
     with progress_bar("Averaging", progress) as bar:

@@ -18,6 +18,7 @@ from midrun._checkpoint.save import Destination
 from midrun._distributed import job
 from midrun._errors import CheckpointExists, explained, warn
 from midrun._io import names, plan_read, read
+from midrun._io.formats import export_notes
 from midrun._io.formats.export import Exporter, export
 from midrun._io.formats.exporters import EXPORTERS, NOT_WRITTEN
 from midrun._io.formats.native.commit import Draft
@@ -51,8 +52,8 @@ def convert(
     Args:
         source: Anything that `load` reads.
         destination: A folder or file, or the bucket URL of one.
-        to: "midrun", "huggingface" (a folder), "safetensors", "torch" or "lightning". By default a file's suffix
-            decides, and any other destination is midrun's format.
+        to: For a folder, "midrun", "huggingface", "orbax" or "peft". For a file, "safetensors", "torch", "lightning"
+            or "keras". By default a file's suffix decides, and any other destination is midrun's format.
         step: Which step of a run. By default the newest.
         select: As for `load`.
         rename: As for `load`.
@@ -86,7 +87,7 @@ class Conversion:
             raise ValueError(f"dtype is the name of a float type, such as 'bfloat16'; got {dtype!r}.")
         self._surgery, self._unrounded = surgery, dict[int, int]()
         self._progress = Progress()
-        source = surgery.apply_to_all(source)
+        source = edited(source, surgery)
         warn_of_ranks(source)
         source = source if surgery.is_empty else source.replace(internal=None)
         self.source = source if dtype is None else self._rounded(source, dtype)
@@ -95,7 +96,7 @@ class Conversion:
         self._progress = progress
         progress.expect(self.source.total_size())
         target = folder_at(destination, writes=True)
-        to = to or _format_by_suffix(os.path.splitext(target.path)[1])
+        to = to or _format_by_suffix(target.path)
         if to not in FORMATS:
             raise ValueError(f"to is {', '.join(map(repr, FORMATS[:-1]))} or {FORMATS[-1]!r}; got {to!r}.")
         if to in EXPORTERS:
@@ -105,12 +106,14 @@ class Conversion:
 
     def _export(self, to: str, exporter: Exporter, target: Folder, overwrite: bool) -> None:
         source = self.source
+        if exporter.has_own_names and self._surgery.gives_names:
+            raise ValueError(f"With to={to!r}, that library decides the names. Leave out rename= and derive=.")
         if exporter.is_flat and not self._surgery.gives_names and type(source.tree) is Branch:
             entries = list(source.tree.items.values())
             source = source.replace(tree=entries[0]) if [type(entry) for entry in entries] == [Branch] else source
         for layout in adapters.saved_layouts():
             source = layout.for_export(source, to)
-        outcome = "What was there is intact, unless its shards were being replaced."
+        outcome = "What was there is intact, unless its files were being replaced."
         with explained(f"convert {source.folder} to {target}", outcome):
             if exporter.folder_files and is_ours(target, target.list()):
                 raise CheckpointExists(f"{target} holds a midrun checkpoint or run. Choose another path.")
@@ -158,6 +161,14 @@ class Conversion:
             yield part.view(np.uint8).data
 
 
+def edited(source: Source, surgery: Surgery) -> Source:
+    """All that the surgery leaves. A model that keeps its names can still be exported."""
+    result = surgery.apply_to_all(source)
+    if surgery.is_empty or surgery.gives_names:
+        return result
+    return result.replace(tree=export_notes.carry(source.tree, result.tree))
+
+
 def warn_of_ranks(source: Source) -> None:
     if differ := [name for name in source.per_rank if not name.startswith(names.INTERNAL)]:
         warn(
@@ -166,10 +177,12 @@ def warn_of_ranks(source: Source) -> None:
         )
 
 
-def _format_by_suffix(suffix: str) -> str:
-    if suffix in NOT_WRITTEN:
-        raise ValueError(f"midrun does not write {suffix} files. Choose .safetensors or .pt, or name the format.")
-    return next((name for name, exporter in EXPORTERS.items() if suffix in exporter.suffixes), "midrun")
+def _format_by_suffix(path: str) -> str:
+    to = next((name for name, exporter in EXPORTERS.items() if path.endswith(exporter.suffixes)), "midrun")
+    if to == "midrun" and (suffix := os.path.splitext(path)[1]) in NOT_WRITTEN:
+        written = ", ".join(each for exporter in EXPORTERS.values() for each in exporter.suffixes)
+        raise ValueError(f"midrun does not write {suffix} files. Choose one of {written}, or name the format.")
+    return to
 
 
 def _round(name: str, values: Any, dtype: str) -> Any:

@@ -43,7 +43,12 @@ RunPath = Annotated[str, typer.Argument(help="The folder or URL of a run.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Step = Annotated[int | None, typer.Option(help="Which step of a run; by default the newest.")]
 Select = Annotated[list[str] | None, typer.Option(help="Only the leaves that match this pattern. May be repeated.")]
-Destination = Annotated[str, typer.Argument(help="A folder, or a file that ends in .safetensors, .pt, .pth or .bin.")]
+Destination = Annotated[
+    str,
+    typer.Argument(
+        help="A folder, or a file that ends in .safetensors, .pt, .pth, .bin, .ckpt, .keras or .weights.h5."
+    ),
+]
 Format = Annotated[
     str | None, typer.Option(metavar="|".join(converting.FORMATS), help="By default by the suffix, or else midrun.")
 ]

@@ -9,14 +9,15 @@ import keras
 
 from midrun._checkpoint.api import reading
 from midrun._errors import StateMismatch
-from midrun._integrations.keras import compat
+from midrun._integrations.keras import compat, keras_file
 from midrun._io import names, tree
+from midrun._io.formats.write_keras import is_from_keras
 from midrun._io.source import Source
 from midrun._io.storage import PathLike
 from midrun._io.tree import Branch, Saved, Value
 from midrun._state import restore
 from midrun._state.adapters.keras import naming
-from midrun._state.adapters.keras.compat import ObjectSharingScope
+from midrun._state.adapters.keras.compat import ObjectSharingScope, SafeModeScope
 from midrun._state.adapters.keras.model import CONFIG, WEIGHTS, layer_node
 from midrun._state.nodes import Node
 from midrun._state.walk import Walker
@@ -34,13 +35,13 @@ def load_model(
     custom_objects: dict[str, Any] | None = None,
     name: str | None = None,
 ) -> Any:
-    """Load the Keras model from any checkpoint that holds one.
+    """Load the Keras model from any checkpoint that holds one, or from a `.keras` file.
 
     The callback's checkpoints hold the weights that training would go on from: not the averages of `use_ema`, or the
     best weights that `EarlyStopping` puts back at the end.
 
     Args:
-        path: A checkpoint, or a run's directory.
+        path: A checkpoint, a run's directory or a `.keras` file; or with `model`, a `.weights.h5` file.
         step: The step of a run to load. By default, the newest.
         model: Restore into this model. By default, one is rebuilt from the saved config, in Keras's safe mode.
         optimizer: Restore the optimizer too. A rebuilt model is then compiled.
@@ -59,6 +60,7 @@ def load_model(
         CheckpointNotFound: There is no such checkpoint or step.
         StateMismatch: The checkpoint has no model, or several and no `name`; the weights do not fit `model`; or the
             model cannot be rebuilt, as when it has a lambda or a torch module, and `model` was not given.
+        UnsupportedState: The model is in a file of Keras's, and has a layer that only Keras's own code can load.
         ValueError: `optimizer` is True, and the model has none.
 
     Example:
@@ -70,19 +72,21 @@ def load_model(
     """
 
     def load(source: Source) -> Any:
-        saved = _find_model(source, name)
+        saved = None if is_from_keras(source) else _find_model(source, name)
         epoch = tree.descend(source.tree, "progress/epoch")
-        target = _rebuild(_config(source, saved), compile or optimizer, custom_objects) if model is None else model
-        saved_arrays = {leaf for _, leaf in tree.leaves(saved.items[WEIGHTS]) if type(leaf) is int}
-        if model is None and len(set(map(id, target.variables))) > len(saved_arrays):
-            raise StateMismatch(
-                f"The model in {source.folder} shares weights that Keras rebuilds apart, as it does for a layer in two "
-                "inner models. Build it in code, and pass it as model=."
-            )
+        target = model
+        if model is None:
+            config = keras_file.safe_config(source) if saved is None else _config(source, saved)
+            target = _rebuild(config, compile or optimizer, custom_objects)
+            if saved is not None:
+                _check_sharing(source, saved, target)
         if optimizer and not (optimizers := naming.optimizers(target)):
             raise ValueError("optimizer=True needs a model that has one. Compile it before the save, and before this.")
-        only_model = source.replace(tree=saved if optimizer else Branch("record", {WEIGHTS: saved.items[WEIGHTS]}))
-        restore.Restore(only_model, restore.Matching()).into(target if optimizer else _WeightsOnly(target))
+        if saved is None:
+            keras_file.restore(source, target, with_optimizers=optimizer)
+        else:
+            only_model = source.replace(tree=saved if optimizer else Branch("record", {WEIGHTS: saved.items[WEIGHTS]}))
+            restore.Restore(only_model, restore.Matching()).into(target if optimizer else _WeightsOnly(target))
         if optimizer and not iterations:
             for _, each in optimizers:
                 for path, variable in naming.optimizer_variables(each, {}):
@@ -102,7 +106,7 @@ def load_config(path: PathLike, *, step: int | None = None, name: str | None = N
     """Read a saved Keras model's config, without building the model or reading its weights.
 
     Args:
-        path: A checkpoint, or a run's directory.
+        path: A checkpoint, a run's directory or a `.keras` file.
         step: The step of a run to read. By default, the newest.
         name: Where the model is in the saved state, if there are several.
 
@@ -119,7 +123,11 @@ def load_config(path: PathLike, *, step: int | None = None, name: str | None = N
         >>> midrun.keras.load_config("small")["config"]["layers"][-1]["config"]["units"]
         3
     """
-    return reading(path, step, lambda source: _config(source, _find_model(source, name)))
+
+    def read(source: Source) -> dict[str, Any]:
+        return keras_file.config(source) if is_from_keras(source) else _config(source, _find_model(source, name))
+
+    return reading(path, step, read)
 
 
 @dataclass
@@ -165,7 +173,16 @@ def _config(source: Source, saved: Branch) -> dict[str, Any]:
     return json.loads(text)  # type: ignore[no-any-return]
 
 
+def _check_sharing(source: Source, saved: Branch, rebuilt: Any) -> None:
+    saved_arrays = {leaf for _, leaf in tree.leaves(saved.items[WEIGHTS]) if type(leaf) is int}
+    if len(set(map(id, rebuilt.variables))) > len(saved_arrays):
+        raise StateMismatch(
+            f"The model in {source.folder} shares weights that Keras rebuilds apart, as it does for a layer in two "
+            "inner models. Build it in code, and pass it as model=."
+        )
+
+
 def _rebuild(config: dict[str, Any], compiled: bool, custom_objects: dict[str, Any] | None) -> Any:
     config = config if compiled else config | {"compile_config": None}
-    with ObjectSharingScope():
+    with ObjectSharingScope(), SafeModeScope(True):
         return keras.saving.deserialize_keras_object(config, custom_objects, safe_mode=True)

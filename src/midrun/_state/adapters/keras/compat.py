@@ -15,6 +15,9 @@ to_snake_case: Callable[[str], str] = _private("keras.src.utils.naming", "to_sna
 is_default: Callable[[Any], bool] = _private("keras.src.utils.python_utils", "is_default")
 # Within it, a config records which objects are shared.
 ObjectSharingScope = _private("keras.src.saving.serialization_lib", "ObjectSharingScope")
+# Within it, a config cannot bring in code, whatever the program has allowed elsewhere.
+SafeModeScope = _private("keras.src.saving.serialization_lib", "SafeModeScope")
+_SAVING = "keras.src.saving.saving_lib"
 
 VALUE = "_value"  # the attribute of a variable that holds the backend's array
 
@@ -71,3 +74,27 @@ def torch_tensors(layer: Any) -> Any:
 def attributes(holder: Any) -> Any:
     """Like `vars`, with the sublayers that torch keeps apart."""
     return vars(holder) | vars(holder).get("_modules", {})
+
+
+def stores_of(model: Any) -> dict[str, dict[str, Any]]:
+    """Go through the model as `save_weights` does. By its path in the file, what each part has put in its store."""
+    stores: dict[str, dict[str, Any]] = {}
+
+    class Recorder(_private(_SAVING, "H5IOStore")):  # type: ignore[misc]
+        def __init__(self) -> None:
+            pass
+
+        def __bool__(self) -> bool:
+            return True
+
+        def make(self, path: str, metadata: Any = None) -> dict[str, Any]:
+            return stores.setdefault(path, {})
+
+    # Keras makes a new object each time to list these, since it fills its cache under another key than it reads. That
+    # is slow, and an optimizer makes variables, which the scope forbids.
+    remember = _private("keras.src.backend.common.global_state", "set_global_attribute")
+    for kind in ("Layer", "Optimizer"):
+        remember(f"saving_attr_skiplist_{kind}", _private(_SAVING, "get_attr_skipset")(kind))
+    with keras.StatelessScope():  # Keras reads every property, and one may draw from a seed generator
+        _private(_SAVING, "_save_state")(model, Recorder(), None, "", set())
+    return stores

@@ -21,7 +21,7 @@ import keras
 from midrun._io import names, values
 from midrun._io.tree import Branch, Value
 from midrun._state import nodes
-from midrun._state.adapters.keras import compat, naming
+from midrun._state.adapters.keras import compat, file_layout, naming
 from midrun._state.adapters.keras.naming import NamePath
 from midrun._state.match import Matcher
 from midrun._state.nodes import Build, Group, Mode, Node, PerRankLeaf, Plain
@@ -97,6 +97,16 @@ def metric_node(walker: Walker, metric: Any, name: str) -> Node:
     return Group(metric, "record", _tree(walker, naming.metric_parts(metric), name).children, lambda *_: metric)
 
 
+def finalize(layer: Any) -> None:
+    """Call it once the variables are restored."""
+    for _, member in naming.layers(layer):
+        # A layer such as Normalization derives constants from its variables. Derive them again, and drop the compiled
+        # steps, which have the old ones built in.
+        if hasattr(member, "finalize_state"):
+            member.finalize_state()
+            vars(layer).update(dict.fromkeys(vars(layer).keys() & _COMPILED_STEPS))
+
+
 def _is_unbuilt(layer: Any) -> bool:
     # A layer with no `build` method has made its variables already, if it has any.
     return not layer.built and (not compat.is_default(layer.build) or isinstance(layer, keras.Sequential))
@@ -115,6 +125,11 @@ class _LayerNode(Group):
         if isinstance(self.obj, keras.Model):
             text = _config(self.obj)
             self.children[CONFIG] = Plain(text, values.encode(text))
+            variables = {(WEIGHTS, *path): weight for path, weight in self.weights.items()}
+            for segment, child in self.children.items():
+                if isinstance(child, _KerasOptimizerNode):
+                    variables |= {(segment, *path): variable for path, variable in child.variables.items()}
+            self.keys = file_layout.note(self.obj, variables)
 
     def on_world_size_change(self, leaf: PerRankLeaf) -> str | None:
         weight = self.weights.get(tuple(leaf.below[1:]))
@@ -131,19 +146,14 @@ class _LayerNode(Group):
         def finish() -> Any:
             build()
             with matcher.report.calling(name):
-                for _, member in naming.layers(self.obj):
-                    # A layer such as Normalization derives constants from its variables. Derive them again, and drop
-                    # the compiled steps, which have the old ones built in.
-                    if hasattr(member, "finalize_state"):
-                        member.finalize_state()
-                        vars(self.obj).update(dict.fromkeys(vars(self.obj).keys() & _COMPILED_STEPS))
+                finalize(self.obj)
             return self.obj
 
         return finish
 
 
 class _KerasOptimizerNode(Group):
-    __slots__ = ("_build_on", "_trainable", "_walker", "_weight_names")
+    __slots__ = ("_build_on", "_trainable", "_walker", "_weight_names", "variables")
 
     adapts = True
 
@@ -164,7 +174,8 @@ class _KerasOptimizerNode(Group):
         self._walk(name)
 
     def _walk(self, name: str) -> None:
-        self.children = _tree(self._walker, naming.optimizer_variables(self.obj, self._weight_names), name).children
+        listed = list(naming.optimizer_variables(self.obj, self._weight_names))
+        self.children, self.variables = _tree(self._walker, listed, name).children, dict(listed)
 
     def on_save(self, step: int | None) -> None:
         trains = ["/".join(path) for path in naming.trained_names(self.obj, self._weight_names)]

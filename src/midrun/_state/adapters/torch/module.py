@@ -22,12 +22,12 @@ from torch.nn import Module
 from midrun._array.info import ArrayInfo
 from midrun._errors import warn
 from midrun._introspect.compat import hidden_gradients
-from midrun._introspect.torch_modules import members, plain_names
+from midrun._introspect.torch_modules import known_name, members, plain_names
 from midrun._io import names
 from midrun._io.snapshot import Export
 from midrun._io.tree import Branch
 from midrun._state import builtin, growth
-from midrun._state.adapters.torch import compat, jittable, metrics
+from midrun._state.adapters.torch import compat, jittable, metrics, peft_adapters
 from midrun._state.adapters.torch.composite import Composite
 from midrun._state.adapters.torch.tensor import LazyParameter, blank, new
 from midrun._state.match import Matcher
@@ -91,6 +91,7 @@ class ModuleNode(Group):
         self.exported: Mapping[str, Export] = {}
 
     def on_save(self, step: int | None) -> None:
+        self.keys = peft_adapters.note(self._members, self._keys)
         if "torch.distributed.fsdp" in sys.modules and any(hidden_gradients(each) for _, _, each in self._members):
             if step is not None:
                 raise Unsupported(
@@ -174,6 +175,12 @@ class ModuleNode(Group):
         child = self.children.get(leaf.below[0]) if len(leaf.below) == 1 else None
         buffers = (buffer for _, _, member in self._members for buffer in compat.buffers(member).values())
         return "taken from process 0" if child and any(buffer is child.obj for buffer in buffers) else None
+
+    def adopt(self, saved: Branch) -> Branch:
+        """Without the prefixes of the wrappers that the module was in when its `state_dict` was taken."""
+        renamed = {key: known_name(key, self.children) or key for key in saved.items}
+        is_distinct = len(set(renamed.values())) == len(renamed)
+        return Branch(saved.kind, {renamed[k]: v for k, v in saved.items.items()}, saved.keys) if is_distinct else saved
 
     def restore(self, matcher: Matcher, saved: Branch, name: str, mode: Mode) -> Build:
         module: Module = self.obj
