@@ -165,8 +165,8 @@ def test_a_pickle_is_never_run(tmp_path, path, kind):
         np.savez(path := tmp_path / "a.npz", odd=np.array([state["odd"]]))
     else:
         torch.save(state, path, _use_new_zipfile_serialization=kind == "zip")
-    with pytest.raises(midrun.CheckpointError, match="Python objects" if kind == "npz" else "names posix.mkdir"):
-        midrun.load(path)
+    with pytest.raises(midrun.CheckpointError, match="Python objects" if kind == "npz" else "pickled posix.mkdir"):
+        midrun.load(path)["odd"]()
     assert not (tmp_path / "ran").exists()
 
 
@@ -227,6 +227,14 @@ def test_lightning(tmp_path):
     model = midrun.load(file, nn.ModuleDict({"fc": nn.Linear(3, 1)}), select="state_dict", rename={"state_dict": ""})
     assert_same(model.state_dict(), torch.load(file)["state_dict"])
     assert (midrun.open(file)["hyper_parameters/width"], midrun.open(file)["global_step"]) == (3, 2)
+    model = nn.ModuleDict({"fc": nn.Linear(3, 1)})
+    state = {"model": model, "opt": (opt := torch.optim.Adam(model.parameters()))}
+    state["sched"] = torch.optim.lr_scheduler.MultiStepLR(opt, [1])
+    assert midrun.Checkpointer(tmp_path / "run").resume(state, start_from=file)[1] == 2
+    saved = torch.load(file)
+    assert_same(model.state_dict(), saved["state_dict"])
+    assert_same(opt.state_dict()["state"], saved["optimizer_states"][0]["state"])
+    assert state["sched"].state_dict() == saved["lr_schedulers"][0]
 
 
 @pytest.mark.processes
@@ -390,8 +398,10 @@ def test_an_optimizer_for_torch_and_from_it(tmp_path, path):
     midrun.convert(path, tmp_path / "a.pt")
     fresh["opt"].load_state_dict(torch.load(tmp_path / "a.pt")["opt"])
     assert_same(fresh["opt"].state_dict(), state["opt"].state_dict())
+    assert_same(midrun.load(tmp_path / "a.pt", make())["opt"].state_dict()["state"], state["opt"].state_dict()["state"])
+    midrun.save(tmp_path / "copy", {"opt": state["opt"].state_dict()})
     with pytest.raises(midrun.StateMismatch, match="slots have no names"):
-        midrun.load(tmp_path / "a.pt", fresh)
+        midrun.load(tmp_path / "copy", {"opt": fresh["opt"]})
 
 
 def test_optax_state_from_orbax(path):

@@ -218,7 +218,7 @@ def touch(folder, *files):
 )
 def test_resume_in_another_tools_run(path, file):
     touch(path, file)
-    with pytest.raises(midrun.CheckpointError, match="another tool's.*midrun.load"):
+    with pytest.raises(midrun.CheckpointError, match="another tool's.*start_from"):
         resumed(path)
 
 

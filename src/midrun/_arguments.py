@@ -1,33 +1,81 @@
 """Checking the arguments of public functions, as people type them or read them from a config file."""
 
 import math
+import numbers
 import operator
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
-_UNITS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+
+def as_number(value: Any) -> int | float | None:
+    """None for what is no number. A command line gives every number as a string, and YAML gives `1e3` as one."""
+    if isinstance(value, bool):
+        return None
+    for convert in (int, float) if isinstance(value, str) else (operator.index,):
+        with suppress(TypeError, ValueError):
+            return convert(value)
+    return float(value) if isinstance(value, numbers.Real) else None
 
 
 def whole_number(value: Any, argument: str, least: int) -> int:
-    try:
-        if isinstance(value, bool):
-            raise TypeError
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{argument} must be a whole number; got a {type(value).__name__}.") from None
+    _check_separator(value, argument)
+    if (number := as_number(value)) is None or not (type(number) is int or float(number).is_integer()):
+        got = repr(value) if isinstance(value, str | float) else f"a {type(value).__name__}"
+        raise TypeError(f"{argument} must be a whole number; got {got}.")
     if number < least:
-        raise ValueError(f"{argument} must be at least {least}; got {number}.")
-    return number
+        raise ValueError(f"{argument} must be at least {least}; got {value}.")
+    return int(number)
 
 
-def seconds(value: Any, complaint: str) -> float:
-    """A positive number of seconds, or a duration with a unit."""
-    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z]+)\s*", value) if isinstance(value, str) else None
-    number = float(match[1]) * _UNITS.get(match[2], 0) if match else value
-    if isinstance(number, bool) or not isinstance(number, int | float) or not 0 < number < math.inf:
-        raise ValueError(f"{complaint} or a duration such as '30s', '10min' or '2h'; got {value!r}.")
+def seconds(value: Any, argument: str, kinds: str = "a number of seconds") -> float:
+    """A positive number of seconds, or a duration. `kinds` says what else the argument may be."""
+    _check_separator(value, argument)
+    number = value.total_seconds() if isinstance(value, timedelta) else as_number(value)
+    if number is None and isinstance(value, str):
+        import pytimeparse2  # only now, since it imports dateutil
+
+        if re.fullmatch(r"\s*\d+:\d+\s*", value):
+            raise _ambiguous(argument, value, "hours and minutes, or minutes and seconds", "'1h 30m' or '1m 30s'")
+        if re.fullmatch(r"\s*[\d.]+\s*M\s*", value):
+            raise _ambiguous(argument, value, "millions, months or minutes", "'1e6' or '1min'")
+        number = pytimeparse2.parse(value)
+    if number is None or not 0 < number < math.inf:
+        raise ValueError(f"{argument} is {kinds} or a duration such as '30s', '10min' or '1h 30m'; got {value!r}.")
     return float(number)
+
+
+def as_bytes(value: Any, argument: str) -> int:
+    """A number of bytes, or a size with a unit."""
+    _check_separator(value, argument)
+    number = as_number(value)
+    if number is None and isinstance(value, str):
+        import bitmath  # only now, since it takes a tenth of the time that importing midrun does
+
+        if re.fullmatch(r"\s*[\d.]+\s*[kmgt]\s*", value, re.IGNORECASE):
+            raise _ambiguous(argument, value, "a power of 1,000 or of 1,024", "'8GB' or '8GiB'")
+        with suppress(ValueError):
+            text = re.sub("b$", "B", value.strip())  # nobody means bits
+            number = bitmath.parse_string(text, system=bitmath.SI, strict=False).bytes
+    # A small fraction would be meant as a share.
+    if number is None or not (2 if type(number) is float else 0) <= number < math.inf:
+        raise ValueError(
+            f"{argument} is a number of bytes, or a string with a unit, such as '512MiB' or '8GB'; got {value!r}."
+        )
+    return int(number)
+
+
+def _check_separator(value: Any, argument: str) -> None:
+    if isinstance(value, str) and re.search(r"\d,\d|^\s*[1-9]\d{0,2}\.000\s*$", value):
+        raise _ambiguous(
+            argument, value, "written with a thousands separator, or with a decimal one", "'1500' or '1.5'"
+        )
+
+
+def _ambiguous(argument: str, value: str, readings: str, examples: str) -> ValueError:
+    return ValueError(f"{argument}={value!r} is ambiguous: it could be {readings}. Write it like {examples}.")
 
 
 def flags(**given: Any) -> None:
@@ -35,19 +83,6 @@ def flags(**given: Any) -> None:
     for argument, value in given.items():
         if isinstance(value, str):
             raise TypeError(f"{argument} is True or False; got the string {value!r}.")
-
-
-def as_bytes(value: Any, argument: str) -> int:
-    """A number of bytes, or a size with a unit."""
-    if isinstance(value, float) and 2 <= value < math.inf:  # less would be meant as a share
-        return int(value)
-    if not isinstance(value, str | float):
-        return whole_number(value, argument, 0)
-    if not (match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([KMGT])(i?)B\s*", str(value))):
-        raise ValueError(
-            f"{argument} is a number of bytes, or a string with a unit, such as '512MiB' or '8GB'; got {value!r}."
-        )
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("KMGT".index(match[2]) + 1))
 
 
 def check_is_metrics(metrics: Any) -> None:

@@ -62,7 +62,10 @@ class CorruptCheckpoint(CheckpointError):
 
 
 class StateMismatch(CheckpointError):
-    """The checkpoint does not fit the state that it should be loaded into. The message lists every leaf that differs.
+    """The checkpoint does not fit the state that it should be loaded into.
+
+    The message shows the leaves that differ, or some of each kind if they are many. The attribute `leaves` has them
+    all, as pairs of a name and what is wrong.
 
     Example:
         >>> import midrun
@@ -77,9 +80,11 @@ class StateMismatch(CheckpointError):
 
     __module__ = "midrun"
 
+    leaves: Sequence[tuple[str, str]] = ()
+
 
 class UnsupportedState(CheckpointError):
-    """The state holds something that cannot be saved. The message lists every such leaf, and what to do.
+    """The state holds something that cannot be saved. The message lists such leaves, and what to do.
 
     Example:
         >>> import midrun
@@ -216,10 +221,10 @@ def explained(action: str, outcome: str = "") -> Iterator[None]:
         raise error from cause
 
 
-def table(rows: Sequence[tuple[str, str]], most: int | None = None) -> str:
+def table(rows: Sequence[tuple[str, str]], most: int = 20) -> str:
     """One indented line for each leaf and what is wrong with it."""
-    more = [f"  and {len(rows) - most} more"] if most is not None and len(rows) > most else []
-    rows = [(name or "(the state)", text) for name, text in rows[:most]]
+    more = [f"  and {len(rows) - most} more"] if len(rows) > most else []
+    rows = [(name or "(the state)", text if len(text) <= 600 else f"{text[:600]}...") for name, text in rows[:most]]
     width = min(60, max(len(name) for name, _ in rows))
     return "\n".join([f"  {name:<{width}}   {text}" for name, text in rows] + more)
 

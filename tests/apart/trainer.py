@@ -496,3 +496,18 @@ def test_a_finished_run_says_so_and_another_seed_is_refused(tmp_path, caplog):
     assert "finished at step 2, so nothing is trained" in caplog.text
     with pytest.raises(midrun.StateMismatch, match="each seed its own output_dir"):
         attached(tmp_path, max_steps=2, seed=1).train()
+
+
+def test_a_stock_trainers_step_starts_a_loop_of_ones_own(tmp_path):
+    config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=8, vocab_size=16, bos_token_id=0, eos_token_id=0)
+    args = transformers.TrainingArguments(tmp_path / "old", max_steps=4, save_steps=2, use_cpu=True, report_to=[])
+    data = [{"input_ids": [n, n + 1], "labels": [n, n + 1]} for n in range(15)]
+    (trainer := transformers.Trainer(transformers.GPT2LMHeadModel(config), args, train_dataset=data)).train()
+    model = transformers.GPT2LMHeadModel(config)
+    groups = [{"params": [each for each in model.parameters() if each.dim() == dim]} for dim in (2, 1)]
+    opt = torch.optim.AdamW(groups, lr=args.learning_rate, weight_decay=0.0, fused=True)
+    state = {"model": model, "opt": opt, "sched": transformers.get_linear_schedule_with_warmup(opt, 0, 4)}
+    with midrun.Checkpointer(tmp_path / "run") as ckpt:
+        assert ckpt.resume(state, start_from=tmp_path / "old/checkpoint-4")[1] == state["sched"].last_epoch == 4
+    assert_same(model.state_dict(), trainer.model.state_dict())
+    assert_same(opt.state_dict()["state"], trainer.optimizer.state_dict()["state"])

@@ -157,7 +157,7 @@ def load(
         is_per_rank = chosen is None and ours.size > 1 and (source.per_rank or source.merged)
         ranks = RankInfo(ours.rank, ours.size) if is_per_rank else None
         if into is None:
-            return restore.read_all(matching.surgery.apply_to_all(source), ranks, matching.progress)
+            return restore.read_all(matching.surgery.apply_to_all(source, placeholders=True), ranks, matching.progress)
         return restore.Restore(source, matching, ranks).into(into)
 
     with progress_bar("Loading", progress, rank=ours.rank) as matching.progress:

@@ -7,6 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
+from datetime import timedelta
 from functools import cached_property, partial, wraps
 from typing import Any, Self, TypeVar, cast
 
@@ -23,6 +24,7 @@ from midrun._checkpoint.run.steps import STEP_NAMES, Run
 from midrun._checkpoint.run.writer import RunWriter
 from midrun._checkpoint.save import Save, SaveInfo
 from midrun._checkpoint.schedule import Schedule
+from midrun._checkpoint.start import Start
 from midrun._checkpoint.trigger import DistributedTrigger, Trigger
 from midrun._distributed import job
 from midrun._distributed.channel import Channel
@@ -38,7 +40,7 @@ from midrun._signals import PreemptionListener
 from midrun._state import adapters, restore
 from midrun._state.flatten import Flattened
 from midrun._state.nodes import Group, Node, Plain
-from midrun._state.surgery import Rename, Select, Surgery
+from midrun._state.surgery import Derive, Rename, Select, Surgery
 from midrun._state.tracking.tracker import Tracker
 
 T = TypeVar("T")
@@ -86,9 +88,9 @@ class Checkpointer:
 
     Args:
         directory: The run's folder, or a bucket URL.
-        every: Save when the step reaches or passes a multiple of this; or once a duration such as "30s", "10min" or
-            "2h" has passed since the last save; or, with a share such as "2%", as often as possible while saves stall
-            training for no more than that share of the time.
+        every: Save when the step reaches or passes a multiple of this; or once a duration such as "10min", "1h 30m" or
+            a `timedelta` has passed since the last save; or, with a share such as "2%", as often as possible while
+            saves stall training for no more than that share of the time.
         keep: Keep this many of the newest steps.
         keep_every: Save and keep each step that is a multiple of this.
         keep_best: `(metric, "min" or "max", count)`. Save each step that has this metric, and keep the best ones.
@@ -134,13 +136,13 @@ class Checkpointer:
         self,
         directory: PathLike,
         *,
-        every: int | str = 1,
+        every: int | str | timedelta = 1,
         keep: int | None = None,
         keep_every: int | None = None,
         keep_best: tuple[str, str, int] | None = None,
         slim: str | Iterable[str] | None = None,
         on_saved: Callable[[SaveInfo], object] | None = None,
-        timeout: float | str = TIMEOUT,
+        timeout: float | str | timedelta = TIMEOUT,
         preemption: bool = False,
         share_unchanged: bool = False,
         overlap: bool = False,
@@ -155,7 +157,7 @@ class Checkpointer:
             new_settings=new_settings,
             audits=any(subscriber.audits for subscriber in self._subscribers),
         )
-        self._timeout = seconds(timeout, "timeout is a number of seconds")
+        self._timeout = seconds(timeout, "timeout")
         self._run = Run(folder_at(directory, self._timeout, writes=True), self._step_names)
         self._schedule, self._retention = Schedule(every), self._retention_type(keep, keep_every, keep_best)
         slim = _patterns.as_patterns(() if slim is None else slim, "slim")
@@ -187,9 +189,11 @@ class Checkpointer:
         self,
         state: T,
         *,
+        start_from: PathLike | None = None,
         step: int | None = None,
         select: Select = None,
         rename: Rename = None,
+        derive: Derive = None,
         allow_missing: str | Iterable[str] = (),
         allow_unused: str | Iterable[str] = (),
         cast: bool = False,
@@ -204,10 +208,15 @@ class Checkpointer:
         Args:
             state: The state as the script has built it. Live objects are filled in place and immutable leaves are
                 replaced, so use the result.
+            start_from: If the run has no steps, start from this checkpoint or run, of any format, with its optimizer,
+                scheduler and step. With `select`, start at step 0 unless that selects the step too. The keywords from
+                `select` to `cast` apply to that start alone.
             step: Go back to exactly this step. If there are later steps, the first call of `save`, due or not, sets
-                them aside and pins this one.
+                them aside and pins this one. For `start_from`, it picks a step of that run, or gives the step of a
+                single file.
             select: As for `load`.
             rename: As for `load`.
+            derive: As for `load`. It needs `start_from`.
             allow_missing: As for `load`.
             allow_unused: As for `load`.
             cast: As for `load`.
@@ -215,7 +224,7 @@ class Checkpointer:
             progress: As for `load`.
 
         Returns:
-            The state and its step. In a new run, the state as it was and 0.
+            The state and its step. In a new run with no `start_from`, the state as it was and 0.
 
         Raises:
             StateMismatch: The step does not fit the state, which is then unchanged.
@@ -226,6 +235,8 @@ class Checkpointer:
         """
         self._check_open()
         flags(progress=progress)
+        if derive is not None and start_from is None:
+            raise ValueError("derive applies to the checkpoint that a run starts from. Pass start_from= too.")
         if self._listener is not None:
             self._listener.arm()
         with (
@@ -235,18 +246,23 @@ class Checkpointer:
             self.wait()
             started, passed_over = time.monotonic(), list[str]()
             select = None if select is None else _patterns.as_patterns(select, "select")
-            matching = restore.Matching(allow_missing, allow_unused, cast, device, Surgery(select, rename), bar)
+            matching = restore.Matching(allow_missing, allow_unused, cast, device, Surgery(select, rename, derive), bar)
             step = None if step is None else whole_number(step, "step", 0)
-            asked = request.describe(step, select, rename)
+            start = None if start_from is None else Start(start_from, step, matching)
+            asked = request.describe(step, *((None, None) if start else (select, rename)))
             in_use = [each._run.folder.path for each in _open]
-            survey = partial(resume.survey, self._run, asked if self._is_new() else {}, in_use)
+            survey = partial(resume.survey, self._run, asked if self._is_new() or start else {}, in_use, bool(start))
             steps, done = collective.gather_broadcast(lambda: step, survey, (int | None, tuple[list[int], list[str]]))
             folder_checks.check_shared(self._run.folder, collective)
-            if done:
+            if start and steps:
+                matching = start.afterwards()
+            elif done:
                 request.announce(asked, done, steps[-1])
             matching.surgery = Surgery() if "surgery" in done else matching.surgery
-            was_chosen = step is not None and "step" not in done
-            if step is not None and was_chosen:
+            was_chosen = step is not None and "step" not in done and bool(steps)
+            if start and not steps:
+                state, step = start.restore(collective, job.for_collective(), state, self._tracker), start.step or None
+            elif step is not None and was_chosen:
                 state = resume.restore_step(collective, self._run.at(step), step, state, matching, self._tracker)
                 passed_over = [f"later steps up to {steps[-1]}"] * (steps[-1] > step)
             elif steps:
@@ -260,7 +276,9 @@ class Checkpointer:
                 # Better now than at the first save, which may be hours away.
                 collective.on_all_ranks(lambda: self._begin(restore.rehearse(state)))
         is_repeat = self._resumes and (step, None) == (self._writer.order.current, self._writer.order.first)
-        if collective.rank == 0 and not is_repeat:
+        if collective.rank == 0 and start and not steps:
+            start.tell(self._run.folder)
+        elif collective.rank == 0 and not is_repeat:
             announce(resume.describe(self._run, step, time.monotonic() - started, passed_over))
         if self._is_new():
             self._request = asked

@@ -10,7 +10,7 @@ from collections.abc import Generator
 from contextlib import suppress
 from typing import cast
 
-from midrun._arguments import seconds, whole_number
+from midrun._arguments import as_number, seconds, whole_number
 from midrun._checkpoint.run import followers
 from midrun._checkpoint.run.steps import Run
 from midrun._checkpoint.view import Checkpoint
@@ -59,7 +59,7 @@ def follow(
         3 {'score': 2.25}
     """
     first = 0 if after is None else whole_number(after, "after", 0) + 1
-    limit = math.inf if timeout is None else 0 if timeout == 0 else seconds(timeout, "timeout is a number of seconds")
+    limit = math.inf if timeout is None else 0 if as_number(timeout) == 0 else seconds(timeout, "timeout")
     steps = _Follower(Run(folder_at(run)), first, limit).steps()
     next(steps)  # so that it holds the steps from now on, and lets go when it is dropped
     return cast(Generator[Checkpoint, None, None], steps)

@@ -1,5 +1,6 @@
 """Restoring a step of a run, on every process alike."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -28,7 +29,7 @@ T = TypeVar("T")
 
 
 def survey(
-    run: Run, asked: request.Request, in_use: list[str], wanted: list[int | None]
+    run: Run, asked: request.Request, in_use: list[str], has_start: bool, wanted: list[int | None]
 ) -> tuple[list[int], list[str]]:
     """On rank 0: the run's steps, and the parts of the request that an earlier start has fulfilled.
 
@@ -39,11 +40,11 @@ def survey(
     folder_checks.check_is_run(run.folder)
     steps = run.up_to_newest()
     done = request.fulfilled(run, steps, asked)
-    if wanted[0] is not None and "step" not in done:
+    if wanted[0] is not None and "step" not in done and (steps or not has_start):
         run.require(wanted[0], steps)
     # A Trainer's folder has other files by design, and its own code looks for the stock trainer's checkpoints.
     if not steps and run.step_names() is STEP_NAMES:
-        folder_checks.check_empty(run.folder, in_use)
+        folder_checks.check_empty(run.folder, in_use, warns=not has_start)
     for empty in [] if steps else run.empty_steps():
         warn(
             f"starting from step 0, though {empty} exists. It is empty: "
@@ -105,12 +106,18 @@ def restore_newest(
 def restore_step(
     collective: Collective, folder: Folder, step: int, state: T, matching: Matching, tracker: Tracker
 ) -> T:
-    source = _open_step(collective, folder, step)
+    return restore_source(collective, _open_step(collective, folder, step), lambda: step, state, matching, tracker)
+
+
+def restore_source(
+    collective: Collective, source: Source, step: Callable[[], int], state: T, matching: Matching, tracker: Tracker
+) -> T:
+    """`step` is asked once the state has been matched."""
     random = tree.find(source.internal, "random")
     rng_states: dict[str, Any] = collective.on_all_ranks(
         lambda: {} if random is None else read_tree(source, random, f"{names.INTERNAL}/random")
     )
-    if source.world_size == 1 < collective.size:
+    if source.world_size == 1 < collective.size and not source.is_foreign:
         source = _with_per_rank_rngs(collective, source, state)
     seeds = _fresh_seeds(collective, source) if rng_states and source.world_size != collective.size else {}
     ranks, resumption = RankInfo(collective.rank, collective.size), Resumption(tracker, source, step, collective.size)
@@ -137,12 +144,12 @@ def _open_step(collective: Collective, folder: Folder, step: int) -> Source:
         if source.step not in (step, None):
             raise CheckpointError(
                 f"{folder} holds step {source.step}. Give the folder its own name back; "
-                "to start a new count from this checkpoint, use midrun.load."
+                "to start a new run from this checkpoint, pass it as start_from=."
             )
         if patterns := source.index.manifest.slim:
             raise Slimmed(
                 f"{folder} has been slimmed to {', '.join(patterns)}, so the run cannot be resumed from it. "
-                "Resume from a whole step, which `midrun ls` shows, or start a new run from it with midrun.load."
+                "Resume from a whole step, which `midrun ls` shows, or start a new run from it with start_from=."
             )
         opened.append(stages.for_world_size(source, collective.size))
         return source.index.manifest.token

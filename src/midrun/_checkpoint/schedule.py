@@ -6,8 +6,9 @@ import statistics
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
-from midrun._arguments import seconds, whole_number
+from midrun._arguments import as_number, seconds, whole_number
 
 _SHARE = re.compile(r"\s*(\S*?)\s*%\s*")
 
@@ -15,16 +16,16 @@ _SHARE = re.compile(r"\s*(\S*?)\s*%\s*")
 class Schedule:
     """`every`, as a number of steps, a duration, or a share of the wall time."""
 
-    def __init__(self, every: int | str) -> None:
+    def __init__(self, every: int | str | timedelta) -> None:
         self._steps, self._share, self.seconds = 0, 0.0, math.inf
-        if isinstance(every, float) and 0 < every < 1:
-            raise TypeError(f"every is a whole number of steps. For a share of the time, pass '{100 * every:g}%'.")
-        if not isinstance(every, str):
+        if (number := as_number(every)) is not None and 0 < number < 1:
+            raise TypeError(f"every is a whole number of steps. For a share of the time, pass '{100 * number:g}%'.")
+        if number is not None or not isinstance(every, str | timedelta):
             self._steps = whole_number(every, "every", 1)
-        elif match := _SHARE.fullmatch(every):
+        elif isinstance(every, str) and (match := _SHARE.fullmatch(every)):
             self._share, self.seconds = _share(match[1], every), 0.0  # the first save measures the stall
         else:
-            self.seconds = seconds(every, "every is a number of steps, a share of the time such as '2%',")
+            self.seconds = seconds(every, "every", "a number of steps, a share of the time such as '2%',")
         self.is_timed, self.follows_stalls = not self._steps, bool(self._share)
         self.last: int | None = None
         self._after_save, self._stalls = self.seconds, deque[float](maxlen=3)

@@ -1,7 +1,6 @@
 """The lazy, read-only view that `open` returns."""
 
 import copy
-import difflib
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +15,7 @@ from midrun._array import dtypes
 from midrun._array.slices import Shape, Slice
 from midrun._checkpoint.run.steps import Run
 from midrun._errors import CheckpointError, Vanished, explained
-from midrun._io import names, read, tree
+from midrun._io import names, read, tree, unreadable
 from midrun._io.formats.native import annotations, commit
 from midrun._io.formats.native.source import NativeSource
 from midrun._io.source import Source
@@ -122,9 +121,11 @@ class Checkpoint(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if name not in self._leaves:
             below = [leaf for leaf in self._leaves if leaf.startswith(f"{name}/")]
-            closest = below[:1] or difflib.get_close_matches(str(name), self._leaves, 1)
+            closest = below[:1] or names.closest([str(name)], self._leaves, 1)[0]
             raise KeyError(f"{self._source.folder} has no leaf {name}" + "".join(f"; closest: {n}" for n in closest))
         node = self._leaves[name]
+        if (placeholder := tree.unreadable(node)) is not None:
+            raise unreadable.error_of(placeholder)
         if type(node) is int and self._source.info(node).origin != "bytes":
             return ArrayLeaf(self._source, name, node)
         return restore.read_tree(self._source, node, name)

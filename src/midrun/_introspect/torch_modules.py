@@ -1,6 +1,6 @@
 """The submodules of a torch module, under the names that they have without wrappers such as DDP or `torch.compile`."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from torch.nn import Module
 
@@ -12,6 +12,19 @@ def plain_names(module: Module) -> Iterator[tuple[str, Module]]:
     innermost = {plain: member for _, plain, member in members(module)}
     first = {id(member): plain for plain, member in reversed(innermost.items())}
     return ((plain.removesuffix("."), member) for plain, member in innermost.items() if first[id(member)] == plain)
+
+
+def known_name(key: str, known: Container[str]) -> str | None:
+    """Which of the plain names this key of a `state_dict` stands for, if the model was in wrappers."""
+    wrappers = {*WRAPPED_MODULE_ATTRIBUTES.values(), *ATTRIBUTES_NOT_IN_KEYS}
+    parts = key.split(".")
+    while (name := ".".join(parts)) not in known:
+        # Those with a private name first, since a model may have a `module` of its own.
+        places = sorted((part[0] != "_", at) for at, part in enumerate(parts[:-1]) if part in wrappers)
+        if not places:
+            return None
+        del parts[places[0][1]]
+    return name
 
 
 def members(module: Module, prefix: str = "", plain: str = "") -> Iterator[tuple[str, str, Module]]:

@@ -1,6 +1,9 @@
 """Leaf names: one segment for each step of the path, joined by "/", so that no two paths share a name."""
 
+import difflib
+import heapq
 import re
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -8,6 +11,7 @@ INTERNAL = "@midrun"
 ATTRIBUTES = "attributes"  # below that
 
 _SPECIAL = re.compile("^[#@]|[%/\ud800-\udfff]")
+_WORD = re.compile(r"[^\W_]+")
 
 
 def segment(key: Any) -> str:
@@ -32,6 +36,17 @@ def string_key(segment: str) -> str:
 
 def join(name: str, segment: str) -> str:
     return f"{name}/{segment}" if name else segment
+
+
+def closest(wanted: list[str], among: Iterable[str], count: int, cutoff: float = 0.6) -> list[list[str]]:
+    """For each wanted name, the most similar ones. `difflib` is slow, so it sees only those with words in common."""
+    words = {name: set(_WORD.findall(name)) for name in among}
+    found = []
+    for name in wanted:
+        own = set(_WORD.findall(name))
+        near = heapq.nlargest(200, words, key=lambda other: len(own & words[other]))
+        found.append(difflib.get_close_matches(name, near, count, cutoff))
+    return found
 
 
 def _escape(text: str) -> str:

@@ -8,11 +8,12 @@ from typing import Any, Self
 
 from midrun._array.info import ArrayInfo
 from midrun._array.slices import Slice
-from midrun._errors import CheckpointError, Damaged
-from midrun._io import values
+from midrun._errors import CheckpointError, Damaged, table
+from midrun._io import tree, values
 from midrun._io.plan_read import LazyArray, ReadPlan
 from midrun._io.storage import Folder
 from midrun._io.tree import Saved, leaves
+from midrun._io.unreadable import cause_of
 
 # Arrays by number, each with the slice that is wanted, or None for all of it.
 Wanted = list[tuple[int, Slice | None]]
@@ -81,6 +82,10 @@ class Source(ABC):
         """The number by which to read an array that stands in one of `nodes_of` that rank."""
         return array
 
+    @property
+    def is_foreign(self) -> bool:
+        return self.format != "midrun"
+
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
@@ -110,6 +115,15 @@ class Source(ABC):
             raise CheckpointError(
                 f"{self.folder} has items that are damaged, or of a kind that midrun cannot read: "
                 f"{', '.join(self.unreadable)}. Use another copy, or name the leaves that you want in select=."
+            )
+
+    def require_readable(self) -> None:
+        """For a read of every leaf of the tree."""
+        found = ((name, tree.unreadable(leaf)) for name, leaf in leaves(self.tree))
+        if rows := [(name, f"is {cause_of(value)}") for name, value in found if value is not None]:
+            raise CheckpointError(
+                f"{self.folder} has leaves that midrun cannot read, since it never imports or runs what a file names."
+                f"\n{table(rows, 8)}\nName the leaves that you want in select=, or rename= these to None."
             )
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 from msgspec import Struct, structs
 
 from midrun._io import names, values
+from midrun._io.unreadable import Unreadable
 
 Kind = Literal["dict", "ordered", "counter", "record", "list", "tuple", "deque"]
 
@@ -59,6 +60,10 @@ def leaves(node: Saved, name: str = "") -> Iterator[tuple[str, Saved]]:
             yield from leaves(child, names.join(name, segment))
     else:
         yield name, node
+
+
+def unreadable(node: Saved) -> Unreadable | None:
+    return node.value if type(node) is Value and type(node.value) is Unreadable else None
 
 
 def find(node: Saved | None, path: str) -> Saved | None:

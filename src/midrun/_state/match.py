@@ -17,6 +17,7 @@ from midrun._array.info import ArrayInfo
 from midrun._io import names, tree
 from midrun._io.source import Source
 from midrun._io.tree import Branch, Saved, Value
+from midrun._io.unreadable import Unreadable, cause_of
 from midrun._state import compare, growth, nodes, recreate
 from midrun._state.builtin import refill
 from midrun._state.fill import Fills
@@ -84,6 +85,9 @@ class Matcher:
         return self.was(growth.REPLACED, target, name)
 
     def match(self, target: Node, saved: Saved, name: str, mode: Mode) -> Build:
+        if type(saved) is Value and type(saved.value) is Unreadable and not isinstance(target, Code):
+            self._refuse_unreadable(saved.value, name)
+            return partial(_constant, target.obj)
         if self._changes and self._is_replaced(target, saved, name):
             branch = tree.as_branch(saved)
             if isinstance(target.obj, list | deque) and branch is not None and branch.kind in tree.SEQUENCES:
@@ -108,6 +112,11 @@ class Matcher:
             return self._stateful(target, saved, name)
         assert isinstance(target, Group)
         return self._group(target, saved, name, mode)
+
+    def _refuse_unreadable(self, value: Unreadable, name: str) -> None:
+        if not self.report.may_miss(name):
+            advice = "midrun never imports or runs what a file names. To do without such a leaf, pass allow_missing=."
+            self.report.add(name, f"is {cause_of(value)}, which midrun cannot read", advice)
 
     def by_name(self, target: Group, saved: Branch, name: str, mode: Mode) -> Build:
         prefix, items = names.join(name, ""), saved.items
@@ -153,6 +162,8 @@ class Matcher:
             return build
         if not isinstance(saved, Value | Branch):
             raise self.source.damaged(f"{name} is a per-process leaf within another")
+        if not records and (placeholder := tree.unreadable(saved)) is not None:
+            self._refuse_unreadable(placeholder, name)
         from_object = saved.converted or (type(saved) is Branch and saved.kind == "record")
         make = self._maker(saved)
         if from_object and make is None and not records:

@@ -91,6 +91,10 @@ class Node:
         """If `is_watched`: what to call at each step, whether it is saved or not."""
         return None
 
+    def adopt(self, saved: Branch) -> Branch:
+        """Its counterpart in another tool's file, under the names that midrun would have given. See `align.py`."""
+        return saved
+
     def as_list(self, obj: Any, nodes: "list[Node]") -> "Node | None":
         """One node for a whole list, if its items, of which this is the first, mean something together."""
         return None

@@ -1,7 +1,9 @@
 """Everything that does not fit, gathered into one error."""
 
-import difflib
-from collections.abc import Callable, Iterable, Iterator
+import heapq
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 from midrun import _patterns
@@ -9,7 +11,7 @@ from midrun._errors import CheckpointError, StateMismatch, table
 from midrun._io import names
 
 _MISSING = "not in the checkpoint"
-_SUGGESTIONS = 20  # finding the closest name is quadratic
+_SHOWN = 16  # rows in the message
 
 
 class Mismatches:
@@ -20,6 +22,7 @@ class Mismatches:
         self.also_saved: list[str] = []  # further names to suggest
         self.is_of_a_stage: Callable[[str], bool] = lambda name: False  # so that another process may take it
         self.left_to_others: set[str] = set()
+        self.last_advice = ""
         self._unused: list[str] = []
         self._rows: list[tuple[str, str]] = []
         self._hints: list[tuple[str, str]] = []
@@ -28,6 +31,10 @@ class Mismatches:
     def allow(self, missing: Callable[[str], bool]) -> None:
         may_miss = self.may_miss
         self.may_miss = lambda name: may_miss(name) or missing(name)
+
+    def allow_unused(self, parts: Collection[str]) -> None:
+        may_skip, is_within = self.may_skip, _patterns.matcher(parts)
+        self.may_skip = lambda name: may_skip(name) or is_within(name)
 
     @property
     def clean(self) -> bool:
@@ -68,20 +75,26 @@ class Mismatches:
         """Raise if anything was noted. `leaves` are the target's, and are counted only then."""
         if not self._rows:
             return
-        rows, candidates = list(self._rows), self._unused + self.also_saved
-        missing = [number for number, (_, problem) in enumerate(rows) if problem == _MISSING]
-        for number in missing[:_SUGGESTIONS]:
-            name = rows[number][0]
-            for closest in difflib.get_close_matches(name, candidates, 1):
-                rows[number] = (name, f"{_MISSING}; closest saved name: {closest}")
+        rows, shown = self._rows, _varied(self._rows)
+        missing = [name for name, problem in shown if problem == _MISSING]
+        closest = dict(zip(missing, names.closest(missing, self._unused + self.also_saved, 1), strict=True))
+        shown = [
+            (name, f"{problem}; closest saved name: {closest[name][0]}" if closest.get(name) else problem)
+            for name, problem in shown
+        ]
         self._advice |= {advice: None for at, advice in self._hints if any(name.startswith(at) for name, _ in rows)}
         if missing and self._unused:
             self._advice = {"If they only have other names, pass rename=.": None} | self._advice
         total = max(len(rows), sum(1 for _ in leaves) + len(self._unused))
-        raise StateMismatch(
-            f"{self.where} does not fit the given state ({len(rows)} of {total} leaves); nothing was changed.\n"
-            + "\n".join([table(rows), *self._advice])
+        more = [f"  and {len(rows) - len(shown):,} more; the error's `leaves` lists them all"] * (
+            len(rows) > len(shown)
         )
+        error = StateMismatch(
+            f"{self.where} does not fit the given state ({len(rows)} of {total} leaves); nothing was changed.\n"
+            + "\n".join([table(shown), *more, *list(self._advice)[:_SHOWN], self.last_advice]).rstrip()
+        )
+        error.leaves = rows
+        raise error
 
     @contextmanager
     def calling(self, name: str) -> Iterator[None]:
@@ -93,3 +106,14 @@ class Mismatches:
                 f"Restoring {name or 'the state'} from {self.where} raised {type(error).__name__}: {error}\n"
                 "The target is partly restored. Fix the cause and load again."
             ) from error
+
+
+def _varied(rows: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """The rows to show, in their order. Each kind of problem gets one before any gets two, and so does each entry."""
+    kinds, places, ranks = Counter[str](), Counter[tuple[str, str]](), []
+    for name, problem in rows:
+        place = (kind := re.sub(r"\[.*?\]|\d+", "", problem), name.partition("/")[0])
+        ranks.append((places[place], kinds[kind]))
+        kinds[kind] += 1
+        places[place] += 1
+    return [rows[number] for number in sorted(heapq.nsmallest(_SHOWN, range(len(rows)), key=ranks.__getitem__))]

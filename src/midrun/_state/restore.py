@@ -13,9 +13,11 @@ from midrun._io.source import Source
 from midrun._io.tree import Saved
 from midrun._progress import Progress
 from midrun._state import adapters, nodes, numpy_arrays, pipeline, recreate, world_size
+from midrun._state.align import align
 from midrun._state.fill import Fills
 from midrun._state.match import Matcher
 from midrun._state.nodes import Build, Node
+from midrun._state.placement import Placement
 from midrun._state.report import Mismatches
 from midrun._state.surgery import Surgery
 from midrun._state.tracking.resumption import Resumption
@@ -32,6 +34,8 @@ class Matching:
     device: Any = None
     surgery: Surgery = field(default_factory=Surgery)
     progress: Progress = field(default_factory=Progress)
+    placement: Placement | None = None  # for a run that starts from another one
+    advice: str = ""  # to add to any mismatch
 
     def __post_init__(self) -> None:
         self.allow_missing = _patterns.as_patterns(self.allow_missing, "allow_missing")
@@ -96,6 +100,7 @@ class Restore:
         self._source, self._matching, self._ranks, self._tracking = source, matching, ranks, tracking
         self._collective, self._is_resume = collective or Collective(""), collective is not None
         self._report = Mismatches(str(source.folder), matching.allow_missing, matching.allow_unused)
+        self._report.last_advice = matching.advice
         self._notes: list[str] = []
 
     def into(self, state: Any) -> Any:
@@ -143,8 +148,12 @@ class Restore:
         ranks, report = self._ranks, self._report
         source = pipeline.fit(self._source, target, report, 1 if ranks is None else ranks.world_size)
         outcome = self._matching.surgery.apply(source)
+        if self._matching.placement is not None:
+            outcome = self._matching.placement.apply(outcome, target, report)
         report.allow(outcome.may_miss)
         source = outcome.source
+        if source.is_foreign:
+            source = source.replace(tree=align(target, source.tree))
         if ranks is not None and ranks.world_size != source.world_size:
             source, self._notes = world_size.adapt(source, target, report, ranks, every_entry=self._is_resume)
         return source, outcome.asked

@@ -1,6 +1,5 @@
 """`select`, `rename` and `derive`: changing a saved tree before it is matched to a target. Nothing is read here."""
 
-import difflib
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from midrun._io import names, read, tree
 from midrun._io.plan_read import LazyArray
 from midrun._io.source import Source, add_lazy
 from midrun._io.tree import Branch, Saved
-from midrun._patterns import Pattern
+from midrun._patterns import Pattern, Patterns
 from midrun._state import adapters
 
 Select = str | Iterable[str] | None
@@ -41,28 +40,34 @@ class Surgery:
             raise ValueError("select is empty, so nothing would be read. Pass a pattern, or None for everything.")
         self._function = rename if callable(rename) else None
         self._renames = [] if rename is None or callable(rename) else list(_renames(rename))
+        self._old_names = Patterns(pattern for pattern, _ in self._renames)
         self._derivations = list(_derivations(derive or {}))
         self.gives_names = bool(self._function or self._renames or self._derivations)
+        self.selects = bool(self._select)
         self.is_empty = not (self._select or self.gives_names)
 
-    def apply_to_all(self, source: Source) -> Source:
-        """With no target to say what is wanted."""
+    def apply_to_all(self, source: Source, *, placeholders: bool = False) -> Source:
+        """With no target to say what is wanted. With `placeholders`, unreadable leaves stay unless selected."""
         if not self._select:
             source.require_whole()
-        return self.apply(source).source
+        source = self.apply(source).source
+        if self._select or not placeholders:
+            source.require_readable()
+        return source
 
     def apply(self, source: Source) -> Outcome:
         if self.is_empty:
             return Outcome(source)
         everything = dict(tree.leaves(source.tree))
-        for text in self._select or ():
-            _require(source, "select", text, everything, any(map(_patterns.matcher([text]), everything)))
-        selected = _patterns.matcher(self._select or ["**"])
-        saved = {name: leaf for name, leaf in everything.items() if selected(name)}
-        left = list(saved)
-        for pattern, _ in self._renames:
-            _require(source, "rename", pattern.text, left, any(map(pattern.match, left)))
-            left = [name for name in left if not pattern.match(name)]
+        selects = Patterns(map(Pattern, self._select or [""]))
+        hits = {name: [found[0] for found in selects.matches(name)] for name in everything}
+        matched = {number for numbers in hits.values() for number in numbers}
+        for number, text in enumerate(self._select or ()):
+            _require(source, "select", text, everything, number in matched)
+        saved = {name: leaf for name, leaf in everything.items() if hits[name]}
+        matched = {found[0] for name in saved if (found := next(self._old_names.matches(name), None))}
+        for number, (pattern, _) in enumerate(self._renames):
+            _require(source, "rename", pattern.text, saved, number in matched)
         lazy = dict(source.lazy)
         derived, used = self._derive(source, saved, lazy)
         moves = {name: self._renamed(name) for name in saved if name not in used}
@@ -80,7 +85,7 @@ class Surgery:
         edited = source.replace(tree=root, per_rank=per_rank, lazy=lazy)
         asked = {name.partition("/")[0] for name in (*derived, *(leaves if self._select else ()))}
         if not self.gives_names:
-            return Outcome(edited, lambda name: not selected(name), asked)
+            return Outcome(edited, lambda name: not any(selects.matches(name)), asked)
         # The patterns say nothing of the target's names, so only what they have passed over is excused.
         passed_over = {name if self._function else self._renamed(name) for name in everything.keys() - saved.keys()}
         return Outcome(edited, passed_over.__contains__, asked)
@@ -96,22 +101,27 @@ class Surgery:
             if not isinstance(new := self._function(name), str | None):
                 raise TypeError(f"rename gave a {type(new).__name__} for {name}. Return a name, or None to drop it.")
             return new
-        for pattern, target in self._renames:
-            if found := pattern.match(name):
-                return None if target is None else "/".join(filter(None, (target.fill(found[0]).rstrip("/"), found[1])))
+        for number, bound, rest in self._old_names.matches(name):
+            target = self._renames[number][1]
+            return None if target is None else "/".join(filter(None, (target.fill(bound).rstrip("/"), rest)))
         return name
 
     def _derive(
         self, source: Source, saved: dict[str, Saved], lazy: dict[int, LazyArray]
     ) -> tuple[dict[str, Saved], set[str]]:
         derived, used = dict[str, Saved](), set[str]()
+        if not self._derivations:
+            return derived, used
         arrays = sorted((name for name, leaf in saved.items() if type(leaf) is int), key=_in_number_order)
+        listed = [(target, pattern) for target, _, inputs in self._derivations for pattern in inputs]
+        patterns, sources = Patterns(pattern for _, pattern in listed), [dict[str, list[str]]() for _ in listed]
+        for name in arrays:
+            for number, bound, rest in patterns.matches(name):
+                if not rest:
+                    sources[number].setdefault(listed[number][0].fill(bound), []).append(name)
+        remaining = iter(sources)
         for target, function, inputs in self._derivations:
-            found: list[dict[str, list[str]]] = [{} for _ in inputs]
-            for pattern, by_target in zip(inputs, found, strict=True):
-                for name in arrays:
-                    if (match := pattern.match(name)) and not match[1]:
-                        by_target.setdefault(target.fill(match[0]), []).append(name)
+            found = [next(remaining) for _ in inputs]
             for name in {name: None for by_target in found for name in by_target} or [target.text]:
                 arguments: list[Any] = []
                 for pattern, by_target in zip(inputs, found, strict=True):
@@ -161,7 +171,7 @@ def _require_filled(target: Pattern, pattern: Pattern, argument: str) -> None:
 
 def _require(source: Source, argument: str, pattern: str, leaves: Iterable[str], found: bool) -> None:
     if not found:
-        closest = difflib.get_close_matches(pattern, list(leaves)[:5000], 3, 0.3)
+        closest = names.closest([pattern], leaves, 3, 0.3)[0]
         raise StateMismatch(
             f"In {argument}, {pattern!r} matches nothing in {source.folder}; nothing was changed. "
             + (f"The closest names are {', '.join(closest)}." if closest else "`midrun show` lists its names.")

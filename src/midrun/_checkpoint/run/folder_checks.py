@@ -27,7 +27,7 @@ _SHARED_MARK = ".shared-"
 _LEVELS, _FOLDERS = 3, 32  # in a bucket each is a request
 
 
-def check_empty(folder: Folder, in_use: Collection[str]) -> None:
+def check_empty(folder: Folder, in_use: Collection[str], *, warns: bool) -> None:
     """Raise where starting from step 0 would pass over a run. `in_use` are the folders of other Checkpointers."""
     if step_names_of(folder.list()) is TRAINER_NAMES:
         raise CheckpointError(f"{folder} is a Trainer's run. Resume it with midrun.transformers.attach.")
@@ -58,10 +58,10 @@ def check_empty(folder: Folder, in_use: Collection[str]) -> None:
                     continue
                 raise CheckpointError(
                     f"{folder} holds a run of another tool's ({name}), which resume cannot continue. Give the "
-                    "Checkpointer a new folder, and start from the old checkpoint with midrun.load."
+                    "Checkpointer a new folder, and pass the old checkpoint to resume as start_from=."
                 )
-    if suspects:
-        warn(f"starting from step 0, though {suspects[0]} looks like a checkpoint. To start from it, use midrun.load.")
+    if suspects and warns:
+        warn(f"starting from step 0, though {suspects[0]} looks like a checkpoint. To start from it, pass start_from=.")
 
 
 def _list(folder: Folder) -> list[str]:
@@ -111,13 +111,13 @@ def check_is_run(folder: Folder) -> None:
     names = folder.list()
     if not has_steps(names) and any(folder.child(n).has("_CHECKPOINT_METADATA") for n in names if n.isdecimal()):
         raise CheckpointError(
-            f"{folder} is a run of Orbax's. Give the Checkpointer a new folder, and start from this one with "
-            "midrun.load."
+            f"{folder} is a run of Orbax's. Give the Checkpointer a new folder, and pass this one to resume as "
+            "start_from=."
         )
     if MANIFEST in names and commit.settled_tokens(names):
         raise CheckpointError(
             f"{folder} is one checkpoint, not a run of steps. Give the Checkpointer the folder above it "
-            "or a new one; to start from this checkpoint, use midrun.load."
+            "or a new one; to start from this checkpoint, pass it to resume as start_from=."
         )
 
 

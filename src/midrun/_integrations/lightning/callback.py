@@ -4,7 +4,7 @@ import importlib.util
 import os
 from typing import TYPE_CHECKING, Any, Literal
 
-from midrun._arguments import flags, whole_number
+from midrun._arguments import as_number, flags, whole_number
 from midrun._checkpoint.checkpointer import Checkpointer
 from midrun._errors import UnsupportedState
 from midrun._integrations.lightning import compat
@@ -78,7 +78,7 @@ class Checkpoint(_Callback):
         flags(exact=exact)
         options = {"every": every, "preemption": True} | options
         Checkpointer(directory, **options).close()  # so that bad options fail before any training
-        epochs = whole_number(every, "every", 1) if unit == "epoch" and not isinstance(every, str) else None
+        epochs = whole_number(every, "every", 1) if unit == "epoch" and as_number(every) is not None else None
         self._settings = Settings(directory, options, epochs, None if marker is None else os.fspath(marker), exact)
         self._fit: Fit | None = None
 

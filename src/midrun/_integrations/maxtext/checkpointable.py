@@ -169,11 +169,7 @@ class GrainCheckpointable:
                 if iterators.remote is not None:
                     grain_iterators.wait_for_remote(iterators.remote.restore_state(self._remote_step()))
                 else:
-                    (
-                        await asyncio.to_thread(
-                            lambda: iterators.plan_restore(files.PositionFiles(directory, iterators))
-                        )
-                    )()
+                    (await asyncio.to_thread(lambda: iterators.plan_restore(files.saved_in(directory, iterators))))()
 
         return read()
 
@@ -285,7 +281,7 @@ def for_restore(
         iterators = checkpointable._iterators()
         # Under another key or step format, the load itself checks.
         if iterators.remote is None and directory.exists():
-            iterators.plan_restore(files.PositionFiles(directory, iterators))
+            iterators.plan_restore(files.saved_in(directory, iterators))
     return checkpointable
 
 

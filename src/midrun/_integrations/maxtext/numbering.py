@@ -32,7 +32,7 @@ def parse(item: Any, index: int | Iterable[int] | None, count: int | None) -> tu
         return item, None
     is_list = np.iterable(index) and not isinstance(index, str)
     indices = None if index is None else _indices(index if is_list else [index], "restore_process_index")
-    return item, Numbering(indices, None if count is None else _count(count, "restore_process_count"))
+    return item, Numbering(indices, None if count is None else whole_number(count, "restore_process_count", 1))
 
 
 def _from_triples(triples: list[Any]) -> tuple[list[Any], Numbering]:
@@ -40,7 +40,7 @@ def _from_triples(triples: list[Any]) -> tuple[list[Any], Numbering]:
         if not isinstance(triple, tuple | list) or len(triple) != 3:
             raise TypeError(f"Item {place} of the list is not a triple. Pass each as (iterator, index, count).")
     indices = _indices([index for _, index, _ in triples], "A triple's index")
-    count, *others = sorted({_count(count, "A triple's count") for _, _, count in triples})
+    count, *others = sorted({whole_number(count, "A triple's count", 1) for _, _, count in triples})
     if others:
         raise ValueError(
             f"The triples have the counts {[count, *others]}. Give each the number of iterators on all hosts together."
@@ -56,11 +56,6 @@ def _indices(given: Any, argument: str) -> list[int]:
     if len(set(indices)) != len(indices):
         raise ValueError(f"{argument} must differ for each iterator; got {indices}.")
     return indices
-
-
-def _count(given: Any, argument: str) -> int:
-    # MaxText divides by the expansion factor, which its config holds as a float.
-    return whole_number(int(given) if isinstance(given, float) and given.is_integer() else given, argument, 1)
 
 
 class NumberedIterators(HostIterators):

@@ -13,7 +13,7 @@ from midrun._array.slices import strided
 from midrun._errors import CheckpointError
 from midrun._io import limits
 from midrun._io.formats.files import File, Malformed
-from midrun._io.formats.foreign import Parsed, check_chunks, lazy_array
+from midrun._io.formats.foreign import Opaque, Parsed, check_chunks, lazy_array
 
 _DTYPES = {code: name for name, code in dtypes.SAFETENSORS.items()}
 _HEADER_BYTES = 100_000_000  # the format's own limit
@@ -63,6 +63,8 @@ def _npy(file: File, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Any:
             return np.lib.format.read_array(stream, allow_pickle=False)[strided(slice_)]
 
     array = lazy_array(dtype, shape, "numpy", whole, coarse=True)
+    if isinstance(array, Opaque):
+        return array
     if start + math.prod(shape) * dtype.itemsize != entry.file_size:
         raise Malformed(f"the size of {entry.filename} does not fit its shape")
     if (member := file.member(entry)) is None or not dtype.isnative:

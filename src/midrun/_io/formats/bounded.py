@@ -7,6 +7,7 @@ a large object again, or double one. So whatever is hashed, passed to a function
 import pickle
 from collections import deque
 from collections.abc import Callable
+from types import FunctionType
 from typing import IO, Any
 
 from midrun._io.formats.files import Malformed
@@ -42,14 +43,16 @@ class Bounded(pickle._Unpickler):
     read: Callable[[int], bytes]
 
     def __init__(self, stream: IO[bytes]) -> None:
-        super().__init__(source := _Input(stream), encoding="utf-8")
+        super().__init__(
+            source := _Input(stream), encoding="utf-8", errors="surrogateescape"
+        )  # Python 2 had bytes as str
         self._left = _ALLOWANCE + 8 * source.end
 
     def count(self, level: list[Any]) -> None:
         for _ in range(_DEPTH):
             below: list[Any] = []
             for each in level:
-                if type(each) in _ATOMS or callable(each):
+                if type(each) in _ATOMS or isinstance(each, type | FunctionType):
                     continue
                 known = len(below)
                 if type(each) is int:

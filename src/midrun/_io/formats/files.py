@@ -18,7 +18,7 @@ from midrun._array.info import ArrayInfo
 from midrun._array.slices import Shape, Slice
 from midrun._io import limits
 from midrun._io.plan_read import LazyArray
-from midrun._io.storage import Folder, split
+from midrun._io.storage import Folder, split, stand_ins
 
 _READ = 8 << 20
 _scratch = memory.Scratch()
@@ -37,6 +37,7 @@ class File:
         try:
             self.size = folder.size(name) if size is None else size
         except FileNotFoundError:
+            stand_ins.check(folder, name)
             raise Malformed(f"{name} is missing") from None
 
     @staticmethod
@@ -46,6 +47,7 @@ class File:
 
     def part(self, start: int, size: int) -> "File":
         if start < 0 or size < 0 or start + size > self.size:
+            stand_ins.check(self.folder, self.name)
             raise Malformed(
                 f"{self.name} is cut off: it has {self._start + self.size} of {self._start + start + size} bytes"
             )

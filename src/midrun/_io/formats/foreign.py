@@ -6,6 +6,7 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -21,14 +22,22 @@ from midrun._io.plan_read import LazyArray, ReadPlan
 from midrun._io.source import Source, Wanted, add_lazy
 from midrun._io.storage import Folder, split
 from midrun._io.tree import Branch, Kind, Saved, Value
+from midrun._io.unreadable import Unreadable
 
 _NODES = 5_000_000
 _DEPTH = 64
 
 
+@dataclass(frozen=True)
+class Opaque:
+    """A value that cannot be read."""
+
+    cause: str  # what it is, such as "a pickled omegaconf.DictConfig"
+
+
 @dataclass
 class Parsed:
-    """`state` is a tree of dicts, lists, plain values and `LazyArray`s."""
+    """`state` is a tree of dicts, lists, plain values, `LazyArray`s and `Opaque`s."""
 
     format: str
     state: Any
@@ -65,7 +74,7 @@ def open_foreign(folder: Folder, parsed: Parsed) -> "ForeignSource":
     return ForeignSource(
         folder=folder,
         format=parsed.format,
-        tree=builder.saved(parsed.state, 0),
+        tree=builder.saved(parsed.state, "", 0),
         step=parsed.step,
         metadata=values.decode(values.encode(parsed.metadata)),  # which refuses what is not plain
         lazy=builder.lazy,
@@ -131,35 +140,50 @@ class _TreeBuilder:
         self._numbers: dict[int, int] = {}  # by the id of each array
         self.lazy: dict[int, LazyArray] = {}
 
-    def saved(self, obj: Any, depth: int) -> Saved:
+    def saved(self, obj: Any, name: str, depth: int) -> Saved:
         self._nodes += 1
         if self._nodes > _NODES or depth > _DEPTH:
             raise Malformed(f"it has more than {_NODES:,} values, or more than {_DEPTH} levels")
+        if isinstance(obj, type | FunctionType):
+            return self._unreadable(name, f"a reference to {getattr(obj, 'named', 'code')}")
         obj = obj.resolved() if hasattr(type(obj), "resolved") else obj
+        if isinstance(obj, Opaque):
+            return self._unreadable(name, obj.cause)
         if isinstance(obj, LazyArray):
             if id(obj) not in self._numbers:
                 manifest.check_shape(obj.info.dtype, obj.info.shape)
-                self._numbers[id(obj)] = add_lazy(self.lazy, replace(obj, get=self._guarded(obj.get)))
+                self._numbers[id(obj)] = add_lazy(self.lazy, replace(obj, get=self._guarded(name, obj.get)))
             return self._numbers[id(obj)]
         if isinstance(obj, dict):
             kind: Kind = (
                 "ordered" if isinstance(obj, OrderedDict) else "counter" if isinstance(obj, Counter) else "dict"
             )
-            keys = {names.segment(key): key for key in obj}
-            items = {segment: self.saved(obj[key], depth + 1) for segment, key in keys.items()}
-            return Branch(kind, items, {at: values.encode(key) for at, key in keys.items() if type(key) is not str})
+            items, keys = dict[str, Saved](), dict[str, Any]()
+            for number, (key, item) in enumerate(obj.items()):
+                if type(key) is not str and not values.is_plain(key):  # such as the class of a Lightning callback
+                    key = getattr(key, "named", "object") + f" {number}" * (not isinstance(key, type))
+                segment = names.segment(key)
+                items[segment] = self.saved(item, names.join(name, segment), depth + 1)
+                keys |= {} if type(key) is str else {segment: values.encode(key)}
+            return Branch(kind, items, keys)
         if isinstance(obj, list | tuple | deque):
-            parts = [self.saved(item, depth + 1) for item in obj]
+            parts = [self.saved(item, names.join(name, str(at)), depth + 1) for at, item in enumerate(obj)]
             kind = "tuple" if isinstance(obj, tuple) else "list"
-            if any(type(part) is not Value for part in parts):
+            if any(type(part) is not Value or tree.unreadable(part) is not None for part in parts):
                 return Branch(kind, dict(zip(map(str, range(len(parts))), parts, strict=True)))
             listed = [part.value for part in parts]  # type: ignore[union-attr]
             return Value(listed if kind == "list" else {"tuple": listed})
-        return Value(values.encode(obj))
+        try:
+            return Value(values.encode(obj))
+        except values.NotPlain:
+            return self._unreadable(name, f"a {type(obj).__name__} of Python objects")
 
-    def _guarded(self, get: Callable[[Slice], Any]) -> Callable[[Slice], Any]:
+    def _unreadable(self, name: str, cause: str) -> Value:
+        return Value(Unreadable(str(self._folder), name, cause))
+
+    def _guarded(self, name: str, get: Callable[[Slice], Any]) -> Callable[[Slice], Any]:
         def guarded(slice_: Slice) -> Any:
-            with parsing(self._folder):
+            with parsing(f"{name} in {self._folder}" if name else self._folder):
                 return get(slice_)
 
         return guarded
@@ -188,10 +212,10 @@ def check_chunks(name: str, itemsize: int, shape: tuple[int, ...], chunk: tuple[
 
 def lazy_array(
     dtype: np.dtype[Any], shape: tuple[int, ...], origin: str, get: Callable[[Slice], Any], *, coarse: bool
-) -> LazyArray:
+) -> LazyArray | Opaque:
     native = dtype.newbyteorder("=") if dtype.kind in "iufc" and not dtype.isnative else dtype
     if (name := dtypes.from_numpy(native)) is None:
-        raise CheckpointError("The file has an array of Python objects, which needs a pickle. Save it without that.")
+        return Opaque("an array of Python objects" if dtype.hasobject else f"an array of the dtype {dtype}")
     return LazyArray(ArrayInfo(name, shape, origin), lambda slice_: np.asarray(get(slice_), native), coarse)
 
 

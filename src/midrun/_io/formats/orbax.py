@@ -1,12 +1,14 @@
 """Reading Orbax's checkpoints, v0 and v1, without importing Orbax.
 
 An Orbax step is a folder of *items*, each a pytree or a JSON value. A pytree's structure is in its `_METADATA` file,
-and each of its arrays is a zarr array, which tensorstore reads on demand. Items with other handlers are reported as
-unreadable. In a bucket, tensorstore gets midrun's endpoint and region, but finds the credentials by itself.
+and each of its arrays is a zarr array, which tensorstore reads on demand. An item of Grain's is shown as the text of
+its files, and items with other handlers are reported as unreadable. In a bucket, tensorstore gets midrun's endpoint and
+region, but finds the credentials by itself.
 """
 
 import json
 import os
+import re
 from collections import Counter
 from typing import Any
 
@@ -16,11 +18,13 @@ from midrun._io import limits
 from midrun._io.formats.arrays import extra
 from midrun._io.formats.files import Malformed
 from midrun._io.formats.foreign import Parsed, check_chunks, lazy_array, nested
-from midrun._io.storage import Folder
+from midrun._io.storage import Folder, stand_ins
 
 _STEP_METADATA, _ITEM_METADATA = "_CHECKPOINT_METADATA", "_METADATA"
 _EMPTY: dict[str, Any] = {"None": None, "Dict": {}, "List": [], "Tuple": (), "NamedTuple": ()}
 _UNNAMED = ("default", "pytree", "state")  # what Orbax calls an item that was given no name
+_GRAIN_FILE = re.compile(r"(process|shard_state|midrun)_[\w.-]+\.json")
+_STEP_NAME = re.compile(r"(?:(?:step|checkpoint)_)?(\d+)")
 
 
 def is_orbax(names: list[str]) -> bool:
@@ -40,6 +44,7 @@ def steps(folder: Folder, names: list[str]) -> dict[int, Folder]:
 
 def read(folder: Folder, step: int | None = None) -> Parsed:
     folder.check_readable()
+    stand_ins.check_all(folder)  # now, since a chunk is read only later, and one that is not there may read as zeros
     names = folder.list()
     head = json.loads(folder.read(_STEP_METADATA)) if _STEP_METADATA in names else {}
     if "orbax-checkpoint-tmp" in os.path.basename(folder.path) or not head.get("commit_timestamp_nsecs", True):
@@ -53,6 +58,8 @@ def read(folder: Folder, step: int | None = None) -> Parsed:
         for name, files in listed.items():
             for file in {"metadata", "data.json"}.intersection(files) if name not in (*state, "metrics") else ():
                 state[name] = json.loads(folder.child(name).read(file))
+            if positions := [file for file in files if _GRAIN_FILE.fullmatch(file)]:
+                state[name] = {file: folder.child(name).read(file).decode() for file in sorted(positions)}
         handlers = head.get("item_handlers")
         items = {name for name, files in listed.items() if files} | set(handlers if isinstance(handlers, dict) else ())
         unreadable = sorted(items - state.keys() - {"metrics"})
@@ -60,6 +67,8 @@ def read(folder: Folder, step: int | None = None) -> Parsed:
             raise CheckpointError(f"{folder} has no item that midrun can read. Load it with Orbax.")
         if len(state) == 1 and next(iter(state)) in _UNNAMED:
             [state] = state.values()
+    if step is None and (named := _STEP_NAME.fullmatch(os.path.basename(folder.path))):
+        step = int(named[1])
     custom = head.get("custom_metadata")
     return Parsed(
         "Orbax",

@@ -1,4 +1,7 @@
-"""Reading a pickle without running anything that it names. Each allowed name stands for a harmless function here."""
+"""Reading a pickle without importing or running anything that it names.
+
+Each name that midrun knows stands for a harmless function here. Any other stands for an `_Unknown`.
+"""
 
 import pickle
 from collections import Counter, OrderedDict, deque
@@ -11,10 +14,9 @@ import numpy as np
 
 from midrun._array import dtypes
 from midrun._array.slices import strided
-from midrun._errors import CheckpointError
 from midrun._io.formats.bounded import Bounded
 from midrun._io.formats.files import File, Malformed
-from midrun._io.formats.foreign import lazy_array
+from midrun._io.formats.foreign import Opaque, lazy_array
 from midrun._io.plan_read import LazyArray
 
 _STORAGES = {
@@ -29,9 +31,16 @@ _STORAGES = {
     "Char": "int8",
     "Byte": "uint8",
     "Untyped": "uint8",
+    "QInt8": "int8",
+    "QUInt8": "uint8",
+    "QUInt4x2": "uint8",
+    "QInt32": "int32",
     "ComplexFloat": "complex64",
     "ComplexDouble": "complex128",
 }
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_RECONSTRUCTORS = ("copyreg._reconstructor", "copy_reg._reconstructor", "copyreg.__newobj__")  # given the class first
+_NAME_LENGTH = 200
 
 
 class Record:
@@ -46,22 +55,84 @@ class Record:
         return self.state
 
 
+class _Unknown:
+    """An object of a class that the pickle names, or the result of a function. It only takes note of its contents.
+
+    Of those, it shows what needs no code to understand: a torch module's tensors, and a dict's or list's items.
+    """
+
+    __slots__ = ("__dict__", "_arguments")  # what is in `__dict__` counts towards the pickle's size
+
+    named: str
+    contents: Any = None
+
+    def __init__(self, *arguments: Any, **_: Any) -> None:
+        self._arguments = arguments
+
+    def __call__(self, *_: Any) -> "_Unknown":
+        return type(self)()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        vars(self).setdefault("contents", {})[key] = value
+
+    def extend(self, items: list[Any]) -> None:
+        vars(self).setdefault("contents", []).extend(items)
+
+    def append(self, item: Any) -> None:
+        self.extend([item])
+
+    def __setstate__(self, state: Any) -> None:
+        if not isinstance(state, dict):
+            return
+        if self.named.startswith("__torch__."):  # TorchScript
+            self.tensors = _tensors(state)
+        elif all(isinstance(state.get(table), dict) for table in _MODULE_TABLES):
+            hidden = state.get("_non_persistent_buffers_set") or ()
+            listed = (item for table in _MODULE_TABLES for item in state[table].items())
+            self.tensors = _tensors({name: value for name, value in listed if name not in hidden})
+
+    def resolved(self) -> Any:
+        if (contents := vars(self).get("tensors") or self.contents) is not None:
+            return contents
+        given = getattr(self, "_arguments", ())
+        kind = given[0] if self.named in _RECONSTRUCTORS and given else self
+        return Opaque(f"a pickled {getattr(kind, 'named', self.named)}")
+
+
+def _tensors(members: dict[Any, Any]) -> dict[str, Any]:
+    """As in a module's `state_dict`."""
+    found: dict[str, Any] = {}
+    for name, member in members.items():
+        if type(name) is not str or len(name) > _NAME_LENGTH:
+            raise Malformed("a module in it has a member with no usable name")
+        if isinstance(member, _Unknown) and "tensors" in vars(member):
+            found |= {f"{name}.{below}": tensor for below, tensor in member.tensors.items()}
+        elif isinstance(member, Tensor) or (isinstance(member, _Unknown) and "._rebuild_" in member.named):
+            found[name] = member
+    return found
+
+
 class Tensor:
     """Its storage is found only once the whole pickle has been read."""
 
     def __init__(self, storage: "Storage", offset: int, shape: Any, strides: Any, dtype: str | None = None) -> None:
-        self._storage, self._view = storage, (dtype or storage.dtype, tuple(shape), tuple(strides), offset)
+        self._storage, self._view = (
+            storage,
+            (dtype or getattr(storage, "dtype", None), tuple(shape), tuple(strides), offset),
+        )
 
-    def resolved(self) -> LazyArray:
+    def resolved(self) -> LazyArray | Opaque:
         storage, (dtype, shape, strides, offset) = self._storage, self._view
+        if not isinstance(storage, Storage) or dtype not in dtypes.NAMES:
+            return Opaque("a tensor of a kind that only torch reads")
         if self._view not in storage.views:
-            storage.views[self._view] = storage.find().array(dtype, shape, "torch:cpu", strides, offset)
+            storage.views[self._view] = storage.find().array(dtype, shape, "torch:cpu", strides, offset + storage.start)
         return storage.views[self._view]
 
 
 class Storage:
-    def __init__(self, dtype: str, find: Callable[[], File]) -> None:
-        self.dtype, self.find, self.views = dtype, find, dict[Any, LazyArray]()
+    def __init__(self, dtype: str, find: Callable[[], File], start: int = 0) -> None:
+        self.dtype, self.find, self.start, self.views = dtype, find, start, dict[Any, LazyArray]()
 
 
 class _NumpyType(Record):
@@ -69,19 +140,23 @@ class _NumpyType(Record):
         self.code = code
 
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(str(self.code)).newbyteorder(self.state[1])
+        """`object` if the code does not say all, as for dates and records."""
+        dtype = np.dtype(self.code if isinstance(self.code, str) else object)
+        return np.dtype(object) if dtype.kind in "MmV" else dtype.newbyteorder(self.state[1])
 
 
 class _NumpyArray(Record):
-    made: LazyArray | None = None
+    made: LazyArray | Opaque | None = None
 
-    def resolved(self) -> LazyArray:
+    def resolved(self) -> LazyArray | Opaque:
         _, shape, kind, fortran, data = self.state
+        if not isinstance(kind, _NumpyType) or kind.dtype().hasobject:
+            return Opaque("an array of Python objects, dates or records")
         if self.made is None:
             self.made = lazy_array(
                 kind.dtype(), tuple(shape), "numpy", lambda slice_: array[strided(slice_)], coarse=False
             )
-            array = np.frombuffer(data, kind.dtype()).reshape(shape, order="F" if fortran else "C")
+            array = np.frombuffer(_raw(data), kind.dtype()).reshape(shape, order="F" if fortran else "C")
         return self.made
 
 
@@ -92,20 +167,28 @@ class _Attributes(dict[Any, Any]):
 
 def _tensor_v2(
     storage: Storage, offset: int, shape: Any, strides: Any, grad: bool = False, hooks: Any = None, flags: Any = None
-) -> Tensor:
-    if flags:
-        raise CheckpointError("The file has a tensor that is conjugated lazily. Save it after resolve_conj().")
-    return Tensor(storage, offset, shape, strides)
+) -> Tensor | Opaque:
+    return Opaque("a tensor that is conjugated or negated lazily") if flags else Tensor(storage, offset, shape, strides)
 
 
 def _tensor_v3(storage: Storage, offset: int, shape: Any, strides: Any, grad: bool, hooks: Any, dtype: str) -> Tensor:
-    return Tensor(storage, offset, shape, strides, dtype.removeprefix("torch."))
+    return Tensor(storage, offset, shape, strides, str(dtype).removeprefix("torch."))
 
 
 def _from_buffer(data: Any, kind: _NumpyType, shape: Any, order: str) -> _NumpyArray:
     array = _NumpyArray()
     array.state = 1, shape, kind, order == "F", data
     return array
+
+
+def _raw(data: Any) -> Any:
+    return data.encode(errors="surrogateescape") if isinstance(data, str) else data
+
+
+def _scalar(kind: Any, data: Any) -> Any:
+    if not isinstance(kind, _NumpyType) or kind.dtype().hasobject:
+        return Opaque("a NumPy scalar that is no number")
+    return np.frombuffer(_raw(data), kind.dtype())[0].item() if data else ""
 
 
 def _first(*given: Any) -> Any:
@@ -143,10 +226,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "numpy.dtype": _NumpyType,
     **{f"numpy.{core}.numeric._frombuffer": _from_buffer for core in ("core", "_core")},
     **{f"numpy.{core}.multiarray._reconstruct": lambda *_: _NumpyArray() for core in ("core", "_core")},
-    **{
-        f"numpy.{core}.multiarray.scalar": lambda kind, data: np.frombuffer(data, kind.dtype())[0].item()
-        for core in ("core", "_core")
-    },
+    **{f"numpy.{core}.multiarray.scalar": _scalar for core in ("core", "_core")},
 }
 _CLASSES: dict[str, type] = {
     "argparse.Namespace": _Attributes,
@@ -170,9 +250,9 @@ _NAMES = {
 
 
 class _Unpickler(Bounded):
-    def __init__(self, stream: IO[bytes], where: str, find: Callable[[str], File] | None) -> None:
+    def __init__(self, stream: IO[bytes], find: Callable[[str], File] | None) -> None:
         super().__init__(stream)
-        self._where, self._find = where, find
+        self._find = find
         self.storages: dict[str, Storage] = {}
 
     def find_class(self, module: str, name: str) -> Any:
@@ -184,21 +264,22 @@ class _Unpickler(Bounded):
             return lambda *given: _FUNCTIONS[full](*given)
         if full in _NAMES:
             return _NAMES[full]
-        raise CheckpointError(
-            f"{self._where} is a pickle that names {full}, which is not on midrun's allow-list; nothing was run. "
-            "If you trust the file, load it with the tool that wrote it, and save only tensors and plain values."
-        )
+        return type("Unknown", (_Unknown,), {"named": full[:_NAME_LENGTH]})
 
-    def persistent_load(self, identity: Any) -> Storage:
-        kind, dtype, key, *_ = identity
+    def persistent_load(self, identity: Any) -> Any:
+        kind, dtype, key, *rest = identity
+        if kind == "module":  # before torch 1.6, a module's class came with its source code
+            return dtype
         if kind != "storage" or self._find is None or dtype not in _STORAGES.values():
             raise Malformed(f"it refers to a {kind}")
-        return self.storages.setdefault(key, Storage(dtype, partial(self._find, key)))
+        storage = self.storages.setdefault(key, Storage(dtype, partial(self._find, key)))
+        view = rest[2] if len(rest) > 2 else None  # before torch 0.4, a storage could be a part of another
+        return Storage(dtype, storage.find, view[1]) if view else storage
 
 
-def load(stream: IO[bytes], where: str, find: Callable[[str], File] | None = None) -> tuple[Any, dict[str, Storage]]:
+def load(stream: IO[bytes], find: Callable[[str], File] | None = None) -> tuple[Any, dict[str, Storage]]:
     """`find` gives a storage's bytes by its key."""
-    unpickler = _Unpickler(stream, where, find)
+    unpickler = _Unpickler(stream, find)
     try:
         return unpickler.load(), unpickler.storages
     except (EOFError, pickle.UnpicklingError) as error:

@@ -17,7 +17,7 @@ from midrun._io.formats import pickles
 from midrun._io.formats.files import File, Malformed
 from midrun._io.formats.foreign import Parsed, nested
 from midrun._io.plan_read import LazyArray
-from midrun._io.storage import Folder
+from midrun._io.storage import Folder, stand_ins
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 
@@ -39,18 +39,18 @@ def read_archive(file: File, archive: zipfile.ZipFile) -> Parsed:
 
     if entries["data.pkl"].file_size > 8 * file.size:
         raise Malformed("it was compressed after torch had written it")
-    state, _ = pickles.load(io.BytesIO(read("data.pkl")), file.name, find)
+    state, _ = pickles.load(io.BytesIO(read("data.pkl")), find)
     return Parsed("torch.save", state, archives=[file])
 
 
 def read_legacy(file: File) -> Parsed:
     """The format before torch 1.6: five pickles, and then each storage after its length."""
     stream, places = file.stream(), dict[str, File]()
-    if pickles.load(stream, file.name)[0] != _MAGIC:
+    if pickles.load(stream)[0] != _MAGIC:
         raise CheckpointError(
             f"{file.name} is a pickle, and not one of torch.save. Load it with the tool that wrote it."
         )
-    _, _, (state, storages), (keys, _) = (pickles.load(stream, file.name, places.__getitem__) for _ in range(4))
+    _, _, (state, storages), (keys, _) = (pickles.load(stream, places.__getitem__) for _ in range(4))
     position = stream.tell()
     for key in keys:
         size = int.from_bytes(file.part(position, 8).read(), "little") * dtypes.itemsize(storages[key].dtype)
@@ -59,7 +59,8 @@ def read_legacy(file: File) -> Parsed:
 
 
 def read_distributed(folder: Folder) -> Parsed:
-    metadata = pickles.load(File(folder, ".metadata").stream(), f"{folder}/.metadata")[0].state
+    stand_ins.check(folder, ".metadata")
+    metadata = pickles.load(File(folder, ".metadata").stream())[0].state
     files = cache(partial(File, folder))
     stored: dict[tuple[str, Any], File] = {}
     for index, place in metadata["storage_data"].items():

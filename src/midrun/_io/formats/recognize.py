@@ -1,13 +1,14 @@
 """Telling by their contents what a file or folder of another tool's is."""
 
 import json
+import re
 
 from midrun._errors import CheckpointError, CheckpointNotFound, CorruptCheckpoint
 from midrun._io.formats import arrays, orbax, pytorch
 from midrun._io.formats.files import File, Malformed
-from midrun._io.formats.foreign import Parsed, open_foreign, parsing
+from midrun._io.formats.foreign import Opaque, Parsed, open_foreign, parsing
 from midrun._io.source import Source
-from midrun._io.storage import Folder
+from midrun._io.storage import Folder, stand_ins
 
 # The weights of a Hugging Face folder, in the order of its own preference.
 WEIGHTS = [
@@ -19,6 +20,8 @@ WEIGHTS = [
     for stem in stems
     for index in ("", ".index.json")
 ]
+_TRAINER_STATE, _TRAINER_PARTS = "trainer_state.json", ("optimizer", "scheduler", "scaler")
+_OTHER_OPTIMIZERS = re.compile(r"optimizer|global_step\d")
 
 
 def recognize(path: Folder, names: list[str], step: int | None) -> Source | None:
@@ -40,6 +43,21 @@ def recognize(path: Folder, names: list[str], step: int | None) -> Source | None
         if step is not None:
             raise CheckpointNotFound(f"{path} is one checkpoint, not a run. Leave out the step.")
         return open_foreign(path, parsed)
+
+
+def with_trainer_state(source: Source) -> Source:
+    """For the folder of a transformers `Trainer`'s step: all that it holds, where `recognize` shows the weights."""
+    folder = source.folder
+    if folder.is_file() or _TRAINER_STATE not in (names := folder.list()):
+        return source
+    with parsing(folder):
+        parts = {"model": _folder(folder, names)}
+        parts |= {entry: _file(File(folder, f"{entry}.pt")) for entry in _TRAINER_PARTS if f"{entry}.pt" in names}
+        step = json.loads(File(folder, _TRAINER_STATE).read())["global_step"]
+        state = {entry: part.state for entry, part in parts.items() if part} | {"global_step": step}
+        if "optimizer" not in state and (others := [name for name in names if _OTHER_OPTIMIZERS.match(name)]):
+            state["optimizer"] = Opaque(f"kept in {others[0]} by DeepSpeed or FSDP")
+        return open_foreign(folder, Parsed("transformers", state))
 
 
 def _folder(folder: Folder, names: list[str]) -> Parsed | None:
@@ -67,8 +85,7 @@ def _file(file: File) -> Parsed:
         return arrays.read_hdf5(file)
     if head[:1] == b"\x80":
         return pytorch.read_legacy(file)
-    if text.startswith(b"version https://git-lfs"):
-        raise CorruptCheckpoint(f"{where} is a git-LFS pointer, not the file itself. Run `git lfs pull`.")
+    stand_ins.check(file.folder, file.name)
     if text.startswith(b"<"):
         raise CorruptCheckpoint(
             f"{where} is an HTML or XML page, most likely the error of a download. Check the URL and your access."

@@ -5,6 +5,7 @@ Nothing here knows what the bytes mean.
 
 import os
 import re
+from urllib.parse import unquote, urlsplit
 
 from midrun._errors import CheckpointError
 from midrun._io.storage import redirect
@@ -24,6 +25,8 @@ def folder_at(path: PathLike, timeout: float = TIMEOUT, *, writes: bool = False)
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"The path comes first, as a str or a Path; got {type(path).__name__}.")
     text = os.fsdecode(path)
+    if text.startswith("file:/"):
+        text = _local_path(text)
     if not text:
         raise ValueError("The path is empty. Name a folder, or pass '.' for the current one.")
     # Absolute, so that a later chdir cannot move a run.
@@ -49,6 +52,15 @@ def folder_at(path: PathLike, timeout: float = TIMEOUT, *, writes: bool = False)
             "normpath. Pass the URL as a string, as it is."
         )
     return LocalFolder(full)
+
+
+def _local_path(url: str) -> str:
+    parts = urlsplit(url, allow_fragments=False)
+    if parts.netloc not in ("", "localhost", "~", "."):
+        raise ValueError(
+            f"{url} names the host {parts.netloc}. An absolute path follows three slashes: file:///runs/a."
+        )
+    return parts.netloc.removeprefix("localhost") + unquote(parts.path + "?" * bool(parts.query) + parts.query)
 
 
 def _absolute(path: str) -> str:

@@ -35,6 +35,10 @@ def check_not_dangling(path: str) -> None:
         if os.path.exists(each):
             return
         if os.path.islink(each):
-            raise DanglingLink(
-                f"{each} is a link to {os.readlink(each)}, which does not exist. Mount it, or remove the link."
+            target = os.readlink(each)
+            advice = (
+                "Mount it, or remove the link."
+                if os.path.isabs(target)
+                else "If the folder was copied or moved, as out of a hub's cache, copy it again with cp -rL."
             )
+            raise DanglingLink(f"{each} is a link to {target}, which does not exist. {advice}")

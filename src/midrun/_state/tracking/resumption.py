@@ -1,6 +1,7 @@
 """Restoring what the tracker added to a checkpoint. `tracker.py` lists that."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -24,7 +25,7 @@ _ATTRIBUTES = f"{names.INTERNAL}/{names.ATTRIBUTES}"
 class Resumption:
     """The tracker's part in one restore. `Restore` calls the public methods in the order in which they stand here."""
 
-    def __init__(self, tracker: Tracker, source: Source, step: int, processes: int) -> None:
+    def __init__(self, tracker: Tracker, source: Source, step: Callable[[], int], processes: int) -> None:
         self._tracker, self._source, self._step = tracker, source, step
         self._notice, self._effective_settings = "", tracker.script
         self._changes: list[Change] | None = None
@@ -96,7 +97,7 @@ class Resumption:
         tracker = self._tracker
         if tracker.attributes is not None:
             tracker.attributes.undo(self._is_wanted)
-        attributes = tracker.watch(self._target, self._step, restored=True)
+        attributes = tracker.watch(self._target, self._step(), restored=True)
         if self._before is not None:  # leave alone what an object's own loading code has just set
             attributes.exclude({change.name for change in self._before.changes()})
         built = {how: {name: build() for name, build in part.items()} for how, part in self._builds.items()}

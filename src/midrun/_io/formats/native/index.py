@@ -11,7 +11,7 @@ from midrun._array.info import ArrayInfo
 from midrun._errors import CheckpointError, Damaged, Vanished
 from midrun._io.formats.native import checksums, commit, manifest
 from midrun._io.formats.native.manifest import MANIFEST, Index, Layout, Pack
-from midrun._io.storage import Folder
+from midrun._io.storage import Folder, stand_ins
 
 _RANK_STRIDE = 1 << 32
 
@@ -29,6 +29,7 @@ class PackIndex:
         try:
             self.manifest = manifest.decode_manifest(self._read(MANIFEST), str(self.folder))
         except ValueError as error:
+            stand_ins.check(self.folder, MANIFEST)
             raise self.damaged(f"{MANIFEST} cannot be read: {error}") from None
         self._token, self.world_size = self.manifest.token, len(self.manifest.indexes)
         self.rank = rank if world_size in (None, self.world_size) else 0
@@ -44,6 +45,7 @@ class PackIndex:
             try:
                 self._indexes[rank] = manifest.decode_index(self._read(file), self.manifest.indexes[rank])
             except ValueError as error:
+                stand_ins.check(self.folder, file)
                 raise self.damaged(f"{file} cannot be read: {error}") from None
         return self._indexes[rank]
 
@@ -95,8 +97,10 @@ class PackIndex:
         try:
             size = self._sizes[pack.file] = self.folder.size(pack.file)
         except FileNotFoundError:
+            stand_ins.check(self.folder, pack.file)
             raise self.missing(f"{pack.file}, which holds {holds},") from None
         if size < pack.size:
+            stand_ins.check(self.folder, pack.file)
             raise self.damaged(f"{pack.file} is cut off: it has {size} of {pack.size} bytes")
 
     def size_of_files(self, packs: Iterable[Pack]) -> int:
@@ -124,4 +128,5 @@ class PackIndex:
         try:
             return commit.read_json(self.folder, file)
         except FileNotFoundError:
+            stand_ins.check(self.folder, file)
             raise self.missing(file) from None

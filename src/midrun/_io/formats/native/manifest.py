@@ -123,7 +123,8 @@ def with_checksum(fields: Struct) -> bytes:
 
 def decode_with_checksum(data: bytes, kind: type[T], what: str) -> T:
     if data[:_BODY] != _OPENING + checksums.digest(data[_BODY:]).encode():
-        raise ValueError("its checksum is wrong")
+        cause = ", and it ends in CRLF, as after git's autocrlf" * data.endswith(b"\r\n")
+        raise ValueError(f"its checksum is wrong{cause}")
     limits.check_json(data, what)
     return _decode(data, kind)
 

@@ -10,7 +10,8 @@ from midrun._io import names, values
 from midrun._io.source import Source
 from midrun._io.tree import Branch, Saved, Value
 from midrun._state.adapters.grain.iterators import HostIterators, unwrapped, wait_for_remote
-from midrun._state.adapters.grain.position import IncompatiblePosition, Position
+from midrun._state.adapters.grain.position import IncompatiblePosition, Position, SavedPositions
+from midrun._state.adapters.grain.position_files import PositionFiles
 from midrun._state.match import Matcher
 from midrun._state.nodes import Build, Group, Mode, Node, PerRankLeaf, Plain
 from midrun._state.walk import Unsupported
@@ -48,11 +49,19 @@ class _LocalIterators(Group):
         # An elastic position that differs between processes has no meaning on another number.
         return None if self._iterators.kind == "elastic" else ""
 
+    def adopt(self, saved: Branch) -> Branch:
+        """An item of Orbax's has the text of each of Grain's files."""
+        files = {key: leaf.value for key, leaf in saved.items.items() if type(leaf) is Value and key.endswith(".json")}
+        texts = {key: values.decode(text) for key, text in files.items()}
+        return Branch("record", {_POSITIONS: Value(values.encode(texts))}) if files else saved
+
     def restore(self, matcher: Matcher, saved: Branch, name: str, mode: Mode) -> Build:
         if _POSITIONS not in saved.items:
             return matcher.by_name(self, saved, name, mode)
-        source = matcher.source
-        stored = _CheckpointPositions(source, saved.items[_POSITIONS], names.join(name, _POSITIONS))
+        source, leaf = matcher.source, saved.items[_POSITIONS]
+        stored: SavedPositions = _CheckpointPositions(source, leaf, names.join(name, _POSITIONS))
+        if source.is_foreign and type(leaf) is Value and type(texts := source.decode(leaf.value)) is dict:
+            stored = PositionFiles(source.folder, texts, texts.__getitem__, self._iterators)
         try:
             apply = self._iterators.plan_restore(stored, any_index=source.rank_was_chosen)
         except IncompatiblePosition as mismatch:

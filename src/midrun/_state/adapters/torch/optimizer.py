@@ -33,7 +33,7 @@ from midrun._errors import warn
 from midrun._io import names, tree, values
 from midrun._io.tree import Branch, Value
 from midrun._state import builtin, growth, nodes, numpy_arrays, recreate
-from midrun._state.adapters.torch import compat, optimizer_internals, tensor
+from midrun._state.adapters.torch import compat, foreign_optimizer, optimizer_internals, tensor
 from midrun._state.adapters.torch.composite import Composite
 from midrun._state.adapters.torch.jittable import is_torchax
 from midrun._state.match import Matcher
@@ -181,13 +181,22 @@ class _TorchOptimizerNode(Group):
                 "accumulated, call zero_grad() before the save to avoid that cost."
             )
 
+    def adopt(self, saved: Branch) -> Branch:
+        return foreign_optimizer.unflatten(saved, self._parameters)
+
     def restore(self, matcher: Matcher, saved: Branch, name: str, mode: Mode) -> Build:
+        if foreign_optimizer.is_state_dict(saved):
+            if not matcher.source.is_foreign:
+                advice = "Convert it to a .pt file and load that; in future, put the optimizer itself in the state."
+                matcher.report.add(name, "saved from optimizer.state_dict(), whose slots have no names", advice)
+                return lambda: None
+            try:
+                saved = foreign_optimizer.convert(matcher.source, saved, self._parameters, self._tensors_by_name)
+            except foreign_optimizer.Unfit as unfit:
+                for below, problem in unfit.args:
+                    matcher.report.add(names.join(name, below), problem, foreign_optimizer.ADVICE)
+                return lambda: None
         saved_groups = tree.find(saved, "param_groups")
-        listing = tree.find(saved, "param_groups/0/params")
-        if type(saved_groups) is Value or (type(listing) is Value and type(listing.value) is list):
-            advice = "Load that with torch and opt.load_state_dict; in future, put the optimizer itself in the state."
-            matcher.report.add(name, "saved from optimizer.state_dict(), whose slots have no names", advice)
-            return lambda: None
         if type(saved_groups) is not Branch or len(saved_groups.items) != len(self.obj.param_groups) + len(
             added := self._added_groups(matcher, saved, name)
         ):
