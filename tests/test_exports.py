@@ -42,7 +42,6 @@ def plain(state):
 # Orbax
 
 
-@pytest.mark.newest
 def test_orbax_loads_every_kind_of_leaf_with_no_target(tmp_path, path, ocp, monkeypatch):
     monkeypatch.setattr(export_blocks, "BLOCK_BYTES", 64)
     rng = np.random.default_rng(0)
@@ -60,7 +59,6 @@ def test_orbax_loads_every_kind_of_leaf_with_no_target(tmp_path, path, ocp, monk
         assert_same(plain(loaded), plain(state))
 
 
-@pytest.mark.newest
 def test_orbax_loads_a_training_state_into_a_sharded_target(tmp_path, path, ocp):
     import optax
     from flax.training.train_state import TrainState
@@ -70,6 +68,7 @@ def test_orbax_loads_a_training_state_into_a_sharded_target(tmp_path, path, ocp)
     state = {"train": train.apply_gradients(grads=train.params), "key": jax.random.key(3)}
     midrun.save(path, state)
     midrun.convert(path, out := tmp_path / "run/5/default", to="orbax")
+    assert_same(load_v1(out)["key"], np.asarray(jax.random.key_data(state["key"])))
     target = {"train": jax.tree.map(lambda x: jax.device_put(x, rows) if np.ndim(x) else x, train)}
     target["key"] = jax.random.key(0)
     with ocp.CheckpointManager(tmp_path / "run") as manager:
@@ -79,7 +78,6 @@ def test_orbax_loads_a_training_state_into_a_sharded_target(tmp_path, path, ocp)
         assert_same(plain(loaded), plain(state))
 
 
-@pytest.mark.newest
 def test_orbax_loads_an_nnx_model(tmp_path, path, ocp):
     from flax import nnx
 
@@ -91,11 +89,11 @@ def test_orbax_loads_an_nnx_model(tmp_path, path, ocp):
 
 
 def test_what_orbax_cannot_hold(tmp_path, path):
-    odd = {"big": 2**70, "set": {1}, "raw": b"x", "text": np.array(["a"]), "a.b": 1, "a": {"b": 2}}
+    odd = {"big": 2**70, "set": {1}, "z": 1j, "raw": b"x", "text": np.array(["a"]), "a.b": 1, "a": {"b": 2}}
     midrun.save(path, {"w": np.ones(2), **odd})
-    with pytest.raises(midrun.UnsupportedState, match="Orbax cannot hold 5 of the leaves") as raised:
+    with pytest.raises(midrun.UnsupportedState, match="Orbax cannot hold 6 of the leaves") as raised:
         midrun.convert(path, tmp_path / "out", to="orbax")
-    assert all(word in str(raised.value) for word in ("64 bits", "set", "bytes", "dtype", "as a.b has"))
+    assert all(word in str(raised.value) for word in ("64 bits", "set", "complex", "bytes", "dtype", "as a.b has"))
     assert os.listdir(tmp_path) == [path.name]
 
 
@@ -201,7 +199,9 @@ def test_peft_loads_the_adapter_of_a_loop(tmp_path, peft, method):
     model.save_pretrained(stock := tmp_path / "stock")
     assert_same(*(dict(sorted(load_file(each / "adapter_model.safetensors").items())) for each in (out, stock)))
     ours, theirs = (json.loads((each / "adapter_config.json").read_text()) for each in (out, stock))
-    assert ours == theirs
+    assert ours.keys() == theirs.keys()
+    for key, value in theirs.items():  # PEFT lists a set in any order
+        assert sorted(ours[key]) == sorted(value) if type(value) is list else ours[key] == value
 
 
 @pytest.mark.libraries
@@ -254,7 +254,7 @@ def test_the_mean_of_peft_adapters(tmp_path, peft):
     model, weights = peft.get_peft_model(base(), peft.LoraConfig(**LORA)), []
     for name in "ab":
         midrun.save(tmp_path / name, {"model": trained(model), "name": name})
-        cli("convert", tmp_path / name, tmp_path / f"{name}-adapter", "--to", "peft")
+        assert "Wrote 4 leaves" in cli("convert", tmp_path / name, tmp_path / f"{name}-adapter", "--to", "peft")
         weights.append({key: each.double() for key, each in peft.get_peft_model_state_dict(model).items()})
     cli("average", tmp_path / "a", tmp_path / "b", tmp_path / "mean", "--select", "model", "--to", "peft")
     midrun.average([tmp_path / "a-adapter", tmp_path / "b-adapter"], tmp_path / "again", to="peft")

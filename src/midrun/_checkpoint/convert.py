@@ -80,13 +80,13 @@ def convert(
 
 
 class Conversion:
-    """`source` is what will be written."""
+    """`source` is what will be written. A format that takes only a model from it leaves the sizes in `picked`."""
 
     def __init__(self, source: Source, surgery: Surgery, dtype: str | None) -> None:
         if dtype is not None and (dtype not in dtypes.NAMES or dtypes.category(dtype) != "float"):
             raise ValueError(f"dtype is the name of a float type, such as 'bfloat16'; got {dtype!r}.")
         self._surgery, self._unrounded = surgery, dict[int, int]()
-        self._progress = Progress()
+        self._progress, self.picked = Progress(), list[int]()
         source = edited(source, surgery)
         warn_of_ranks(source)
         source = source if surgery.is_empty else source.replace(internal=None)
@@ -117,7 +117,7 @@ class Conversion:
         with explained(f"convert {source.folder} to {target}", outcome):
             if exporter.folder_files and is_ours(target, target.list()):
                 raise CheckpointExists(f"{target} holds a midrun checkpoint or run. Choose another path.")
-            export(exporter, source, self._data, target, overwrite)
+            export(exporter, source, self._picked_data if exporter.has_own_names else self._data, target, overwrite)
 
     def _save(self, folder: Folder, overwrite: bool) -> None:
         source, snapshot, done = self.source, Snapshot(), dict[int, int]()
@@ -152,6 +152,10 @@ class Conversion:
             return number
 
         return source.replace(tree=map_arrays(source.tree, "", rounded, {}), lazy=lazy)
+
+    def _picked_data(self, name: str, array: int) -> Iterator[memoryview]:
+        self.picked.append(self.source.size_of(array))
+        return self._data(name, array)
 
     def _data(self, name: str, array: int) -> Iterator[memoryview]:
         # From the unrounded array, which may be cheaper to read whole than in parts.

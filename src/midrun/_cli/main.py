@@ -211,13 +211,15 @@ def convert(
 ) -> None:
     """Write a checkpoint in another format."""
     conversion = converting.Conversion(open_source(source, step), Surgery(select or None, _renames(rename)), dtype)
-    listed, total = inspection.leaves(conversion.source), conversion.source.total_size()
+    count, total = len(inspection.leaves(conversion.source)), conversion.source.total_size()
     with progress_bar("Converting") as bar:
         conversion.write(destination, to, overwrite, bar)
+    if conversion.picked:
+        count, total = len(conversion.picked), sum(conversion.picked)
     if json:
-        output.as_json({"path": destination, "leaves": len(listed), "bytes": total})
+        output.as_json({"path": destination, "leaves": count, "bytes": total})
     else:
-        say(f"Wrote {len(listed)} leaves, {size(total)}, to {destination}.")
+        say(f"Wrote {count} leaves, {size(total)}, to {destination}.")
 
 
 @app.command()

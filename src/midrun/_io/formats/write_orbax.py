@@ -24,7 +24,7 @@ from midrun._io.tree import Branch, Saved, Value
 
 _HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
 _INDEX, _KEY = 1, 2  # Orbax's two types of key
-_NUMBERS = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
+_NUMBERS = {bool: "bool", int: "int64", float: "float64"}
 _EMPTY = {"list": "List", "deque": "List", "tuple": "Tuple", "record": "None"}  # the others are "Dict"
 # What both midrun and tensorstore's zarr3 driver have.
 _DTYPES = {*dtypes.SAFETENSORS, "complex128", "int4", "float8_e4m3b11fnuz"} - {"float8_e8m0fnu"}
