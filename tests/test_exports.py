@@ -277,7 +277,7 @@ def test_what_peft_refuses(tmp_path, path, peft):
         with pytest.raises((midrun.UnsupportedState, ValueError), match=message):
             midrun.convert(path, tmp_path / "out", to="peft", **options)
     fields = read_manifest(path)
-    fields["tree"]["items"]["model"]["keys"]["@peft"] = "{"
+    fields["tree"]["items"]["model"]["notes"]["peft"] = "{"
     write_manifest(path, fields)
     with pytest.raises(midrun.CorruptCheckpoint, match="note on the PEFT model is malformed"):
         midrun.convert(path, tmp_path / "out", to="peft", select="model")
@@ -298,7 +298,7 @@ def test_peft_loads_the_adapter_of_a_trainer(tmp_path, peft, request):
     assert not torch.equal(logits(trainer.model), logits(base()))
     # As an earlier midrun saved it.
     fields = read_manifest(step := tmp_path / "checkpoint-2")
-    del fields["tree"]["items"]["model"]["keys"]
+    del fields["tree"]["items"]["model"]["notes"]
     write_manifest(step, fields)
     with pytest.raises(midrun.UnsupportedState, match="earlier midrun.*convert .*/adapter_model.safetensors"):
         midrun.convert(step, tmp_path / "old", to="peft")

@@ -48,6 +48,7 @@ def public(request, path, monkeypatch):
         "day": np.datetime64("2020-01-01"),
         "rng": np.random.default_rng(0),
     }
+    state["args"].shadow = torch.ones(1)
     torch.save(state, path, _use_new_zipfile_serialization=request.param)
     del sys.modules["theirs"]
     return model
@@ -63,6 +64,7 @@ def test_the_tensors_and_values_beside_unknown_classes(public, path):
     for name in ("args/act", "args/modes/1", "args/both", "cfg", "pair", "sparse", "objects", "day", "rng"):
         with pytest.raises(midrun.CheckpointError, match=f"{name} of {path} is a"):
             opened[name]
+    assert loaded["args"][".shadow"] == 1
     assert "theirs" not in sys.modules
 
 
@@ -109,6 +111,18 @@ def test_the_true_cause_of_each_file_that_is_not_there(tmp_path, sample, cause):
         with pytest.raises(midrun.CheckpointError, match=f"{file.name} (is a )?{cause}"):
             midrun.load(folder), midrun.load(folder, process=1)
     assert number
+
+
+def test_an_unrelated_link_does_no_harm(tmp_path):
+    (folder := shutil.copytree(fuzz.SAMPLES / "orbax", tmp_path / "orbax")).joinpath("tensorboard").symlink_to("gone")
+    assert "w" in midrun.load(folder)
+
+
+@pytest.mark.parametrize("keyword", ["allow_missing", "allow_unused", "select"])
+def test_an_empty_pattern_is_not_everything(path, keyword):
+    midrun.save(path, {"a": {"saved": 1} if keyword == "allow_unused" else {"x": 1}})
+    with pytest.raises(midrun.StateMismatch):
+        midrun.load(path, {"a": {"x": 0, "y": 0}}, **{keyword: ""})
 
 
 def test_a_resume_does_not_pass_over_a_step_that_was_not_pulled(path):

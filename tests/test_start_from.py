@@ -1,5 +1,6 @@
 """Moving a live run in: `resume(start_from=)`, from files that the real tools wrote."""
 
+import copy
 import logging
 import shutil
 import warnings
@@ -121,7 +122,7 @@ def reordered(state):
     layers = state["model"]._modules
     layers.update({key: layers.pop(key) for key in "2103"})
     groups = [[p for p in state["model"].named_parameters() if p[1].dim() == dim] for dim in (2, 1)]
-    opt = torch.optim.AdamW([{"params": group} for group in groups], lr=0.1)
+    opt = torch.optim.AdamW([{"params": groups[0]}, {"params": groups[1], "weight_decay": 0.0}], lr=0.1)
     return {"model": state["model"], "opt": opt, "sched": torch.optim.lr_scheduler.MultiStepLR(opt, [2, 5])}
 
 
@@ -162,6 +163,17 @@ def test_what_is_unclear_is_refused(tmp_path):
             "like no part of the checkpoint, which has w left",
             {"rename": {"w/net.*": "model/*"}},
         ),
+        (
+            {"state_dict": old["model"], "model_ema": old["model"], "step": 3},
+            "state_dict or model_ema",
+            {"rename": {"state_dict": "model"}},
+        ),
+        (
+            {"state_dict": old["model"], "ema": {"model": old["model"]}, "step": 3},
+            "state_dict or ema/model",
+            {"rename": {"state_dict": "model"}},
+        ),
+        ({"model": old["model"], "args": {"steps": 99, "step": 9}, "iters": 99}, "which step it is from", {"step": 3}),
         ({"model": old["model"], "epoch": 3}, r"which step it is from \(it has epoch = 3\)", {"step": 3}),
         ({"model": old["model"], "iter": 3, "global_step": 6}, "iter = 3, global_step = 6", {"step": 3}),
     ]:
@@ -300,9 +312,55 @@ def test_flax_nnx_from_orbax(tmp_path):
 
 def test_weights_alone_start_at_step_0_with_a_warning(tmp_path):
     torch.save(build()["model"].state_dict(), tmp_path / "old")
-    with pytest.warns(UserWarning, match="at step 0. Restored: model. Not found there.*: opt, sched"):
+    with pytest.warns(UserWarning, match="at step 0. Restored: model. Not restored.*: opt, sched"):
         state, step = start(tmp_path, build(1))
     with warnings.catch_warnings(action="error"):
         assert start(tmp_path, build(1), allow_missing=["opt", "sched"])[1] == step == 0
         assert_same(start(tmp_path, build(1)["model"])[0].state_dict(), build()["model"].state_dict())
     assert_same_run(state, build())
+
+
+def test_the_scripts_own_options_are_not_replaced_silently(tmp_path):
+    TOOLS["torch.save"](train(build(), 0, 3), tmp_path / "old")
+    for new_settings, expected in ((False, 0.01), (True, 0.2)):
+        (state := build())["opt"].param_groups[0]["weight_decay"] = 0.2
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            midrun.Checkpointer(tmp_path / "run", new_settings=new_settings).resume(state, start_from=tmp_path / "old")
+        assert ["0.2 in the script" in str(each.message) for each in caught] == [True] * (not new_settings)
+        assert state["opt"].param_groups[0]["weight_decay"] == expected
+
+
+def test_an_optimizer_of_an_old_torch_with_an_empty_group(tmp_path):
+    def fresh():
+        state = build()
+        state["opt"].add_param_group({"params": []})
+        return state | {"sched": torch.optim.lr_scheduler.StepLR(state["opt"], 2)}
+
+    saved = copy.deepcopy(dicts(old := train(fresh(), 0, 3)))
+    for slots in saved["opt"]["state"].values():
+        slots["step"] = int(slots["step"])
+    known = ("lr", "initial_lr", "betas", "eps", "weight_decay", "amsgrad", "params")
+    saved["opt"]["param_groups"] = [{key: group[key] for key in known} for group in saved["opt"]["param_groups"]]
+    torch.save({"optimizer": saved.pop("opt"), "step": 3} | saved, tmp_path / "old")
+    assert_same_run(train(start(tmp_path, fresh())[0], 3, 5), train(old, 3, 5))
+
+
+def test_a_nested_state(tmp_path):
+    TOOLS["torch.save"](old := train(build(), 0, 3), tmp_path / "old")
+    state, step = start(tmp_path, {"train": build(1)})
+    assert step == 3
+    assert_same_run(state["train"], old)
+
+
+@pytest.mark.libraries
+def test_a_peft_adapter(tmp_path):
+    import peft
+
+    def fresh(seed):
+        base = build()["model"]
+        base[1] = nn.LayerNorm(4)
+        torch.manual_seed(seed)
+        return peft.get_peft_model(base, peft.LoraConfig(target_modules=["0", "2"], modules_to_save=["3"]))
+
+    (old := fresh(1)).save_pretrained(tmp_path / "old")
+    assert_same(start(tmp_path, {"model": fresh(2)})[0]["model"].state_dict(), old.state_dict())

@@ -60,7 +60,7 @@ def as_bytes(value: Any, argument: str) -> int:
             text = re.sub("b$", "B", value.strip())  # nobody means bits
             number = bitmath.parse_string(text, system=bitmath.SI, strict=False).bytes
     # A small fraction would be meant as a share.
-    if number is None or not (2 if type(number) is float else 0) <= number < math.inf:
+    if number is None or not (number in (0, 1) or 2 <= number < math.inf):
         raise ValueError(
             f"{argument} is a number of bytes, or a string with a unit, such as '512MiB' or '8GB'; got {value!r}."
         )

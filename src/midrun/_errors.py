@@ -65,7 +65,7 @@ class StateMismatch(CheckpointError):
     """The checkpoint does not fit the state that it should be loaded into.
 
     The message shows the leaves that differ, or some of each kind if they are many. The attribute `leaves` has them
-    all, as pairs of a name and what is wrong.
+    all, as pairs of a name and what is wrong, on the process that found them.
 
     Example:
         >>> import midrun
@@ -86,6 +86,8 @@ class StateMismatch(CheckpointError):
 class UnsupportedState(CheckpointError):
     """The state holds something that cannot be saved. The message lists such leaves, and what to do.
 
+    It shows up to 20, and the attribute `leaves` has them all.
+
     Example:
         >>> import midrun
         >>> try:
@@ -96,6 +98,8 @@ class UnsupportedState(CheckpointError):
     """
 
     __module__ = "midrun"
+
+    leaves: Sequence[tuple[str, str]] = ()
 
 
 class RecomputeMismatch(RuntimeError):

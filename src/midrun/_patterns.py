@@ -60,7 +60,9 @@ class Pattern:
 class Patterns:
     """Many patterns. A name is tried only on those whose prefix it has, so listing every leaf takes linear time."""
 
-    def __init__(self, patterns: Iterable[Pattern]) -> None:
+    def __init__(self, patterns: Iterable[Pattern], *, empty_is_all: bool = False) -> None:
+        """Unless `empty_is_all`, the empty pattern matches only the root: it is a common default for "none"."""
+        self._empty_is_all = empty_is_all
         self._by_prefix: dict[str, list[tuple[int, Pattern]]] = {}
         for number, pattern in enumerate(patterns):
             self._by_prefix.setdefault(pattern.prefix, []).append((number, pattern))
@@ -70,7 +72,7 @@ class Patterns:
         """In the patterns' order: the number of each that matches, and what its `match` gives."""
         prefixes = (name[:length] for length in self._lengths if length <= len(name))
         for number, pattern in sorted(each for prefix in prefixes for each in self._by_prefix.get(prefix, ())):
-            if found := pattern.match(name):
+            if (pattern.text or not name or self._empty_is_all) and (found := pattern.match(name)):
                 yield number, *found
 
 

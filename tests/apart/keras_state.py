@@ -567,7 +567,7 @@ def test_what_an_export_to_keras_refuses(tmp_path, path):
     with_lambda = keras.Sequential([keras.Input((8,)), layers.Lambda(lambda x: x), layers.Dense(2)])
     midrun.save(path, {"model": stepped(small()), "lora": with_lora, "lambda": with_lambda, "old": small(None)})
     fields = read_manifest(path)
-    del fields["tree"]["items"]["old"]["keys"]
+    del fields["tree"]["items"]["old"]["notes"]
     write_manifest(path, fields)
     for name, options, message in [
         ("a.keras", {}, "holds 3 Keras models"),

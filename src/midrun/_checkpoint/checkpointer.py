@@ -129,7 +129,7 @@ class Checkpointer:
 
     # What an integration's subclass may change.
     _step_names, _retention_type = STEP_NAMES, Retention
-    _start_from: tuple[Folder, int] | None = None  # a step elsewhere, to resume from if the run has none
+    _earlier_step: tuple[Folder, int] | None = None  # of this same run, in another folder; resumed if this one has none
     _extra_files: ExtraFiles | None = None  # for the next save
 
     def __init__(
@@ -261,7 +261,8 @@ class Checkpointer:
             matching.surgery = Surgery() if "surgery" in done else matching.surgery
             was_chosen = step is not None and "step" not in done and bool(steps)
             if start and not steps:
-                state, step = start.restore(collective, job.for_collective(), state, self._tracker), start.step or None
+                state = start.restore(collective, job.for_collective(), state, self._tracker, self._run.folder)
+                step = start.step or None
             elif step is not None and was_chosen:
                 state = resume.restore_step(collective, self._run.at(step), step, state, matching, self._tracker)
                 passed_over = [f"later steps up to {steps[-1]}"] * (steps[-1] > step)
@@ -269,16 +270,14 @@ class Checkpointer:
                 state, step, passed_over = resume.restore_newest(
                     collective, self._run, steps, state, matching, self._tracker
                 )
-            elif self._start_from is not None:
-                elsewhere, step = self._start_from
+            elif self._earlier_step is not None:
+                elsewhere, step = self._earlier_step
                 state = resume.restore_step(collective, elsewhere, step, state, matching, self._tracker)
             else:
                 # Better now than at the first save, which may be hours away.
                 collective.on_all_ranks(lambda: self._begin(restore.rehearse(state)))
         is_repeat = self._resumes and (step, None) == (self._writer.order.current, self._writer.order.first)
-        if collective.rank == 0 and start and not steps:
-            start.tell(self._run.folder)
-        elif collective.rank == 0 and not is_repeat:
+        if collective.rank == 0 and not is_repeat and (steps or not start):
             announce(resume.describe(self._run, step, time.monotonic() - started, passed_over))
         if self._is_new():
             self._request = asked

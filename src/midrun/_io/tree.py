@@ -36,6 +36,7 @@ class Branch(Struct, tag="branch", frozen=True, omit_defaults=True):
     keys: dict[str, Any] = {}  # the encoded keys of those segments that start with "#"
     converted: bool = False
     of: str | None = None
+    notes: dict[str, str] = {}  # for exports: see `formats/export_notes.py`
 
     def key(self, segment: str) -> Any:
         return values.decode(self.keys[segment]) if segment in self.keys else names.string_key(segment)

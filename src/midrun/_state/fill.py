@@ -23,6 +23,7 @@ from midrun._state.report import Mismatches
 SavedArray = int | NDArray[Any]
 
 _SWAP_BYTES = 64 << 20
+_KEEP_ADVICE = "To keep the target's leaf, drop the saved one too: rename={<its saved name>: None}."
 
 
 class _Fill:
@@ -59,7 +60,7 @@ class Fills:
         if self._shardings and isinstance(array, int) and array in self._shardings:
             target.take_sharding(self._shardings[array])
         if info.shape != target.shape:
-            self._differs(fill, "")
+            self._differs(fill, _KEEP_ADVICE * self._report.may_miss(name))
         elif objection := target.objection(info):
             self._report.add(name, objection)
         elif info.dtype != target.dtype:

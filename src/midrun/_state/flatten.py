@@ -78,7 +78,7 @@ class _Flattener:
                 self.found.may_overflow += [prefix + segment for segment in node.overflowing_segments()]
                 self._exports |= {prefix + segment: export for segment, export in node.exports().items()}
             items = {segment: self.saved(child, prefix + segment) for segment, child in node.children.items()}
-            return Branch(node.kind, items, node.keys, of=node.of)
+            return Branch(node.kind, items, node.keys, of=node.of, notes=node.notes or {})
         if isinstance(node, Stateful):
             inner = self.saved(node.inner, name)
             if type(inner) is Branch and inner.kind in ("dict", "ordered") and node.obj is not node.inner.obj:

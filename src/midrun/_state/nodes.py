@@ -237,6 +237,7 @@ class Group(Node):
     __slots__ = ("children", "keys", "kind", "mode", "of", "rebuild")
 
     static: Any = None  # a pytree's static fields, which are not saved
+    notes: dict[str, str] | None = None  # for exports, which `on_save` may set
     adapts: ClassVar[bool] = False  # it has its own way to restore what has grown below it
 
     def __init__(

@@ -1,7 +1,8 @@
 """Which part of a checkpoint each entry of the state takes, when a run starts from another one.
 
 Scripts name their entries as they like: "opt" here may be "optimizer_states/0" there. An entry takes the part that has
-its name. Failing that, it takes the one part that has most of the names of its leaves.
+its name. Failing that, it takes the part that has the most names of its leaves. Where two parts would do, as a model
+and its moving average do, it takes neither.
 """
 
 from collections import defaultdict
@@ -37,13 +38,13 @@ class Placement:
         """The outcome of the user's surgery, with each part under the name of its entry."""
         source, entries = outcome.source, _entries(target)
         parts = {name: node for name, node in _parts(source.tree) if not (name and report.may_skip(name))}
-        self._place_by_name(entries, parts)
+        self._place_by_name(source, entries, parts)
         unsure = [each for each in entries if each not in self.origins and isinstance(entries[each], Group | Stateful)]
         self._place_by_likeness(source, {entry: entries[entry] for entry in unsure}, parts, report)
         self.lacking = [entry for entry in entries if entry not in self.origins]
         moves = self._moves(source, entries)
         self.left = list(_left(source.tree, "", moves, self._opened))
-        self._check(source, entries, report)
+        self._check(source, entries, moves, report)
         self.on_placed(source)
         report.allow_unused({name for name in self.left if name not in entries})
 
@@ -52,6 +53,11 @@ class Placement:
             return entry not in self.origins or outcome.may_miss("/".join(filter(None, (self.origins[entry], rest))))
 
         return Outcome(Surgery(rename=lambda name: _moved(name, moves)).apply(source).source, may_miss)
+
+    def is_beside_entries(self, name: str) -> bool:
+        """Whether this saved leaf lies at the top, or in a part that entries were taken from."""
+        parent = name.rpartition("/")[0]
+        return not parent or parent in self._opened
 
     def _take(self, entry: str, name: str) -> None:
         self.origins[entry] = name
@@ -63,7 +69,7 @@ class Placement:
         parent = name.rpartition("/")[0]
         return not name or not (name in self._taken or name in self._opened or (parent and parent in self._taken))
 
-    def _place_by_name(self, entries: dict[str, Node], parts: dict[str, Saved]) -> None:
+    def _place_by_name(self, source: Source, entries: dict[str, Node], parts: dict[str, Saved]) -> None:
         if "" in entries:
             return
         nested = defaultdict(list)
@@ -72,9 +78,13 @@ class Placement:
         for entry in entries:
             if entry in parts:
                 self._take(entry, entry)
-        for entry in entries:
+        for entry, node in entries.items():
             if entry not in self.origins and len(found := list(filter(self._is_free, nested[entry]))) == 1:
-                self._take(entry, found[0])
+                # "ema/model" is not the model, if "state_dict" fits too.
+                others = (name for name in parts if name and "/" not in name and name != found[0].partition("/")[0])
+                rivals = (name for name in others if self._is_free(name) and type(parts[name]) is Branch)
+                if isinstance(node, Array) or not any(_likeness(source, node, parts[name]) for name in rivals):
+                    self._take(entry, found[0])
 
     def _place_by_likeness(
         self, source: Source, entries: dict[str, Node], parts: dict[str, Saved], report: Mismatches
@@ -82,9 +92,8 @@ class Placement:
         free = {name: node for name, node in parts.items() if entries and type(node) is Branch and self._is_free(name)}
         best: dict[str, list[str]] = {}
         for entry, node in entries.items():
-            # Of equals, "model" takes "model_state_dict" before "ema", and "params" before "opt_state/mu".
             scores = {
-                name: (score, entry in name.rpartition("/")[2], -name.count("/"))
+                name: (score, name in (f"{entry}_state_dict", f"{entry}_state"))
                 for name, saved in free.items()
                 if (score := _likeness(source, node, saved))
             }
@@ -95,17 +104,13 @@ class Placement:
                 self._take(entry, found[0])
             elif found and not report.may_miss(entry):
                 problem = f"could be the saved {' or '.join(name or 'root' for name in found)}"
-                advice = f"Say which part each entry takes, as in rename={{{found[0]!r}: {entry!r}}}."
+                advice = "Say which part each entry takes, with rename={<the saved part>: <the entry>}."
                 report.add(entry, problem + "".join(f", and so could {each}" for each in rivals[:1]), advice)
 
     def _moves(self, source: Source, entries: dict[str, Node]) -> dict[str, str]:
         """The new name of each saved node that is taken. At the root, a model's weights may lie beside other parts."""
         moves = {origin: entry for entry, origin in self.origins.items()}
-        if (
-            (entry := moves.get("")) is not None
-            and type(source.tree) is Branch
-            and len(self.origins) + len(self.lacking) > 1
-        ):
+        if (entry := moves.get("")) and type(source.tree) is Branch:
             own = {name.partition("/")[0] for name, _ in nodes.leaves(entries[entry])}
             taken = {origin.partition("/")[0] for origin in moves}
             items = (key for key, node in source.tree.items.items() if key in own or type(node) is int)
@@ -113,7 +118,7 @@ class Placement:
             del moves[""]
         return moves
 
-    def _check(self, source: Source, entries: dict[str, Node], report: Mismatches) -> None:
+    def _check(self, source: Source, entries: dict[str, Node], moves: dict[str, str], report: Mismatches) -> None:
         """Weights on both sides that have found no partner are more likely a mistake than a choice."""
         if not report.clean:
             return
@@ -121,8 +126,14 @@ class Placement:
         for entry in self.lacking:
             if not self.origins or (spare and _needs_weights(entries[entry]) and not report.may_miss(entry)):
                 listed = ", ".join((spare or self.left)[:6]) or "nothing"
+                ours = next(nodes.leaves(entries[entry], entry))[0]
+                theirs = (name for name, _ in tree.leaves(source.tree) if _moved(name, moves) is None)
+                near = "".join(
+                    f". It has {ours}, and the closest saved name is {each}"
+                    for each in names.closest([ours], theirs, 1, 0.4)[0]
+                )
                 advice = "Pass rename= to say which part an entry takes, or allow_missing= to leave it as it is."
-                report.add(entry, f"is like no part of the checkpoint, which has {listed} left over", advice)
+                report.add(entry, f"is like no part of the checkpoint, which has {listed} left over{near}", advice)
 
 
 def _entries(target: Node) -> dict[str, Node]:
@@ -138,11 +149,11 @@ def _parts(node: Saved, name: str = "", depth: int = 0) -> Iterator[tuple[str, S
 
 
 def _likeness(source: Source, target: Node, saved: Saved) -> int:
-    """How many names of leaves they share; 0 unless that is most of those of one of them."""
+    """How many names of leaves they share; 0 unless that is over a third of those of one of them."""
     ours = {name for name, _ in nodes.leaves(target)}
     theirs = {name for name, _ in tree.leaves(align(target, saved) if source.is_foreign else saved)}
     shared = len(ours & theirs)
-    return shared if 2 * shared > min(len(ours), len(theirs)) else 0
+    return shared if 3 * shared > min(len(ours), len(theirs)) else 0
 
 
 def _moved(name: str, moves: dict[str, str]) -> str | None:

@@ -40,7 +40,7 @@ class Surgery:
             raise ValueError("select is empty, so nothing would be read. Pass a pattern, or None for everything.")
         self._function = rename if callable(rename) else None
         self._renames = [] if rename is None or callable(rename) else list(_renames(rename))
-        self._old_names = Patterns(pattern for pattern, _ in self._renames)
+        self._old_names = Patterns((pattern for pattern, _ in self._renames), empty_is_all=True)
         self._derivations = list(_derivations(derive or {}))
         self.gives_names = bool(self._function or self._renames or self._derivations)
         self.selects = bool(self._select)
@@ -59,7 +59,7 @@ class Surgery:
         if self.is_empty:
             return Outcome(source)
         everything = dict(tree.leaves(source.tree))
-        selects = Patterns(map(Pattern, self._select or [""]))
+        selects = Patterns(map(Pattern, self._select or ["**"]))
         hits = {name: [found[0] for found in selects.matches(name)] for name in everything}
         matched = {number for numbers in hits.values() for number in numbers}
         for number, text in enumerate(self._select or ()):

@@ -92,7 +92,9 @@ def invariant(value: Any, advice: str, *, is_optional: bool = False) -> Invarian
 def refuse(problems: list[tuple[str, str]], action: str) -> None:
     if problems:
         count = "1 leaf" if len(problems) == 1 else f"{len(problems)} leaves"
-        raise UnsupportedState(f"{count} of the state cannot be {action}; nothing was changed.\n{table(problems)}")
+        error = UnsupportedState(f"{count} of the state cannot be {action}; nothing was changed.\n{table(problems)}")
+        error.leaves = problems
+        raise error
 
 
 def type_name(obj: Any) -> str:

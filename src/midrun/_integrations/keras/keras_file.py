@@ -1,6 +1,7 @@
 """Restoring a model from one of Keras's own files, with midrun's checks: all is matched before any variable changes."""
 
 import json
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -63,7 +64,8 @@ def restore(source: Source, model: Any, *, with_optimizers: bool) -> None:
         others = {path for path, variable in target.items() if id(variable) not in ours}
         target = {path: variable for path, variable in target.items() if path not in others}
         # A model that is not compiled cannot say where its optimizers would be.
-        saved = {at: leaf for at, leaf in saved.items() if at in target or not (at in others or "optimizer" in at)}
+        others |= {at for at in saved if re.search(r"(^|/|_)optimizer(_\d+|s)?/", at)}
+        saved = {at: leaf for at, leaf in saved.items() if at in target or at not in others}
     lazy = dict(source.lazy)
     for path in saved.keys() & target.keys():
         saved[path] = _counter(source, lazy, path, saved[path], target[path])

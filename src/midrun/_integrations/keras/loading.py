@@ -11,7 +11,7 @@ from midrun._checkpoint.api import reading
 from midrun._errors import StateMismatch
 from midrun._integrations.keras import compat, keras_file
 from midrun._io import names, tree
-from midrun._io.formats.write_keras import is_from_keras
+from midrun._io.formats.arrays import is_from_keras
 from midrun._io.source import Source
 from midrun._io.storage import PathLike
 from midrun._io.tree import Branch, Saved, Value

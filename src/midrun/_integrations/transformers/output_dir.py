@@ -87,7 +87,7 @@ class OutputDir(Checkpointer):
         with start_collective(self._channel, f"read {self._run.folder}") as collective:
             start: Start = collective.on_rank_0(partial(self._find_start, wanted, known_step), Start)
         if start.is_elsewhere and start.folder and start.step is not None:
-            self._start_from = folder_at(start.folder), start.step
+            self._earlier_step = folder_at(start.folder), start.step
         return start
 
     def keep_only(self, best: int) -> None:

@@ -14,6 +14,7 @@ from midrun._errors import CheckpointError
 from midrun._io import limits
 from midrun._io.formats.files import File, Malformed
 from midrun._io.formats.foreign import Opaque, Parsed, check_chunks, lazy_array
+from midrun._io.source import Source
 
 _DTYPES = {code: name for name, code in dtypes.SAFETENSORS.items()}
 _HEADER_BYTES = 100_000_000  # the format's own limit
@@ -71,6 +72,10 @@ def _npy(file: File, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Any:
         return array
     strides = tuple(math.prod(shape[:axis]) for axis in range(len(shape))) if fortran else None
     return member.part(start, member.size - start).array(array.info.dtype, shape, "numpy", strides)
+
+
+def is_from_keras(source: Source) -> bool:
+    return source.format in ("Keras", "Keras weights")
 
 
 def read_keras(file: File, archive: zipfile.ZipFile) -> Parsed:

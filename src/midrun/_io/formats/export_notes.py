@@ -2,8 +2,7 @@
 
 Keras and PEFT name the arrays in their files by rules that only the live model can answer. So its adapter asks the
 library at the save, and leaves the answer as a *note* on the model's branch of the saved tree. A note is no leaf, and
-a restore never sees it: it is JSON text in the branch's `keys`, under a name that no segment can have. It refers to
-leaves by their names below that branch.
+a restore never sees it: it is JSON text in the branch's `notes`. It refers to leaves by their names below that branch.
 """
 
 from collections.abc import Iterator
@@ -21,13 +20,13 @@ from midrun._io.tree import Branch, Saved
 class Note(Struct, omit_defaults=True):
     key: ClassVar[str]
 
-    def as_keys(self) -> dict[str, Any]:
-        """For the `keys` of the model's node."""
+    def encoded(self) -> dict[str, str]:
+        """For the `notes` of the model's node."""
         return {self.key: msgspec.json.encode(self).decode()}
 
 
 class KerasNote(Note):
-    key = "@keras"
+    key = "keras"
 
     version: str  # of Keras
     groups: dict[str, dict[str, str]] = {}  # by the path of each layer or optimizer in the file: its leaves, by key
@@ -42,7 +41,7 @@ class PeftAdapter(Struct, omit_defaults=True):
 
 
 class PeftNote(Note):
-    key = "@peft"
+    key = "peft"
 
     models: dict[str, list[PeftAdapter]]  # by the prefix of each PEFT model's keys within the module
 
@@ -60,7 +59,7 @@ def find(source: Source, kind: type[N], what: str) -> tuple[Branch, N] | None:
         )
     for branch in found.values():
         try:
-            return branch, msgspec.json.decode(branch.keys[kind.key], type=kind)
+            return branch, msgspec.json.decode(branch.notes[kind.key], type=kind)
         except (msgspec.DecodeError, TypeError):
             raise source.damaged(f"its note on the {what} is malformed") from None
     return None
@@ -70,13 +69,12 @@ def carry(old: Saved | None, new: Saved) -> Saved:
     """`new`, which is a selection from `old`, with the notes that its branches had there."""
     if type(old) is not Branch or type(new) is not Branch:
         return new
-    notes = {key: note for key, note in old.keys.items() if key.startswith("@")}
     items = {segment: carry(old.items.get(segment), child) for segment, child in new.items.items()}
-    return structs.replace(new, items=items, keys=new.keys | notes)
+    return structs.replace(new, items=items, notes=old.notes)
 
 
 def _noted(node: Saved, name: str, key: str) -> Iterator[tuple[str, Branch]]:
-    if type(node) is Branch and key in node.keys:
+    if type(node) is Branch and key in node.notes:
         yield name, node
     elif type(node) is Branch:
         for segment, child in node.items.items():

@@ -24,6 +24,7 @@ _STEP_METADATA, _ITEM_METADATA = "_CHECKPOINT_METADATA", "_METADATA"
 _EMPTY: dict[str, Any] = {"None": None, "Dict": {}, "List": [], "Tuple": (), "NamedTuple": ()}
 _UNNAMED = ("default", "pytree", "state")  # what Orbax calls an item that was given no name
 _GRAIN_FILE = re.compile(r"(process|shard_state|midrun)_[\w.-]+\.json")
+_ITEM_FILE = re.compile(r"_.*|d|manifest\.ocdbt|ocdbt\.process_\d+|array_metadatas")
 _STEP_NAME = re.compile(r"(?:(?:step|checkpoint)_)?(\d+)")
 
 
@@ -44,8 +45,8 @@ def steps(folder: Folder, names: list[str]) -> dict[int, Folder]:
 
 def read(folder: Folder, step: int | None = None) -> Parsed:
     folder.check_readable()
-    stand_ins.check_all(folder)  # now, since a chunk is read only later, and one that is not there may read as zeros
     names = folder.list()
+    stand_ins.check_all(folder, {_STEP_METADATA}.intersection(names))
     head = json.loads(folder.read(_STEP_METADATA)) if _STEP_METADATA in names else {}
     if "orbax-checkpoint-tmp" in os.path.basename(folder.path) or not head.get("commit_timestamp_nsecs", True):
         raise CheckpointNotFound(f"Orbax has not finished its save to {folder}. Wait for it, or use another step.")
@@ -82,6 +83,7 @@ def read(folder: Folder, step: int | None = None) -> Parsed:
 
 def _read_item(folder: Folder) -> Any:
     """One pytree, with lazy arrays as its leaves."""
+    stand_ins.check_all(folder, filter(_ITEM_FILE.fullmatch, folder.list()))
     tensorstore, metadata = extra("tensorstore", folder), json.loads(folder.read(_ITEM_METADATA))
     strings = json.loads(folder.read("_strings.json")) if folder.has("_strings.json") else {}
     context, keys, pending = tensorstore.Context(), _key_types(folder), []
@@ -96,6 +98,7 @@ def _read_item(folder: Folder) -> Any:
         elif ".." in name.split("/") or name.startswith("/"):
             raise Malformed(f"it names the folder {name!r}, which is outside its own")
         else:
+            stand_ins.check_all(folder, [name])  # now, since a chunk that is not there may read as zeros
             store = _kvstore(folder.child(name))
         # Otherwise a chunk that is missing would read as zeros.
         complete = {"fill_missing_data_reads": not metadata.get("store_array_data_equal_to_fill_value")}

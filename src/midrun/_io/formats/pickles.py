@@ -90,9 +90,14 @@ class _Unknown:
             hidden = state.get("_non_persistent_buffers_set") or ()
             listed = (item for table in _MODULE_TABLES for item in state[table].items())
             self.tensors = _tensors({name: value for name, value in listed if name not in hidden})
+        else:
+            self.attributes = {str(name): value for name, value in state.items() if isinstance(value, Tensor)}
 
     def resolved(self) -> Any:
-        if (contents := vars(self).get("tensors") or self.contents) is not None:
+        contents, attributes = vars(self).get("tensors") or self.contents, vars(self).get("attributes")
+        if isinstance(contents, dict):  # many such classes have each item as an attribute too
+            return contents | {f".{name}": each for name, each in (attributes or {}).items() if name not in contents}
+        if contents is not None and not attributes:
             return contents
         given = getattr(self, "_arguments", ())
         kind = given[0] if self.named in _RECONSTRUCTORS and given else self

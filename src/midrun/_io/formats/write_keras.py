@@ -10,7 +10,7 @@ from midrun._array import dtypes
 from midrun._errors import UnsupportedState, table
 from midrun._io import names, tree
 from midrun._io.formats import export_notes
-from midrun._io.formats.arrays import extra
+from midrun._io.formats.arrays import extra, is_from_keras
 from midrun._io.formats.export import Bytes, refuse
 from midrun._io.formats.export_blocks import blocks
 from midrun._io.formats.export_notes import KerasNote
@@ -51,10 +51,6 @@ def write_keras(source: Source, data: Bytes, file: Path) -> None:
         archive.writestr("config.json", json.dumps(model.config))
         archive.write(weights, weights.name)
     weights.unlink()
-
-
-def is_from_keras(source: Source) -> bool:
-    return source.format in ("Keras", "Keras weights")
 
 
 def _fits(dtype: str) -> bool:

@@ -1,6 +1,7 @@
 """What a copy or a clone may have in the place of a file: a link to nothing, or a git-LFS pointer."""
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 
 from midrun._errors import CorruptCheckpoint, OutsideLink
@@ -20,8 +21,10 @@ def check(folder: Folder, name: str) -> None:
             raise CorruptCheckpoint(f"{file} is a git-LFS pointer, not the file itself. Run `git lfs pull`.")
 
 
-def check_all(folder: Folder) -> None:
-    """For a folder on a disk whose files another library reads."""
-    for parent, _, names in os.walk(folder.path):
-        for name in names:
-            check(LocalFolder(parent), name)
+def check_all(folder: Folder, names: Iterable[str]) -> None:
+    """These files, and those in these folders, on a disk. For files that another library reads."""
+    for name in names if isinstance(folder, LocalFolder) else ():
+        check(folder, name)
+        for parent, _, files in os.walk(folder.child(name).path):
+            for file in files:
+                check(LocalFolder(parent), file)

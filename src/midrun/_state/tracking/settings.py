@@ -35,6 +35,10 @@ _PROGRESS = re.compile(r"(.*/)?(last_epoch|_step_count)")
 _DERIVED = re.compile(r"(.*/)?_last_lr")
 # If a checkpoint has no record of the initial settings, only these can be compared, since training never changes them.
 _CONSTANT = re.compile(r".*/(initial_lr|T_max|T_0|total_steps|total_iters|step_size|gamma|base_lrs)")
+_OPTIONS = re.compile(
+    r".*param_groups/\d+/(weight_decay|decoupled_weight_decay|eps|dampening|nesterov|amsgrad|maximize|alpha|rho)"
+)
+_CYCLED = re.compile(r".*param_groups/\d+/(betas|momentum)")  # by some schedulers
 
 Settings = dict[str, Any]
 
@@ -93,9 +97,14 @@ def reconcile(
     """
     if initial is None:
         is_scheduled = any(_PROGRESS.fullmatch(name) for name in script)
-        known = (name for name in script if _CONSTANT.fullmatch(name) or (name.endswith("/lr") and not is_scheduled))
+        known = [name for name in script if _CONSTANT.fullmatch(name) or (name.endswith("/lr") and not is_scheduled)]
+        if source.is_foreign:
+            is_cycled = any(name.endswith("/max_momentum") for name in script)
+            known += [
+                name for name in script if _OPTIONS.fullmatch(name) or (_CYCLED.fullmatch(name) and not is_cycled)
+            ]
         initial = {name: value for name in known if (value := _saved_value(source, name)) is not None}
-    changed = [name for name in script if name in initial and repr(script[name]) != repr(initial[name])]
+    changed = [name for name in script if name in initial and _differ(script[name], initial[name])]
     # If a scheduler's step count differs, the script's objects are not fresh, as when a notebook's cell is run again.
     # Their values then say nothing about the script.
     if any(_PROGRESS.fullmatch(name) for name in changed):
@@ -126,6 +135,10 @@ def reconcile(
             f"{table(rows, most=8)}\nTo go on with the script's, pass Checkpointer(..., new_settings=True)."
         ),
     )
+
+
+def _differ(a: Any, b: Any) -> bool:
+    return bool(a != b) and repr(a) != repr(b)  # 0 and 0.0 are one setting, and so are two NaN
 
 
 def _initial_lr_name(rate: str) -> str:

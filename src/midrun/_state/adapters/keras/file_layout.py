@@ -30,10 +30,10 @@ def stores(model: Any) -> dict[str, dict[str, Any]]:
 
 
 def note(model: Any, variables: Mapping[NamePath, Any]) -> dict[str, Any]:
-    """For an export, as the `keys` of the model's node. `variables` are by their names below the model."""
+    """For an export, as the `notes` of the model's node. `variables` are by their names below the model."""
     signature = [(path, id(variable)) for path, variable in variables.items()]
     if model not in _notes or _notes[model][0] != signature:
-        _notes[model] = signature, _note(model, variables).as_keys()
+        _notes[model] = signature, _note(model, variables).encoded()
     return _notes[model][1]
 
 

@@ -113,13 +113,13 @@ def _is_unbuilt(layer: Any) -> bool:
 
 
 class _LayerNode(Group):
-    __slots__ = ("weights",)
+    __slots__ = ("notes", "weights")
 
     is_watched = adapts = True
 
     def __init__(self, layer: Any, children: dict[str, Node], weights: dict[NamePath, Any]) -> None:
         super().__init__(layer, "record", children, _filled_in_place, mode=Mode.LIVE)
-        self.weights = weights
+        self.weights, self.notes = weights, None
 
     def on_save(self, step: int | None) -> None:
         if isinstance(self.obj, keras.Model):
@@ -129,7 +129,7 @@ class _LayerNode(Group):
             for segment, child in self.children.items():
                 if isinstance(child, _KerasOptimizerNode):
                     variables |= {(segment, *path): variable for path, variable in child.variables.items()}
-            self.keys = file_layout.note(self.obj, variables)
+            self.notes = file_layout.note(self.obj, variables)
 
     def on_world_size_change(self, leaf: PerRankLeaf) -> str | None:
         weight = self.weights.get(tuple(leaf.below[1:]))

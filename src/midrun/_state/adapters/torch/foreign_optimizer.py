@@ -58,10 +58,12 @@ def unflatten(saved: Branch, parameters: Sequence[Parameter]) -> Branch:
     return Branch("dict", {"state": Branch("dict", state), "param_groups": param_groups})
 
 
-def convert(source: Source, saved: Branch, parameters: Sequence[Parameter], in_state: Collection[str]) -> Branch:
-    """`in_state` are the names of the state's tensors, in order."""
+def convert(
+    source: Source, saved: Branch, parameters: Sequence[Parameter], count: int, in_state: Collection[str]
+) -> Branch:
+    """`count` is that of the target's groups, and `in_state` are the names of the state's tensors, in order."""
     groups = _items(saved.items["param_groups"])
-    if len(groups) != (count := 1 + max((each.group for each in parameters), default=0)):
+    if len(groups) != count:
         raise Unfit(("param_groups", f"saved {len(groups)} parameter groups, target {count}"))
     slots, matched, is_by_position = _items(saved.items.get("state")), dict[Parameter, Saved | None](), False
     converted: dict[str, Saved] = {}

@@ -74,7 +74,7 @@ def module_node(walker: Walker, module: Module, name: str) -> "ModuleNode":
 
 
 class ModuleNode(Group):
-    __slots__ = ("_keys", "_members", "_name", "_versions", "exported")
+    __slots__ = ("_keys", "_members", "_name", "_versions", "exported", "notes")
 
     is_watched = True
 
@@ -89,9 +89,10 @@ class ModuleNode(Group):
         super().__init__(module, "record", children, _values, mode=Mode.LIVE)
         self._keys, self._versions, self._members = keys, versions, members
         self.exported: Mapping[str, Export] = {}
+        self.notes = None
 
     def on_save(self, step: int | None) -> None:
-        self.keys = peft_adapters.note(self._members, self._keys)
+        self.notes = peft_adapters.note(self._members, self._keys)
         if "torch.distributed.fsdp" in sys.modules and any(hidden_gradients(each) for _, _, each in self._members):
             if step is not None:
                 raise Unsupported(
@@ -177,8 +178,10 @@ class ModuleNode(Group):
         return "taken from process 0" if child and any(buffer is child.obj for buffer in buffers) else None
 
     def adopt(self, saved: Branch) -> Branch:
-        """Without the prefixes of the wrappers that the module was in when its `state_dict` was taken."""
-        renamed = {key: known_name(key, self.children) or key for key in saved.items}
+        """Without the prefixes of the wrappers that the module was in when its `state_dict` was taken, and with the
+        adapter's name that PEFT leaves out."""
+        in_adapter = peft_adapters.only_adapter(self._members, self._keys)
+        renamed = {key: known_name(key, self.children) or in_adapter.get(key, key) for key in saved.items}
         is_distinct = len(set(renamed.values())) == len(renamed)
         return Branch(saved.kind, {renamed[k]: v for k, v in saved.items.items()}, saved.keys) if is_distinct else saved
 
@@ -195,6 +198,11 @@ class ModuleNode(Group):
                         and not jittable.is_torchax(value)
                     ):
                         matcher.report.left_abstract(names.join(name, names.segment(plain + attribute)))
+        adapter = set(
+            peft_adapters.only_adapter(self._members, self._keys).values() if matcher.source.is_foreign else ()
+        )
+        if saved.items and adapter.issuperset(saved.items):  # an adapter's file, which has no base model
+            self.children = {segment: child for segment, child in self.children.items() if segment in adapter}
         saved, install = self._fit_buffers(matcher, saved, name)
         build = matcher.by_name(self, saved, name, mode)
 

@@ -191,7 +191,9 @@ class _TorchOptimizerNode(Group):
                 matcher.report.add(name, "saved from optimizer.state_dict(), whose slots have no names", advice)
                 return lambda: None
             try:
-                saved = foreign_optimizer.convert(matcher.source, saved, self._parameters, self._tensors_by_name)
+                saved = foreign_optimizer.convert(
+                    matcher.source, saved, self._parameters, len(self.obj.param_groups), self._tensors_by_name
+                )
             except foreign_optimizer.Unfit as unfit:
                 for below, problem in unfit.args:
                     matcher.report.add(names.join(name, below), problem, foreign_optimizer.ADVICE)
@@ -244,6 +246,8 @@ class _TorchOptimizerNode(Group):
             with matcher.report.calling(name):
                 self._add_parameters(added)
                 self._install(*arguments)
+                if matcher.source.is_foreign and not optimizer_internals.has_own_loading(self.obj):
+                    self.obj.__setstate__({})  # as torch does, to bring an older version's state up to date
                 for build in inner:
                     build()
                 for parameter in () if self._is_inner else matched:

@@ -23,8 +23,18 @@ _PLAIN_PROMPTS = ("PROMPT_TUNING", "PREFIX_TUNING")
 _known = weakref.WeakKeyDictionary[Module, tuple[Any, list[PeftAdapter]]]()
 
 
-def note(members: Iterable[tuple[str, str, Module]], keys: Mapping[str, str]) -> dict[str, Any]:
-    """As the `keys` of the module's node. `keys` has the key in its `state_dict` for each segment."""
+def note(members: Iterable[tuple[str, str, Module]], keys: Mapping[str, str]) -> dict[str, str] | None:
+    """As the `notes` of the module's node. `keys` has the key in its `state_dict` for each segment."""
+    return PeftNote(models).encoded() if (models := _models(members, keys)) else None
+
+
+def only_adapter(members: Iterable[tuple[str, str, Module]], keys: Mapping[str, str]) -> dict[str, str]:
+    """If the module has just one adapter: the segment for each key in that adapter's file."""
+    adapters = [adapter for each in _models(members, keys).values() for adapter in each]
+    return adapters[0].leaves if len(adapters) == 1 else {}
+
+
+def _models(members: Iterable[tuple[str, str, Module]], keys: Mapping[str, str]) -> dict[str, list[PeftAdapter]]:
     if (peft_model := getattr(sys.modules.get("peft"), "PeftModel", None)) is None:
         return {}
     models = {}
@@ -32,7 +42,7 @@ def note(members: Iterable[tuple[str, str, Module]], keys: Mapping[str, str]) ->
         if isinstance(member, peft_model):
             segments = {key.removeprefix(prefix): segment for segment, key in keys.items() if key.startswith(prefix)}
             models[plain] = _adapters(member, segments)
-    return PeftNote(models).as_keys() if models else {}
+    return models
 
 
 def _adapters(model: Any, segments: dict[str, str]) -> list[PeftAdapter]:
