@@ -8,7 +8,7 @@ import warnings
 from bench import report
 
 NAMES = ["gpt2", "many", "memory", "fsdp2", "jax2", "s3", "scale", "loader", "keras", "recompute", "cli", "cheap"]
-NAMES += ["planning", "tracking", "operating", "trainer"]
+NAMES += ["planning", "language", "jax-plan", "tracking", "operating", "trainer"]
 
 
 def measure(case, folder, rounds, names):
@@ -17,8 +17,10 @@ def measure(case, folder, rounds, names):
     from bench import (
         cheap,
         cli,
+        jax_planning,
         jobs,
         keras_fit,
+        language_models,
         loader,
         memory,
         operating,
@@ -51,6 +53,10 @@ def measure(case, folder, rounds, names):
         text = keras_fit.measure(folder, rounds)
     elif case == "recompute":
         text = recompute.measure(rounds)
+    elif case == "language":
+        text = language_models.measure(rounds)
+    elif case == "jax-plan":
+        text = jax_planning.measure()
     elif case == "planning":
         text = planning.measure(rounds)
     elif case == "tracking":

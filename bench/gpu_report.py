@@ -12,12 +12,16 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-NEEDED = ["ml_dtypes", "msgspec", "numpy", "pytest", "torch", "xxhash"]
+NEEDED = ["bitmath", "ml_dtypes", "pytimeparse2", "msgspec", "numpy", "pytest", "torch", "xxhash"]
 PYTEST = "-m pytest -v -ra --tb=short -p no:cacheprovider --continue-on-collection-errors"
+TESTS = ["gpu", "torch", "cross_entropy"]
 # Each with its limit in seconds. Together they stay under ten minutes.
 PARTS = {
     "Demo": (120, ["examples/kill_and_resume.py"]),
-    "Tests": (300, [*PYTEST.split(), "tests/test_gpu.py", "tests/test_torch.py", "-k", "test_gpu or cuda"]),
+    "Tests": (
+        300,
+        [*PYTEST.split(), *(f"tests/test_{name}.py" for name in TESTS), "-k", "test_gpu or cross_entropy or cuda"],
+    ),
     "Benchmark": (150, ["-m", "bench.gpu"]),
 }
 

@@ -9,7 +9,8 @@ import torch
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import midrun
-from bench.recompute import ByTorch, compare, gpt2, llama, peak_bytes, ratio, resnet
+from bench.peak import peak_bytes
+from bench.recompute import ByTorch, compare, gpt2, llama, ratio, resnet
 from bench.report import table
 
 MODELS = {

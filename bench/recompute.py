@@ -9,22 +9,25 @@ import torch.utils.checkpoint
 import transformers
 
 import midrun
+from bench.peak import peak_bytes
 from bench.report import table
 
 
-def gpt2(attention="eager", width=384, layers=6, tokens=256):
-    sizes = {"n_layer": layers, "n_embd": width, "n_head": 6, "n_positions": 256, "vocab_size": 1024}
+def gpt2(attention="eager", width=384, layers=6, tokens=256, vocabulary=1024):
+    sizes = {"n_layer": layers, "n_embd": width, "n_head": 6, "n_positions": 256, "vocab_size": vocabulary}
     config = transformers.GPT2Config(
         **sizes, use_cache=False, bos_token_id=0, eos_token_id=0, attn_implementation=attention
     )
-    model, batch = transformers.GPT2LMHeadModel(config).train(), torch.randint(1024, (4, tokens))
+    model, batch = transformers.GPT2LMHeadModel(config).train(), torch.randint(vocabulary, (4, tokens))
     return model, lambda: model(batch, labels=batch).loss.backward()
 
 
-def llama(width=384, layers=6, tokens=256):
-    sizes = {"hidden_size": width, "intermediate_size": 8 * width // 3, "num_hidden_layers": layers, "vocab_size": 1024}
-    config = transformers.LlamaConfig(**sizes, num_attention_heads=6, num_key_value_heads=2, use_cache=False)
-    model, batch = transformers.LlamaForCausalLM(config).train(), torch.randint(1024, (4, tokens))
+def llama(width=384, layers=6, tokens=256, vocabulary=1024):
+    sizes = {"hidden_size": width, "intermediate_size": 8 * width // 3, "num_hidden_layers": layers}
+    config = transformers.LlamaConfig(
+        **sizes, vocab_size=vocabulary, num_attention_heads=6, num_key_value_heads=2, use_cache=False
+    )
+    model, batch = transformers.LlamaForCausalLM(config).train(), torch.randint(vocabulary, (4, tokens))
     return model, lambda: model(batch, labels=batch).loss.backward()
 
 
@@ -33,18 +36,6 @@ def resnet(width=32, depth=3, pixels=160):
     model = transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes, num_labels=10)).train()
     images, labels = torch.randn(16, 3, pixels, pixels), torch.randint(10, (16,))
     return model, lambda: model(images, labels=labels).loss.backward()
-
-
-def peak_bytes(step):
-    """Above what is held before it, from the allocator's own events."""
-    with torch.profiler.profile(profile_memory=True) as profiler:
-        step()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    held = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        held += event.nbytes()
-        peak = max(peak, held)
-    return peak
 
 
 class ByTorch:

@@ -16,8 +16,9 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import midrun
+from bench.peak import peak_bytes
 from bench.planning import by_hand
-from bench.recompute import gpt2, llama, peak_bytes, resnet
+from bench.recompute import gpt2, llama, resnet
 from midrun._recompute.torch.planning import op_replay
 from midrun._recompute.torch.planning.blocks import find_blocks
 from midrun._recompute.torch.planning.solve import Problem, solve

@@ -62,6 +62,6 @@ if "MIDRUN_CHECK_FOLDER" in _os.environ:  # this is a script that `midrun check`
 
 def __getattr__(name: str) -> _Any:
     """The modules for one framework are imported on first use."""
-    if name in ("grain", "keras", "lightning", "torch", "torchax", "transformers"):
+    if name in ("grain", "jax", "keras", "lightning", "torch", "torchax", "transformers"):
         return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -95,7 +95,7 @@ def recompute_changes_nothing(folder):
 def all_ranks_get_one_plan(folder):
     from regions import Block
 
-    from bench.recompute import peak_bytes
+    from bench.peak import peak_bytes
 
     def run(kind, planned):
         torch.manual_seed(0)

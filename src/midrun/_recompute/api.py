@@ -45,20 +45,23 @@ def recompute(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
 
 
 @overload
-def recomputed(fn: F, *, check: bool | None = None) -> F: ...
+def recomputed(fn: F, *, check: bool | None = None, policy: Callable[..., Any] | None = None) -> F: ...
 @overload
-def recomputed(fn: None = None, *, check: bool | None = None) -> Callable[[F], F]: ...
-def recomputed(fn: Any = None, *, check: bool | None = None) -> Any:
+def recomputed(
+    fn: None = None, *, check: bool | None = None, policy: Callable[..., Any] | None = None
+) -> Callable[[F], F]: ...
+def recomputed(fn: Any = None, *, check: bool | None = None, policy: Callable[..., Any] | None = None) -> Any:
     """`recompute` as a wrapper or decorator.
 
     Args:
-        fn: A function, torch module or Keras layer. Leave it out to get a decorator.
+        fn: A function, torch or Flax NNX module, or Keras layer. Leave it out to get a decorator.
         check: How recomputed values are compared with those of the forward pass. By default every call is checked, and
             the first two in enough detail to name the module at fault. True checks all in detail, and False none.
+        policy: Under JAX, which values to keep after all: one of `jax.checkpoint_policies`.
 
     Returns:
-        A function for a function, and a module with the same `state_dict` for a torch module. A Keras layer is changed
-        in place and returned.
+        A function for a function, and a module with the same `state_dict` for a torch module. For an NNX module, one
+        with the same variables and attributes. A Keras layer is changed in place and returned.
 
     Raises:
         TypeError: `fn` is not callable.
@@ -72,9 +75,9 @@ def recomputed(fn: Any = None, *, check: bool | None = None) -> Any:
         >>> torch.autograd.grad(cube(x), x)
         (tensor(12.),)
     """
-    options = Options(check)
+    options = Options(check, policy=policy)
     if fn is None:
-        return functools.partial(recomputed, check=check)
+        return functools.partial(recomputed, check=check, policy=policy)
     without_autograd.require_callable(fn)
     if is_a(fn, "keras", "Layer"):
         # Not a wrapper, since Keras tracks, names and serializes only real layers.
@@ -84,6 +87,10 @@ def recomputed(fn: Any = None, *, check: bool | None = None) -> Any:
         from midrun._recompute.torch.modules import Recomputed
 
         return Recomputed(fn, options)
+    if is_a(fn, "flax.nnx", "Module"):
+        from midrun._recompute.jax.nnx import recomputed_module
+
+        return recomputed_module(fn, _run, policy)
 
     @functools.wraps(fn)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -112,7 +119,7 @@ def is_recomputing() -> bool:
 
 def _run(fn: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> R:
     if "torch" in sys.modules:
-        from midrun._recompute.torch import region
+        from midrun._recompute.torch import compiled
 
-        return region.run(fn, args, kwargs, options)  # type: ignore[no-any-return]
-    return without_autograd.run(fn, args, kwargs)
+        return compiled.run(fn, args, kwargs, options)  # type: ignore[no-any-return]
+    return without_autograd.run(fn, args, kwargs, options)

@@ -1,4 +1,4 @@
-"""The private names of JAX, Keras and torchax that recompute uses. torch's own are in `torch/compat.py`.
+"""The private names of JAX, Flax, Keras and torchax that recompute uses. torch's own are in `torch/compat.py`.
 
 This module imports no framework. A name that is gone is an error that says so.
 """
@@ -19,6 +19,29 @@ def is_in_jax_transformation() -> bool:
 def jax_array_attribute(holder: Any) -> str:
     """The attribute in which a Keras variable or a torchax tensor holds its array."""
     return "_value" if is_a(holder, "keras", "Variable") else "_elem"
+
+
+# Flax NNX
+
+
+def nnx_value_attribute(variable: Any) -> str:
+    return "_raw_value" if hasattr(type(variable), "get_raw_value") else "raw_value"  # the first from Flax 0.12.1 on
+
+
+def nnx_trace_state(obj: Any) -> Any:
+    """It says under which JAX trace a variable or module may be changed."""
+    if is_a(obj, "flax.nnx", "Variable"):
+        return private("flax", obj, "_trace_state")
+    return private("flax", obj, "_pytree__state").trace_state
+
+
+def move_nnx_trace_state(state: Any, to: Any) -> None:
+    """`to` is another such state."""
+    state._jax_trace = private("flax", to, "_jax_trace")
+
+
+def new_nnx_trace_state() -> Any:
+    return private("flax", "flax.nnx.tracers", "TraceState")()
 
 
 # Keras

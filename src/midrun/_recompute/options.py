@@ -21,10 +21,13 @@ class Options:
     check: bool | None = None
     contexts: Contexts = no_contexts
     engine: dict[str, Any] = field(default_factory=dict)  # the keywords of Transformer Engine's `checkpoint`
+    policy: Callable[..., Any] | None = None  # JAX's
 
     def __post_init__(self) -> None:
         if self.check is not None and not isinstance(self.check, bool):
             raise TypeError(f"check is True (in detail), False (not at all) or None (the default); got {self.check!r}.")
+        if self.policy is not None and not callable(self.policy):
+            raise TypeError(f"policy is one of jax.checkpoint_policies, such as dots_saveable; got {self.policy!r}.")
 
 
 class _Thread(threading.local):

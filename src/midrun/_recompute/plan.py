@@ -1,14 +1,13 @@
 """`plan_recompute` and `Plan`. What is particular to a framework is behind `Target`."""
 
 import json
+import sys
 from collections.abc import Callable
 from typing import Any, Protocol, Self
 
-from rich.console import Console
-from rich.table import Table
-
 from midrun._arguments import as_bytes
 from midrun._introspect.kinds import is_a
+from midrun._recompute import plan_text
 
 # A plan as it is saved: "budget", "peak" and "plain" in bytes, and "blocks", a row for each block. The rest, and the
 # keys of a row that are not printed, belong to the target. An empty dict is an empty plan.
@@ -17,8 +16,6 @@ PlanData = dict[str, Any]
 
 class Target(Protocol):
     """What a plan is made for and applied to."""
-
-    def plan(self, step: Callable[[], Any], budget: int) -> PlanData: ...
 
     def check(self, contents: PlanData) -> None:
         """Raise a ValueError if the plan was made for something else."""
@@ -51,10 +48,21 @@ def plan_recompute(model: Any, step: Callable[[], Any], *, budget: int | str) ->
         >>> print(str(plan).splitlines()[-1])
         Peak ... MiB, within 32.0 MiB. With no recompute, ... MiB.
     """
-    plan, limit = Plan(model), as_bytes(budget, "budget")
+    if not is_a(model, "torch.nn", "Module"):
+        raise TypeError(
+            f"This plans for a torch module; got a {type(model).__name__}. For JAX, use midrun.jax.plan_recompute."
+        )
+    from midrun._recompute.torch.planning import planner
+
+    limit = as_bytes(budget, "budget")
     if not callable(step) or step is model:
         raise TypeError("step is a function with no arguments that runs one forward and backward. Do not call it.")
-    plan._contents = plan._target.plan(step, limit)
+    return filled(model, planner.plan(model, step, limit))
+
+
+def filled(model: Any, contents: PlanData) -> "Plan":
+    plan = Plan(model)
+    plan._contents = contents
     return plan
 
 
@@ -65,10 +73,10 @@ class Plan:
     context manager, a plan is applied for the length of the block.
 
     Args:
-        model: The torch module that the plan is for.
+        model: The torch module, or the JAX step, that the plan is for.
 
     Raises:
-        TypeError: `model` is not a torch module.
+        TypeError: `model` is neither.
 
     Example:
         >>> import midrun, torch
@@ -81,11 +89,16 @@ class Plan:
     """
 
     def __init__(self, model: Any) -> None:
-        if not is_a(model, "torch.nn", "Module"):
-            raise TypeError(f"A plan is for a torch module; got a {type(model).__name__}.")
-        from midrun._recompute.torch.planning.target import ModuleTarget
+        if is_a(model, "torch.nn", "Module"):
+            from midrun._recompute.torch.planning.target import ModuleTarget
 
-        self._target: Target = ModuleTarget(model)
+            self._target: Target = ModuleTarget(model)
+        elif callable(model) and "jax" in sys.modules:
+            from midrun._recompute.jax.target import StepTarget
+
+            self._target = StepTarget()
+        else:
+            raise TypeError(f"A plan is for a torch module or a JAX step; got a {type(model).__name__}.")
         self._contents: PlanData = {}
         self._is_applied = False
 
@@ -109,7 +122,7 @@ class Plan:
         return self
 
     def remove(self) -> None:
-        """Run the model without recompute again."""
+        """Run the model as it is written again."""
         self._target.remove()
         self._is_applied = False
 
@@ -134,20 +147,4 @@ class Plan:
     def __repr__(self) -> str:
         if not self:
             return "An empty plan"
-        blocks = self._contents["blocks"]
-        sums: dict[str, Any] = {key: sum(row[key] for row in blocks) for key in ("held", "flops", "moved", "time")}
-        table = Table("block", "recomputes", box=None, pad_edge=False)
-        for heading in ("holds MiB", "+GFLOP", "+MiB moved", "+time"):
-            table.add_column(heading, justify="right")
-        for row in (*blocks, {"name": "all", "choice": "", **sums}):
-            numbers = _mib(row["held"]), f"{row['flops'] / 1e9:,.2f}", _mib(row["moved"]), f"{row['time']:.1%}"
-            table.add_row(row["name"] or "(model)", row["choice"], *numbers)
-        console = Console(width=1000, color_system=None, markup=False, force_jupyter=False)
-        with console.capture() as text:
-            console.print(table)
-        peak, budget, plain = (_mib(self._contents[key]) for key in ("peak", "budget", "plain"))
-        return f"{text.get()}Peak {peak} MiB, within {budget} MiB. With no recompute, {plain} MiB."
-
-
-def _mib(size: int) -> str:
-    return f"{size / 2**20:,.1f}"
+        return plan_text.table(self._contents)

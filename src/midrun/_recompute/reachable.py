@@ -57,6 +57,7 @@ class Reachable:
         self.arrays: list[Any] = []  # tensors and NumPy arrays
         self.distant_arrays: list[Any] = []  # deep in what is shared: more likely a record of outputs than an input
         self.jax_holders: list[tuple[Any, str]] = []  # objects that wrap a JAX array, each with that attribute
+        self.nnx_objects: list[Any] = []  # Flax's modules and variables
         self.rngs: list[rng.RNGHandle] = []
         self._own: dict[int, Any] = {}
         self._others: dict[int, Any] = {}
@@ -75,7 +76,7 @@ class Reachable:
                     yield found
 
         def expand_other(distance: int, obj: Any) -> Found:
-            if _visitor(obj) in (Reachable._module, Reachable._jax_holder, Reachable._rng):
+            if _visitor(obj) in (Reachable._module, Reachable._jax_holder, Reachable._nnx, Reachable._rng):
                 own.append((_OWN, obj))
                 return ()
             return () if id(obj) in self._own else _visitor(obj)(self, obj, distance)
@@ -169,6 +170,10 @@ class Reachable:
         self.jax_holders.append((holder, compat.jax_array_attribute(holder)))
         return [(_OWN, compat.keras_variable_value(holder))]
 
+    def _nnx(self, obj: Any, distance: int) -> Found:
+        self.nnx_objects.append(obj)
+        return () if is_a(obj, "flax.nnx", "Variable") else _below(vars(obj).values(), _OWN)
+
     def _view(self, view: Any, distance: int) -> Found:
         return [(distance, view.parent)]
 
@@ -197,6 +202,8 @@ def _visitor(obj: Any) -> Visitor:
 def _choose_visitor(obj: Any) -> Visitor:
     if is_a(obj, "torchax.tensor", "Tensor") or is_a(obj, "keras", "Variable"):
         return Reachable._jax_holder
+    if is_a(obj, "flax.nnx", "Variable") or is_a(obj, "flax.nnx", "Pytree"):
+        return Reachable._nnx
     if is_a(obj, "torchax.view", "View"):
         return Reachable._view
     if is_a(obj, "torch.nn", "Module") or is_a(obj, "keras", "Layer"):

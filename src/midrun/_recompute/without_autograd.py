@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 
 from midrun._introspect.kinds import is_a
 from midrun._recompute.compat import is_in_jax_transformation
+from midrun._recompute.options import Options
 
 R = TypeVar("R")
 
 
-def run(fn: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
+def run(fn: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> R:
     require_callable(fn)
     if is_symbolic(args, kwargs):
         raise TypeError(
@@ -20,7 +21,7 @@ def run(fn: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     if is_in_jax_transformation():
         from midrun._recompute.jax import traced
 
-        return traced.run(fn, args, kwargs)
+        return traced.run(fn, args, kwargs, options.policy)
     return fn(*args, **kwargs)
 
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from accelerate.utils import recursively_apply
+from accelerate.utils import gather_object, recursively_apply
 
 from midrun._integrations.transformers import compat
+from midrun._recompute import sizes
 from midrun._recompute.plan import Plan, plan_recompute
 from midrun._recompute.torch.checkpoint import checkpoint
 
@@ -19,7 +20,7 @@ class Recompute:
         self._trainer, self._budget = trainer, budget
         self._layers: list[Any] = []
         self._plan: Plan | None = None
-        self._planned_for = 0  # the elements of the largest batch so far
+        self._planned_for: list[sizes.Shapes] = []  # each rank's batch
 
     def begin(self) -> None:
         modules = self._trainer.model.modules()
@@ -44,18 +45,18 @@ class Recompute:
                 )
 
     def before_step(self, model: Any, inputs: Any) -> None:
-        """Plan for the first batch, and again for any that is larger on some rank."""
+        """Plan for the first batch, and again for any that is larger along some axis, on some rank."""
         if self._budget is None:
             return
-        sizes, accelerator = [0], self._trainer.accelerator
-        recursively_apply(lambda tensor: sizes.append(tensor.numel()), inputs)
-        size = int(accelerator.gather(torch.tensor([sum(sizes)], device=accelerator.device)).max())
-        if size > self._planned_for:
+        shapes, accelerator = sizes.Shapes(), self._trainer.accelerator
+        recursively_apply(lambda tensor: shapes.append(list(tensor.shape)), inputs)
+        is_larger = not any(sizes.covers(each, shapes) for each in self._planned_for)
+        if accelerator.gather(torch.tensor([int(is_larger)], device=accelerator.device)).any():
             self.end()
             self._plan = plan_recompute(
                 model, functools.partial(self._step, model, inputs), budget=self._budget
             ).apply()
-            self._planned_for = size
+            self._planned_for = gather_object([shapes])
 
     def _step(self, model: Any, inputs: Any) -> None:
         model.train()

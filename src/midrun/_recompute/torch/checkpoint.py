@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from midrun._recompute.options import Contexts, Options, no_contexts
-from midrun._recompute.torch import region
+from midrun._recompute.torch import compiled
 
 R = TypeVar("R")
 
@@ -62,4 +62,4 @@ def checkpoint(
         "tp_group": tp_group,
     }
     options = Options(check, context_fn or no_contexts, engine)
-    return region.run(function, args, kwargs, options)  # type: ignore[no-any-return]
+    return compiled.run(function, args, kwargs, options)  # type: ignore[no-any-return]

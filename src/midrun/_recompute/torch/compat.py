@@ -45,6 +45,11 @@ has_storage: Callable[[torch.Tensor], bool] = _C("_has_storage")
 set_versions: Callable[..., None] = _autograd("_unsafe_set_version_counter")  # takes tensors, then their versions
 
 
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors and Python objects refer to it."""
+    return int(_C("_storage_Use_Count")(private("torch", storage, "_cdata")))
+
+
 def local(tensor: Any) -> Any:
     """The plain tensor within a DTensor, or else the tensor itself."""
     return getattr(tensor, "_local_tensor", tensor) if type(tensor) is not torch.Tensor else tensor
@@ -82,6 +87,11 @@ without_dispatch_modes: Callable[[], Any] = _dispatch("_disable_current_modes")
 without_torch_dispatch: Callable[[], Any] = _C("_DisableTorchDispatch")  # faster, and hides tensor subclasses too
 without_torch_function: Callable[[], Any] = _C("DisableTorchFunction")
 without_autocast: Callable[[], Any] = _C("_DisableAutocast")
+
+
+def has_users_function_mode() -> bool:
+    """Other than the one that sets the default device. Dynamo traces this."""
+    return any(type(mode).__name__ != "DeviceContext" for mode in function_modes())
 
 
 def set_function_modes(modes: list[TorchFunctionMode]) -> None:
@@ -138,6 +148,29 @@ def activation_wrapper() -> Any:
 def is_compiled(module: torch.nn.Module) -> bool:
     wrapper = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
     return isinstance(module, wrapper) or private("torch", module, "_compiled_call_impl") is not None
+
+
+def allowing_side_effects(fn: Callable[[], Any]) -> Any:
+    """For dynamo to trace within a `checkpoint`. It knows the function by identity, so it is spelled out."""
+    return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(fn)
+
+
+def graph_being_traced() -> Any:
+    """The graph of forward and backward that the compiler is building, or None."""
+    mode = _from("torch.fx.experimental.proxy_tensor", "get_proxy_mode")()
+    return None if mode is None else mode.tracer.graph
+
+
+def is_changed_by_graph(tensor: torch.Tensor) -> bool:
+    """While that is built: whether the graph writes to this tensor's memory."""
+    inner = getattr(local(tensor), "elem", None)
+    return inner is not None and bool(private("torch", torch, "_functionalize_has_data_mutation")(inner))
+
+
+def pass_on_region_number(given: Any, mode: Any) -> None:
+    """Newer versions tell the forward context of a compiled `checkpoint` which region it is."""
+    if hasattr(given, "ac_graph_id"):
+        mode.ac_graph_id = given.ac_graph_id
 
 
 def compiled_frames() -> int:

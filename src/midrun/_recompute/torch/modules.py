@@ -10,7 +10,7 @@ from midrun._introspect.torch_modules import plain_names
 from midrun._patterns import Pattern
 from midrun._recompute.options import Options
 from midrun._recompute.overrides import RecomputedMethod
-from midrun._recompute.torch import compat, region
+from midrun._recompute.torch import compat, compiled
 
 Which = type[nn.Module] | str | Iterable[type[nn.Module] | str]
 
@@ -30,7 +30,7 @@ class Recomputed(compat.activation_wrapper()):  # type: ignore[misc]
             super().__setattr__(name, value)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return region.run(getattr(self, compat.WRAPPED_MODULE), args, kwargs, self._options)
+        return compiled.run(getattr(self, compat.WRAPPED_MODULE), args, kwargs, self._options)
 
 
 class Handle:
@@ -38,7 +38,9 @@ class Handle:
 
     def __init__(self, modules: dict[str, nn.Module], options: Options) -> None:
         self.names = list(modules)
-        self._methods = [RecomputedMethod(each, "forward", region.run, options).install() for each in modules.values()]
+        self._methods = [
+            RecomputedMethod(each, "forward", compiled.run, options).install() for each in modules.values()
+        ]
 
     def remove(self) -> None:
         """Run the modules plainly again."""

@@ -31,9 +31,11 @@ _finished: "weakref.WeakSet[_Region]" = weakref.WeakSet()
 
 @compat.without_dynamo
 def run(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> Any:
-    """Call `fn` as a region, or plainly where there is nothing to recompute. Under torch.compile, the graph breaks."""
+    """Call `fn` as a region, or plainly where there is nothing to recompute."""
     if not callable(fn) or is_in_jax_transformation() or without_autograd.is_symbolic(args, kwargs):
-        return without_autograd.run(fn, args, kwargs)
+        return without_autograd.run(fn, args, kwargs, options)
+    if options.policy is not None and torch.is_grad_enabled() and any(map(torch.is_tensor, (*args, *kwargs.values()))):
+        raise TypeError("policy= is for JAX. For torch, use plan_recompute, or midrun.torch.checkpoint's context_fn.")
     if compat.is_in_torch_func() and torch.is_grad_enabled():
         raise RecomputeMismatch(f"torch.func cannot recompute, so {describe(fn)} must be called plainly under it.")
     if not torch.is_grad_enabled() or compat.is_jit_tracing():

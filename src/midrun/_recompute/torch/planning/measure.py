@@ -18,7 +18,9 @@ from midrun._recompute.overrides import Override
 from midrun._recompute.reachable import Reachable
 from midrun._recompute.torch import check, compat, region, transformer_engine
 from midrun._recompute.torch.forward_state import ForwardState
+from midrun._recompute.torch.planning import loss, ops
 from midrun._recompute.torch.planning.blocks import find_blocks
+from midrun._recompute.torch.planning.loss_choices import LossCall
 from midrun._recompute.torch.planning.timeline import Timeline, named
 from midrun._recompute.torch.planning.trace import Call
 
@@ -26,6 +28,8 @@ from midrun._recompute.torch.planning.trace import Call
 class Measurement(NamedTuple):
     timeline: Timeline
     calls: dict[str, list[Call]]  # by block, in the order of the forward
+    head: str | None  # the module after which the loss runs in chunks
+    losses: list[LossCall]
 
 
 class _NotRecomputable(Exception):
@@ -63,6 +67,13 @@ def _measure(model: nn.Module, step: Callable[[], Any], blocks: dict[str, nn.Mod
     timeline = Timeline(next((each for each in devices if each.type != "cpu"), torch.device("cpu")))
     calls: dict[str, list[Call]] = defaultdict(list)
     gradients: set[int] = set()
+    losses: list[LossCall] = []
+
+    def observe(logits: torch.Tensor, upcast: bool, flops: int, call: Any) -> torch.Tensor | None:
+        result = (each := LossCall(timeline, logits, upcast, flops)).run(logits, call)
+        losses.extend([each] * (result is not None))
+        return result
+
     with ExitStack() as stack:
         # This also takes the replaced `forward` methods off again.
         stack.callback(ForwardState(reachable, [], Options(), is_new=False).roll_back)
@@ -77,6 +88,9 @@ def _measure(model: nn.Module, step: Callable[[], Any], blocks: dict[str, nn.Mod
                 _Traced(module, name, timeline, calls).install()
             elif module not in inside and not submodules_of(module):
                 vars(module)["forward"] = partial(named, name, module.forward)
+        if (head := loss.find_head(model, blocks)) is not None:
+            modules = dict(plain_names(model))
+            loss.LossInChunks(modules[""], modules[head], remakes=True, observer=observe).install()
         with timeline.recording(gradients):
             step()
             gradients.update(
@@ -84,7 +98,7 @@ def _measure(model: nn.Module, step: Callable[[], Any], blocks: dict[str, nn.Mod
             )
     if not any(call.recompute for each in calls.values() for call in each):
         raise ValueError("step() ran no backward through the model. It is to run one forward and one backward.")
-    return Measurement(timeline, dict(calls))
+    return Measurement(timeline, dict(calls), head, losses)
 
 
 class _Traced(Override):
@@ -99,7 +113,7 @@ class _Traced(Override):
             return self.__wrapped__(*args, **kwargs)
         if compat.is_in_backward() or compat.saved_tensor_hooks():
             raise ValueError(f"{self._label} is recomputed or offloaded already. Turn that off: a plan replaces it.")
-        call = Call(self._label, self._timeline)
+        call = Call(self._label, self._timeline, ops.shapes_of(args, kwargs))
         self._calls[self._label].append(call)
         try:
             return named(self._label, region.run, self.__wrapped__, args, kwargs, Options(contexts=call.contexts))

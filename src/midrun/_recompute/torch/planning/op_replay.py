@@ -38,11 +38,12 @@ class _Layout(NamedTuple):
 class _Value:
     """What a storage held at one time. It lasts while a saved tensor or a step needs it."""
 
-    __slots__ = ("__weakref__", "digest", "readers", "step", "storage", "version")
+    __slots__ = ("__weakref__", "digest", "readers", "size", "step", "storage", "version")
 
     def __init__(self, step: "_Step | None", storage: torch.UntypedStorage | None = None) -> None:
         self.step, self.storage, self.version, self.readers = step, storage, 0, 0
         self.digest: torch.Tensor | None = None
+        self.size = 0  # in bytes. A mask that is made from bits may be a few elements longer
 
 
 class _Dropped(NamedTuple):
@@ -133,6 +134,7 @@ class _Recorder(ops.Mode):
         for at in ops.worth_dropping(outputs):
             value, storage = _Value(step), outputs[at].untyped_storage()
             value.version = compat.version(outputs[at]) + bool(kind.writes)  # autograd has yet to count this one
+            value.size = storage.nbytes()
             value.digest = ops.digest(storage) if self._check else None
             step.outputs.append((at, weakref.ref(value)))
             self._dropped.setdefault(storage, [value])[0] = value
@@ -173,7 +175,7 @@ class _Recorder(ops.Mode):
             with compat.without_torch_dispatch():
                 return _Saved(tensor.detach(), compat.version(tensor))
         if self._check:  # again, since a kernel that torch did not dispatch may have changed it
-            latest[0].digest = ops.digest(tensor.untyped_storage())
+            latest[0].digest = ops.digest(tensor.untyped_storage(), latest[0].size)
         return _Saved(ops.version_probe(tensor), compat.version(tensor), latest, _Layout.of(tensor))
 
     def finish(self) -> None:
@@ -232,7 +234,7 @@ class _Replayer:
         for at, reference in step.outputs:
             if value := reference():
                 storage = outputs[at].untyped_storage()
-                if value.digest is not None and ops.differ(value.digest, ops.digest(storage)):
+                if value.digest is not None and ops.differ(value.digest, ops.digest(storage, value.size)):
                     raise self._mismatch(f"{step.function.__name__} gave other values when it was run again")
                 value.step, value.storage = None, storage
         step.args, step.kwargs = (), {}

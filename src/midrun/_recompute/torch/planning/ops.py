@@ -106,6 +106,10 @@ def tensors_in(values: Any) -> list[torch.Tensor]:
     return [tensor for each in values for tensor in tensors_in(each)] if isinstance(values, list | tuple) else []
 
 
+def shapes_of(args: Any, kwargs: dict[str, Any]) -> list[list[int]]:
+    return [list(each.shape) for each in tensors_in((*args, *kwargs.values())) if not each.is_nested]
+
+
 def written(kind: Kind, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     if _updates_statistics(kind, args):
         return tensors_in(args[3:5])
@@ -135,7 +139,7 @@ def can_replay(kind: Kind, args: tuple[Any, ...], kwargs: dict[str, Any]) -> boo
         return False
     if kind.name == "convolution" and args[0].is_cuda and torch.backends.cudnn.benchmark:
         return False  # backward's thread may pick another algorithm
-    return kind.name != MASK or (args[0].numel() % 8 == 0 and 0 < args[0].nbytes == args[0].untyped_storage().nbytes())
+    return kind.name != MASK or 0 < args[0].nbytes == args[0].untyped_storage().nbytes()
 
 
 def is_copied(tensor: torch.Tensor) -> bool:
@@ -186,11 +190,12 @@ def flat(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
 
 
-def digest(storage: torch.UntypedStorage) -> torch.Tensor:
+def digest(storage: torch.UntypedStorage, size: int | None = None) -> torch.Tensor:
     """A wrapping sum of its words, and a sample of them, since a sum misses reordering. It makes no copy."""
-    dtype = torch.uint8 if storage.nbytes() % 4 else torch.int32
+    size = size or storage.nbytes()
+    dtype = torch.uint8 if size % 4 else torch.int32
     with unobserved():
-        words = flat(storage, dtype)
+        words = flat(storage, dtype)[: size // dtype.itemsize]
         return torch.cat([words.sum(0, True, dtype=dtype), words[:: len(words) // 100 + 1 | 1]])
 
 
@@ -200,9 +205,11 @@ def differ(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def to_bits(mask: torch.Tensor) -> torch.Tensor:
+    flags = mask.new_empty(-(-mask.numel() // 8) * 8, dtype=torch.bool)
+    flags[mask.numel() :] = False
+    flags[: mask.numel()] = flat(mask.untyped_storage(), mask.dtype)
     # The product gathers the low bit of each of eight bytes in its top byte.
-    words = flat(mask.untyped_storage(), mask.dtype).to(torch.bool, copy=True).view(torch.int64)
-    return words.mul_(0x0102040810204080).bitwise_right_shift_(56).to(torch.uint8)
+    return flags.view(torch.int64).mul_(0x0102040810204080).bitwise_right_shift_(56).to(torch.uint8)
 
 
 def from_bits(bits: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

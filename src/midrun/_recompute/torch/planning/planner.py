@@ -7,9 +7,11 @@ import numpy as np
 import torch.distributed as dist
 from torch import nn
 
+from midrun._introspect.torch_modules import plain_names
+from midrun._recompute.plan_text import too_small
 from midrun._recompute.reachable import Reachable
 from midrun._recompute.torch import compat
-from midrun._recompute.torch.planning import choices
+from midrun._recompute.torch.planning import choices, loss_choices
 from midrun._recompute.torch.planning.choices import Choice
 from midrun._recompute.torch.planning.measure import Measurement, measure
 from midrun._recompute.torch.planning.solve import Problem, solve
@@ -20,19 +22,25 @@ def plan(model: nn.Module, step: Callable[[], Any], budget: int) -> dict[str, An
     _refuse_unmeasurable(model, modules)
     ranks, measured = _Ranks(modules), measure(model, step)
     budget, candidates = min(ranks.gather(budget)), _candidates(measured, ranks)
-    own = _problem(measured, candidates)
+    has_loss = any(ranks.gather(bool(measured.losses)))
+    own = _problem(measured, candidates, has_loss)
     # Solve for rank 0's step. While another rank is over budget, add that rank's phases and solve again.
     known = ranks.broadcast(own, 0)
     while max(peaks := ranks.gather(own.peak(picks := solve(known, budget)))) > max(budget, known.peak(picks)):
         known = known.together_with(ranks.broadcast(own, int(np.argmax(peaks))))
     if max(peaks) > budget:
         raise ValueError(_too_small(budget, max(peaks), measured))
-    rows = [_row(measured, name, candidates[name][pick]) for name, pick in zip(candidates, picks, strict=True)]
+    rows = [_row(measured, name, candidates[name][pick]) for name, pick in zip(candidates, picks, strict=False)]
+    shapes = ranks.gather({name: [call.shapes for call in calls] for name, calls in measured.calls.items()})
+    for row in rows:
+        row["shapes"] = list({str(each): each for rank in shapes for each in rank.get(row["name"], ())}.values())
+    rows += [_loss_row(measured, loss_choices.CHOICES[picks[-1]])] if has_loss else []
     forward = sum(op.seconds + op.drawing for calls in measured.calls.values() for call in calls for op in call.ops)
+    forward += sum(call.cost(loss_choices.REMAKE).seconds for call in measured.losses)
     for row in rows:
         row["time"] /= 3 * forward  # a backward costs about two forwards
     contents = {"budget": budget, "peak": max(peaks), "plain": own.peak([0] * len(picks)), "blocks": rows}
-    return dict(ranks.broadcast(contents, 0))
+    return dict(ranks.broadcast(contents | {"modules": len(dict(plain_names(model)))}, 0))
 
 
 def _candidates(measured: Measurement, ranks: "_Ranks") -> dict[str, list[Choice]]:
@@ -67,20 +75,26 @@ def _refuse_unmeasurable(model: nn.Module, modules: list[Any]) -> None:
         raise ValueError(f"Planning measures eager torch, and the model is on {min(kinds)}. Use recompute_modules.")
 
 
-def _problem(measured: Measurement, candidates: dict[str, list[Choice]]) -> Problem:
-    """Time is cut into phases. Each is one block's forward or backward, or lies outside all blocks."""
-    level, calls = measured.timeline.level, [measured.calls.get(name, []) for name in candidates]
+def _problem(measured: Measurement, candidates: dict[str, list[Choice]], has_loss: bool) -> Problem:
+    """Time is cut into phases. Each is the forward or backward of a block or of the loss, or lies outside those."""
+    # For each: its calls and its choices, and the functions that give a call's spans, memory and cost.
+    parts: list[tuple[Any, Any, Any]] = [
+        (measured.calls.get(name, []), each, choices) for name, each in candidates.items()
+    ]
+    parts += [(measured.losses, loss_choices.CHOICES, loss_choices.LossCall)] * has_loss
+    level = measured.timeline.level
     owners = np.full(len(level), -1)
-    for number, each in enumerate(calls):
-        for start, end in (span for call in each for span in choices.spans(call)):
-            owners[start:end] = number
+    for number, (calls, _, model) in enumerate(parts):
+        for start, end in (span for call in calls for span in model.spans(call)):
+            within = owners[start:end]
+            within[(within < 0) | (model is choices)] = number  # the loss leaves the blocks their own
     starts = np.flatnonzero(np.diff(owners, prepend=-2))
     usage, costs = [], []
-    for number, (each, options) in enumerate(zip(calls, candidates.values(), strict=True)):
+    for number, (calls, options, model) in enumerate(parts):
         own = level * (owners == number)
-        levels = (own + sum(choices.difference(call, choice) for call in each) for choice in options)
+        levels = (own + sum(model.difference(call, choice) for call in calls) for choice in options)
         usage.append(np.stack([np.maximum.reduceat(over_time, starts) for over_time in levels]))
-        costs.append(np.array([sum(choices.cost(call, choice).seconds for call in each) for choice in options], float))
+        costs.append(np.array([sum(model.cost(call, choice).seconds for call in calls) for choice in options], float))
     return Problem(np.maximum.reduceat(level * (owners < 0), starts), usage, costs)
 
 
@@ -99,15 +113,22 @@ def _row(measured: Measurement, name: str, choice: Choice) -> dict[str, Any]:
     }
 
 
+def _loss_row(measured: Measurement, choice: str) -> dict[str, Any]:
+    cost = choices.total(call.cost(choice) for call in measured.losses)
+    held = sum(int(call.difference(choice)[call.spans()[-1][0] - 1]) for call in measured.losses)
+    numbers = {"held": held, "flops": cost.flops, "moved": cost.moved, "time": cost.seconds}
+    return {"name": measured.head, "choice": choice, "is_loss": True, **numbers}
+
+
 def _too_small(budget: int, least: int, measured: Measurement) -> str:
     peak = measured.timeline.level.max()
     holders = ", ".join(
         f"{size / peak:.0%} from {name}" for name, size in measured.timeline.peak_owners() if size > peak / 20
     )
     return (
-        f"No plan fits in {budget / 2**20:,.1f} MiB. The smallest budget that can be met is {least} bytes "
-        f"({least / 2**20:,.1f} MiB). Recomputing every block whole takes {peak / 2**20:,.1f} MiB: {holders}. "
-        "If that is mostly the head and the loss, compute them in chunks; otherwise use a smaller batch."
+        f"{too_small(budget, least)} Recomputing every block whole takes {peak / 2**20:,.1f} MiB: {holders}. "
+        "If that is mostly the head and the loss, compute the loss with midrun.torch.cross_entropy, and do not hold "
+        "the logits or the model's outputs during backward. Otherwise use a smaller batch."
     )
 
 

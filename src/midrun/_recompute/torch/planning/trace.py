@@ -74,8 +74,9 @@ class _PassThrough(ops.Mode):
 class Call(ops.Mode):
     """The trace of one call. The block is recomputed whole while it is traced, which takes the least memory."""
 
-    def __init__(self, name: str, timeline: Timeline) -> None:
+    def __init__(self, name: str, timeline: Timeline, shapes: list[list[int]]) -> None:
         super().__init__()
+        self.shapes = shapes  # of its inputs
         self._name, self.timeline, self._names = name, timeline, ops.Numbering()
         self.start = self.entered = self.left = self.end = timeline.mark()
         self.recompute: list[tuple[int, int]] = []

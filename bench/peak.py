@@ -1,0 +1,15 @@
+"""The peak memory of a torch step on the CPU."""
+
+import torch
+
+
+def peak_bytes(step):
+    """Above what is held before it, from the allocator's own events."""
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        step()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak

@@ -1,0 +1,5 @@
+"""Recompute plans for JAX."""
+
+from midrun._recompute.jax_plan import plan_recompute
+
+__all__ = ["plan_recompute"]

@@ -1,0 +1,124 @@
+"""Regions within `torch.compile`."""
+
+import pytest
+import torch
+import transformers
+from regions import FAULTS, Block, call, plainly, train
+from support import assert_same
+from torch import nn
+
+import midrun
+from bench.peak import peak_bytes
+
+pytestmark = pytest.mark.exhaustive
+
+# Those that torch itself compiles as one graph.
+WHOLE = [
+    *("dropout", "batch norm", "spectral norm", "delayed scaling", "a cache, replaced", "a frozen parameter"),
+    *("autocast", "eval() before backward", "a hook", "slots"),
+]
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.compiler.reset()
+
+
+def compiled(through, **options):
+    return torch.compile(lambda model, x: through(model, x), **{"backend": "aot_eager", "fullgraph": True} | options)
+
+
+@pytest.mark.parametrize("name", WHOLE)
+@pytest.mark.parametrize("backend", ["aot_eager", "eager"])
+def test_one_graph_with_the_same_gradients_and_state(name, backend):
+    make, around = FAULTS[name] if name != "batch norm" else (lambda: Block(nn.BatchNorm1d(8)), plainly)
+    ours, plain = (compiled(through, backend=backend) for through in (midrun.recompute, call))
+    assert_same(train(make, around, ours, steps=2, uses=1), train(make, around, plain, steps=2, uses=1))
+
+
+def test_with_inductor():
+    def make():
+        return Block(
+            nn.Sequential(nn.BatchNorm1d(8), nn.Dropout(), nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)))
+        )
+
+    ours, plain = (
+        train(make, plainly, compiled(each, backend="inductor"), steps=2) for each in (midrun.recompute, call)
+    )
+    assert_same(ours, plain)
+
+
+@pytest.mark.parametrize("name", ["a generator", "NumPy", "layer drop"])
+def test_a_graph_break_within_leaves_an_exact_eager_region(name):
+    make, around = FAULTS[name]
+
+    def breaking(model, x):
+        return midrun.recompute(lambda x: torch._dynamo.graph_break() or model(x), x)
+
+    assert_same(train(make, around, compiled(breaking, fullgraph=False)), train(make, around, call))
+
+
+@pytest.mark.parametrize("way", ["recompute_modules", "recomputed", "checkpoint"])
+def test_each_way_saves_memory(way):
+    def run(recomputes):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(32, 512), nn.GELU(), nn.Linear(512, 32)) for _ in range(6)))
+        function, x = model, torch.randn(256, 32)
+        if recomputes and way == "recompute_modules":
+            midrun.torch.recompute_modules(model, "*")
+        elif recomputes and way == "recomputed":
+            function = nn.Sequential(*map(midrun.recomputed, model))
+        elif recomputes:
+            checkpoint = midrun.torch.checkpoint
+
+            def function(x):
+                for block in model:
+                    x = checkpoint(block, x, use_reentrant=False)
+                return x
+
+        function = torch.compile(function, backend="aot_eager", fullgraph=True)
+        function(x).sum().backward()
+        return peak_bytes(lambda: function(x).sum().backward()), [each.grad for each in model.parameters()]
+
+    (ours, gradients), (plain, expected) = run(True), run(False)
+    assert ours < plain / 2
+    assert_same(gradients, expected)
+
+
+@pytest.mark.newest
+@pytest.mark.libraries
+def test_a_llama_with_its_cache():
+    def run(recomputes):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, attention_dropout=0.1, **sizes))
+        if recomputes:
+            midrun.torch.recompute_modules(model, transformers.GradientCheckpointingLayer)
+        tokens = torch.randint(50, (2, 9))
+        result = torch.compile(model, backend="aot_eager", fullgraph=True)(tokens, labels=tokens, use_cache=True)
+        result.loss.backward()
+        return [each.grad for each in model.parameters()], result.past_key_values.layers[1].keys, torch.rand(())
+
+    assert_same(run(True), run(False))
+
+
+@pytest.mark.parametrize("outer", [False, True])
+def test_a_compiled_block_within_an_eager_region_stays_compiled(outer):
+    runs = []
+    block = torch.compile(Block(), backend=lambda graph, _: lambda *given: runs.append(1) or graph(*given))
+
+    def function(x):
+        return midrun.recompute(lambda x: torch._dynamo.graph_break() or block(x), x)
+
+    (torch.compile(function, backend="eager") if outer else function)(torch.ones(2, 8)).sum().backward()
+    assert len(runs) == 2
+
+
+def test_a_plan_is_refused_whichever_comes_first():
+    model, x = nn.Sequential(Block(), Block()), torch.ones(2, 8)
+    plan = midrun.plan_recompute(model, lambda: model(x).sum().backward(), budget="1GiB")
+    with plan, pytest.raises(ValueError, match="a plan is for eager code"):
+        torch.compile(model, backend="eager")(x)
+    model.compile(backend="eager")
+    with pytest.raises(ValueError, match="a plan is for eager code"):
+        plan.apply()
