@@ -9,6 +9,7 @@ import docstring_parser
 MODULES = [
     "midrun",
     "midrun.torch",
+    "midrun.jax",
     "midrun.transformers",
     "midrun.lightning",
     "midrun.keras",

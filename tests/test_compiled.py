@@ -1,5 +1,7 @@
 """Regions within `torch.compile`."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
@@ -20,7 +22,8 @@ WHOLE = [
 
 
 @pytest.fixture(autouse=True)
-def fresh():
+def fresh(monkeypatch):
+    monkeypatch.setattr("torch._functorch.config.enable_autograd_cache", False)  # or an earlier graph would be tested
     torch.compiler.reset()
 
 
@@ -58,7 +61,14 @@ def test_a_graph_break_within_leaves_an_exact_eager_region(name):
     assert_same(train(make, around, compiled(breaking, fullgraph=False)), train(make, around, call))
 
 
-@pytest.mark.parametrize("way", ["recompute_modules", "recomputed", "checkpoint"])
+def test_a_function_mode_is_applied_once():
+    assert_same(
+        train(*FAULTS["a function mode"], compiled(midrun.recompute, fullgraph=False)),
+        train(*FAULTS["a function mode"], call),
+    )
+
+
+@pytest.mark.parametrize("way", ["recompute_modules", "recomputed", "checkpoint", "selective"])
 def test_each_way_saves_memory(way):
     def run(recomputes):
         torch.manual_seed(0)
@@ -69,7 +79,8 @@ def test_each_way_saves_memory(way):
         elif recomputes and way == "recomputed":
             function = nn.Sequential(*map(midrun.recomputed, model))
         elif recomputes:
-            checkpoint = midrun.torch.checkpoint
+            contexts = partial(torch.utils.checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.t.default])
+            checkpoint = partial(midrun.torch.checkpoint, context_fn=contexts if way == "selective" else None)
 
             def function(x):
                 for block in model:

@@ -121,20 +121,21 @@ def test_logits_that_anyone_can_see_are_not_overwritten(device, holder):
             loss = cross_entropy(logits, target)
     else:
         loss = cross_entropy(logits, target)
-    sees = {
-        "tensor": lambda t: lambda: t,
-        "view": lambda t: lambda v=t.view(-1): v,
-        "detached": lambda t: lambda d=t.detach(): d,
-        "storage": lambda t: lambda s=t.untyped_storage(): leaf.new_empty(0).set_(s),
-        "graph": lambda t: lambda y=t.sin(): y.grad_fn._saved_self,
-        "hook": lambda t: lambda: next(each for each in held if each.shape == (40, 300)),
-        "NumPy": lambda t: lambda: torch.from_numpy(array),
-        "retain_graph": lambda t: lambda: leaf * 2,
-    }[holder](logits)
+    hold, see = {
+        "tensor": (lambda t: t, lambda t: t),
+        "view": (lambda t: t.view(-1), lambda view: view),
+        "detached": (lambda t: t.detach(), lambda t: t),
+        "storage": (lambda t: t.untyped_storage(), lambda storage: leaf.new_empty(0).set_(storage)),
+        "graph": (lambda t: t.sin(), lambda y: y.grad_fn._saved_self),
+        "hook": (lambda t: held, lambda held: next(each for each in held if each.shape == (40, 300))),
+        "NumPy": (lambda t: array, torch.from_numpy),
+        "retain_graph": (lambda t: None, lambda _: leaf * 2),
+    }[holder]
+    holding = hold(logits)
     del logits
     for last in (False, True) if holder == "retain_graph" else (True,):
         assert_same(torch.autograd.grad(loss, leaf, retain_graph=not last)[0], expected)
-    assert torch.equal(sees().view(40, 300), leaf * 2)
+    assert torch.equal(see(holding).view(40, 300), leaf * 2)
 
 
 def test_a_second_derivative_and_a_region(device):
