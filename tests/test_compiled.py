@@ -8,6 +8,7 @@ import transformers
 from regions import FAULTS, Block, call, plainly, train
 from support import assert_same
 from torch import nn
+from torch._functorch import config as functorch_config
 
 import midrun
 from bench.peak import peak_bytes
@@ -22,9 +23,10 @@ WHOLE = [
 
 
 @pytest.fixture(autouse=True)
-def fresh(monkeypatch):
-    monkeypatch.setattr("torch._functorch.config.enable_autograd_cache", False)  # or an earlier graph would be tested
+def fresh():
     torch.compiler.reset()
+    with functorch_config.patch(enable_autograd_cache=False):  # or an earlier graph would be tested
+        yield
 
 
 def compiled(through, **options):

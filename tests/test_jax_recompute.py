@@ -1,5 +1,6 @@
 """Regions under Flax NNX, and plans for JAX steps."""
 
+import pickle
 import re
 from functools import partial
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import torch  # noqa: F401  # then its frames lie around each region too
 from flax import nnx
 from support import assert_same
 
@@ -96,6 +98,8 @@ def test_a_recomputed_module_keeps_its_names_and_follows_its_policy():
         and "dots_saveable" in kept[1].replace("DotsSaveable", "dots_saveable")
     )
     assert_same(jax.tree.leaves(kept[2]), jax.tree.leaves(expected))
+    twin = pickle.loads(pickle.dumps(module := midrun.recomputed(nnx.BatchNorm(2, rngs=nnx.Rngs(0), use_scale=False))))
+    assert type(twin) is type(module) is not nnx.BatchNorm
     with pytest.raises(TypeError, match="checkpoint_policies"):
         midrun.recomputed(plain, policy="dots")
 
@@ -109,7 +113,7 @@ def compilations(monkeypatch):
 
 @pytest.mark.parametrize("scanned", [False, True])
 def test_a_budget_halfway_takes_fewer_flops_than_full_remat(scanned, compilations, tmp_path):
-    sizes = {"width": 32, "layers": 4, "tokens": 64, "scanned": scanned}
+    sizes = {"width": 32, "layers": 3, "tokens": 64, "scanned": scanned}
     step, args = transformer(midrun.recompute, **sizes)
     (none, _), (full, full_flops) = compiled(*transformer(plain, **sizes)), compiled(step, args)
     assert full < none / 2
@@ -120,8 +124,13 @@ def test_a_budget_halfway_takes_fewer_flops_than_full_remat(scanned, compilation
     with midrun.load(tmp_path / "plan", midrun.Plan(step)) as loaded:
         memory, flops = compiled(step, args)
         assert str(loaded) == str(plan) and full < memory <= budget and flops < full_flops
-        with pytest.warns(UserWarning, match="may exceed its budget"):
+        with pytest.warns(UserWarning, match="got inputs of the shapes"):
             step.trace(*transformer(plain, **sizes | {"tokens": 65})[1])
+        with pytest.raises(ValueError, match="another step is applied"):
+            midrun.load(tmp_path / "plan", midrun.Plan(transformer(midrun.recompute, **sizes)[0])).apply()
+        with pytest.warns(UserWarning, match="does not cover"):
+            deeper, more = transformer(midrun.recompute, **sizes | {"layers": 4, "scanned": False})
+            deeper.trace(*more)
     assert compiled(step, args) == (full, full_flops)
 
 
@@ -136,7 +145,7 @@ def test_a_plan_for_an_nnx_step_and_what_cannot_be_planned():
         optimizer.update(model, nnx.grad(loss)(model))
 
     def build():
-        model = nnx.Sequential(*(Block(nnx.Rngs(seed)) for seed in range(3)))
+        model = nnx.Sequential(*(Block(nnx.Rngs(seed)) for seed in range(2)))
         return model, nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
 
     x = jax.random.normal(jax.random.key(0), (4096, 4))

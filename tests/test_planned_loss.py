@@ -145,3 +145,57 @@ def test_a_larger_batch_is_reported_once():
             assert len(caught) == 1
         with torch.no_grad():
             model(TOKENS.repeat(4, 4))
+
+
+def test_a_batch_of_only_two_chunks_is_chunked_too():
+    model = stock("llama").bfloat16()
+
+    def step(length=20):
+        model(TOKENS[:2, :length], labels=TOKENS[:2, :length]).loss.backward()
+
+    step()
+    with midrun.plan_recompute(model, step, budget=(budget := smallest(model, step))):
+        assert peak_bytes(lambda: step(16)) <= budget
+
+
+@pytest.mark.parametrize("case", ["spectral norm", "its own forward", "changed logits", "class weights"])
+def test_heads_and_losses_that_are_left_alone(case):
+    class Model(Nano):
+        def forward(self, tokens):
+            logits = self.head(self.blocks(self.embed(tokens))).flatten(0, 1)
+            loss = F.cross_entropy(logits, tokens.flatten(), torch.ones(4000) if case == "class weights" else None)
+            if case == "changed logits":
+                logits.detach().div_(2)
+            return loss
+
+    model = Model()
+    if case == "spectral norm":
+        nn.utils.parametrizations.spectral_norm(model.head)
+    elif case == "its own forward":
+        model.head.forward = lambda x: F.linear(x, model.head.weight) / 2
+
+    def step():
+        (model(TOKENS) + model(TOKENS)).backward()
+
+    step()
+    _, expected = outcome(model, step)
+    with midrun.plan_recompute(model, step, budget=(budget := smallest(model, step))) as plan:
+        peak, left = outcome(model, step)
+    assert peak <= budget and "logits too" not in str(plan)
+    assert_same(left, expected)
+
+
+def test_evaluation_is_chunked_too_and_more_logits_are_reported():
+    model = stock("llama")
+
+    def loss(rows):
+        return model(TOKENS, labels=TOKENS[:, -rows:].contiguous(), logits_to_keep=rows).loss
+
+    expected = loss(32)
+    expected.backward()
+    budget = smallest(model, step := lambda: loss(32).backward())
+    with midrun.plan_recompute(model, step, budget=budget):
+        with torch.inference_mode():
+            assert peak_bytes(lambda: loss(32)) <= budget and loss(32) == expected
+        with pytest.warns(UserWarning, match="the loss got inputs"):
+            loss(64)

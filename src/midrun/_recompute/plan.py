@@ -96,7 +96,7 @@ class Plan:
         elif callable(model) and "jax" in sys.modules:
             from midrun._recompute.jax.target import StepTarget
 
-            self._target = StepTarget()
+            self._target = StepTarget(model)
         else:
             raise TypeError(f"A plan is for a torch module or a JAX step; got a {type(model).__name__}.")
         self._contents: PlanData = {}

@@ -18,13 +18,15 @@ class Watch:
     """For one plan. It warns once for each new largest batch, and not for each block that sees it."""
 
     def __init__(self) -> None:
-        self._reporter: str | None = None
-        self._reported: list[Shapes] = []
+        self._seen: dict[str, list[Shapes]] = {}  # by block, the larger inputs that it has got
+        self._warnings = 0
 
     def see(self, block: str, planned: list[Shapes], given: Shapes) -> None:
-        if self._reporter in (None, block) and not any(covers(each, given) for each in (*planned, *self._reported)):
-            self._reporter = block
-            self._reported.append(given)
+        if any(covers(each, given) for each in (*planned, *self._seen.get(block, ()))):
+            return
+        (seen := self._seen.setdefault(block, [])).append(given)
+        if len(seen) > self._warnings:
+            self._warnings += 1
             warn(
                 f"{block} got inputs of the shapes {_short(given)}, and its plan is for {_short(planned[0])}, so the "
                 "step may exceed its budget. Plan again with the largest batch, padded if batches can be."

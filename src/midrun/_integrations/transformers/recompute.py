@@ -1,6 +1,7 @@
 """`gradient_checkpointing` with midrun's exact recompute, and `recompute_budget`."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ class Recompute:
         self._trainer, self._budget = trainer, budget
         self._layers: list[Any] = []
         self._plan: Plan | None = None
-        self._planned_for: list[sizes.Shapes] = []  # each rank's batch
+        self._plans: list[tuple[list[sizes.Shapes], Plan]] = []  # each with the ranks' batches that it was made for
 
     def begin(self) -> None:
         modules = self._trainer.model.modules()
@@ -30,6 +31,7 @@ class Recompute:
     def end(self) -> None:
         if self._plan is not None:
             self._plan.remove()
+            self._plan = None
 
     def before_forward(self) -> None:
         """Each time, since TRL turns checkpointing off and on again around generation."""
@@ -45,18 +47,23 @@ class Recompute:
                 )
 
     def before_step(self, model: Any, inputs: Any) -> None:
-        """Plan for the first batch, and again for any that is larger along some axis, on some rank."""
+        """Apply the first plan that covers every rank's batch, or make another."""
         if self._budget is None:
             return
         shapes, accelerator = sizes.Shapes(), self._trainer.accelerator
         recursively_apply(lambda tensor: shapes.append(list(tensor.shape)), inputs)
-        is_larger = not any(sizes.covers(each, shapes) for each in self._planned_for)
-        if accelerator.gather(torch.tensor([int(is_larger)], device=accelerator.device)).any():
+        # Only for a batch with padding does a model build an attention mask. No tensor has this shape.
+        mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
+        shapes += [[0] * 9] * (isinstance(mask, torch.Tensor) and not mask.all())
+        covers = [any(sizes.covers(each, shapes) for each in planned) for planned, _ in self._plans]
+        on_all = accelerator.gather(torch.tensor([[*covers, True]], device=accelerator.device).int()).all(0)
+        if (first := on_all.tolist().index(True)) == len(self._plans):
             self.end()
-            self._plan = plan_recompute(
-                model, functools.partial(self._step, model, inputs), budget=self._budget
-            ).apply()
-            self._planned_for = gather_object([shapes])
+            plan = plan_recompute(model, functools.partial(self._step, model, inputs), budget=self._budget)
+            self._plans.append((gather_object([shapes]), plan))
+        if self._plan is not self._plans[first][1]:
+            self.end()
+            self._plan = self._plans[first][1].apply()
 
     def _step(self, model: Any, inputs: Any) -> None:
         model.train()

@@ -48,15 +48,23 @@ class Lender:
 def recomputed_module(module: Any, run: Callable[..., Any], policy: Any) -> Any:
     """An alias of the module whose call is a region. In a parent, a wrapper would hide or rename its variables."""
     base: Any = type(module)
-    alias = object.__new__(_subclass(base, run, policy))
+    return _alias(module, _subclass(base, run, policy))
+
+
+def _alias(module: Any, kind: Any) -> Any:
+    alias = object.__new__(kind)
     object.__setattr__(alias, "__dict__", vars(module))
     return alias
 
 
-@functools.cache  # so that two models have equal graph definitions
+@functools.lru_cache(256)  # so that two models have equal graph definitions
 def _subclass(base: Any, run: Callable[..., Any], policy: Any) -> Any:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         return run(super(subclass, self).__call__, args, kwargs, Options(policy=policy))
 
-    subclass = type(base)(base.__name__, (base,), {"__call__": call, "__qualname__": base.__qualname__})
+    def reduce(self: Any, protocol: int) -> Any:
+        return recomputed_module, (_alias(self, base), run, policy)
+
+    names = {"__qualname__": base.__qualname__, "__module__": base.__module__}
+    subclass = type(base)(base.__name__, (base,), {"__call__": call, "__reduce_ex__": reduce, **names})
     return subclass

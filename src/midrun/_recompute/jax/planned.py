@@ -16,13 +16,15 @@ from typing import Any, Protocol
 
 import jax
 
+from midrun._errors import warn
 from midrun._recompute import sizes
 
-KEEP, WHOLE = -1, None  # a region's choice is one of these, or the `least` of `keeping_products`
-Choice = int | None
+# What a region keeps: one of these, or the products that sum at least so many terms. It is stored, as "keeps".
+KEEP, WHOLE = "everything", "nothing"
+Choice = int | str
 
 _COUNTS = "__midrun_regions__"
-_LIBRARIES = ("jax", "flax", "midrun", "functools", "contextlib")
+_LIBRARIES = ("jax", "flax", "midrun", "torch", "functools", "contextlib")
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,10 @@ def decide(fn: Any, arguments: Any) -> Decision:
         if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
             stack.insert(0, frame)
     decisions = (decider.decide(_label(fn), shapes, stack) for decider in reversed(deciders))
-    return next(filter(None, decisions), Decision())
+    if (decision := next(filter(None, decisions), None)) is None:
+        for plan in (each for each in deciders if isinstance(each, Choices) and each.knows(_label(fn))):
+            plan.missed(f"a call of {_label(fn)} from elsewhere")
+    return decision or Decision()
 
 
 def _label(fn: Any) -> str:
@@ -73,29 +78,42 @@ def _label(fn: Any) -> str:
 
 
 def anchor_name(frame: FrameType) -> str:
-    return frame.f_code.co_qualname
+    return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
 
 
 class Choices:
     """A plan in force."""
 
-    def __init__(self, anchor: str, rows: list[dict[str, Any]]) -> None:
-        self._anchor, self._rows, self._watch = anchor, {row["name"]: row for row in rows}, sizes.Watch()
+    def __init__(self, anchor: str, rows: list[dict[str, Any]], step: Any = None) -> None:
+        self.anchor, self.step, self._rows = anchor, step, {row["name"]: row for row in rows}
+        self._watch, self._has_warned = sizes.Watch(), False
+
+    def missed(self, region: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"the plan for the regions within {self.anchor} does not cover {region}, which is recomputed whole. "
+                "If the step has changed, it may exceed its budget: plan again."
+            )
+
+    def knows(self, label: str) -> bool:
+        return f"{label}#0" in self._rows
 
     def decide(self, label: str, shapes: sizes.Shapes, stack: list[FrameType]) -> Decision | None:
-        if (frame := next((each for each in stack if anchor_name(each) == self._anchor), None)) is None:
+        if (frame := next((each for each in stack if anchor_name(each) == self.anchor), None)) is None:
             return None
         counts = frame.f_locals.setdefault(_COUNTS, Counter())  # where it lasts just as long as the call
         name = f"{label}#{counts[self, label]}"
         counts[self, label] += 1
         if (row := self._rows.get(name)) is None:
-            return None
+            self.missed(name)
+            return Decision()
         self._watch.see(name, row["shapes"], shapes)
-        return Decision(keeps=True) if row["least"] == KEEP else Decision(policy_of(row["least"]))
+        return Decision(keeps=True) if row["keeps"] == KEEP else Decision(policy_of(row["keeps"]))
 
 
 def policy_of(choice: Choice) -> Any:
-    return None if choice is WHOLE else keeping_products(choice)
+    return None if isinstance(choice, str) else keeping_products(choice)
 
 
 @functools.cache

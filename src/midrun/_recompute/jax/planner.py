@@ -92,33 +92,37 @@ def plan(step: Any, args: tuple[Any, ...], budget: int) -> dict[str, Any]:
         )
     anchor, survey.common = planned.anchor_name(survey.common[-1]), None
     plain_flops = costs.flops(jaxpr) - sum(region.runs * region.options[-1].flops for region in regions)
-    ladder = list(_ladder(regions))
+    plans = list(_in_order(regions))
 
-    def rows(rung: int) -> list[dict[str, Any]]:
-        return [_row(region, pick, plain_flops) for region, pick in zip(regions, ladder[rung], strict=True)]
+    def rows(index: int) -> list[dict[str, Any]]:
+        return [_row(region, pick, plain_flops) for region, pick in zip(regions, plans[index], strict=True)]
 
     @functools.cache
-    def peak(rung: int) -> int:
-        with _in_force(planned.Choices(anchor, rows(rung))):
+    def peak(index: int) -> int:
+        with _in_force(planned.Choices(anchor, rows(index))):
             analysis = step.lower(*args).compile().memory_analysis()
         if analysis is None:
             raise ValueError(f"The {jax.default_backend()} compiler does not report memory. Choose a policy= by hand.")
         return int(analysis.temp_size_in_bytes)
 
-    last = len(ladder) - 1
-    if peak(0) > budget < peak(last):
-        raise ValueError(too_small(budget, min(peak(0), peak(last))) + " Mark more regions, or use a smaller batch.")
-    rung = 0 if peak(0) <= budget else bisect.bisect_left(range(last), True, 1, key=lambda at: peak(at) <= budget)
-    return {"budget": budget, "peak": peak(rung), "plain": peak(0), "blocks": rows(rung), "anchor": anchor}
+    # The last region's values are needed at once, so recomputing it may even cost memory.
+    last_kept = max(index for index, picks in enumerate(plans) if not picks[-1])
+    ends = list(dict.fromkeys([0, last_kept, len(plans) - 1]))
+    if (fitting := next((index for index in ends if peak(index) <= budget), None)) is None:
+        raise ValueError(too_small(budget, min(map(peak, ends))) + " Mark more regions, or use a smaller batch.")
+    first = last_kept if fitting > last_kept else 0
+    index = bisect.bisect_left(range(fitting), True, first, key=lambda index: peak(index) <= budget)
+    return {"budget": budget, "peak": peak(index), "plain": peak(0), "blocks": rows(index), "anchor": anchor}
 
 
-def _ladder(regions: list[_Region]) -> Iterator[list[int]]:
+def _in_order(regions: list[_Region]) -> Iterator[list[int]]:
     """Plans, as the index of each region's option. Of equal moves the first region's wins: it holds memory longest."""
     picks = [0] * len(regions)
 
-    def price(at: int) -> float:
+    def price(at: int) -> tuple[bool, float]:
         now, then = regions[at].options[picks[at] : picks[at] + 2]
-        return (then.flops - now.flops) / (now.held - then.held)
+        is_last = at == len(regions) - 1 and regions[at].runs == 1
+        return is_last, (then.flops - now.flops) / (now.held - then.held)
 
     while True:
         yield list(picks)
@@ -132,8 +136,8 @@ def _row(region: _Region, pick: int, plain_flops: int) -> dict[str, Any]:
     names = {0: "keep", 1: "cheap ops"}
     return {
         "name": region.name,
-        "choice": "whole block" if option.choice is planned.WHOLE else names.get(pick, "some products too"),
-        "least": option.choice,
+        "choice": "whole block" if option.choice == planned.WHOLE else names.get(pick, "some products too"),
+        "keeps": option.choice,
         "shapes": [region.shapes],
         "held": region.runs * option.held,
         "flops": region.runs * option.flops,

@@ -29,7 +29,7 @@ class _NotTraced(Exception):
 def run(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> Any:
     """Call `fn` as a region, compiled or not."""
     # torch would apply a function mode to a compiled region twice.
-    if torch.compiler.is_dynamo_compiling() and not compat.has_users_function_mode():
+    if torch.compiler.is_dynamo_compiling() and options.policy is None and not compat.has_users_function_mode():
 
         def traced(*args: Any) -> Any:
             if not torch.compiler.is_dynamo_compiling():
@@ -48,7 +48,7 @@ def _contexts(given: Contexts | None = None) -> tuple[Any, Any]:
     if (graph := compat.graph_being_traced()) is None:
         # As with backend="eager". torch would run the graph twice, with other random numbers, so hide what it saves.
         return _Around(saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)), _Around(nullcontext())
-    forward, again = given() if given else create_selective_checkpoint_contexts(_again)  # type: ignore[no-untyped-call]
+    forward, again = given() if given else create_selective_checkpoint_contexts(_again)
     return _Reads(forward, graph), again
 
 

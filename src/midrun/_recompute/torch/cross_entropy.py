@@ -77,12 +77,13 @@ def in_chunks(
     label_smoothing: float = 0.0,
     *,
     upcast: bool = False,
+    even_if_few: bool = False,
     remake: Callable[[], Tensor] | None = None,
 ) -> Tensor | None:
     """None where torch's function must be used.
 
     With `upcast`, it is the loss of `input.float()`. With `remake`, the logits are not kept: backward calls that for a
-    new copy, which it may overwrite.
+    new copy, which it may overwrite. A few rows are left to torch, which is faster for them, unless `even_if_few`.
     """
     is_valid = (
         reduction in ("mean", "sum", "none") and type(label_smoothing) in (int, float) and 0 <= label_smoothing <= 1
@@ -93,7 +94,7 @@ def in_chunks(
     rows = _CHUNK_ELEMENTS // classes if input.is_cpu else count // _CHUNKS
     rows = max(1, rows // _ALIGNMENT) * _ALIGNMENT
     # How a GPU sums a row depends on the number of rows.
-    if count <= 2 * rows or (label_smoothing and not input.is_cpu):
+    if count <= (1 if even_if_few else 2 * rows) or (label_smoothing and not input.is_cpu):
         return None
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
     if autocast is not None and input.is_cpu and input.dtype != torch.float64:

@@ -34,8 +34,6 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], o
     """Call `fn` as a region, or plainly where there is nothing to recompute."""
     if not callable(fn) or is_in_jax_transformation() or without_autograd.is_symbolic(args, kwargs):
         return without_autograd.run(fn, args, kwargs, options)
-    if options.policy is not None and torch.is_grad_enabled() and any(map(torch.is_tensor, (*args, *kwargs.values()))):
-        raise TypeError("policy= is for JAX. For torch, use plan_recompute, or midrun.torch.checkpoint's context_fn.")
     if compat.is_in_torch_func() and torch.is_grad_enabled():
         raise RecomputeMismatch(f"torch.func cannot recompute, so {describe(fn)} must be called plainly under it.")
     if not torch.is_grad_enabled() or compat.is_jit_tracing():
@@ -53,6 +51,8 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], o
         # Autograd saves these and checks their versions, so that a region further out can drop them in its turn.
         kept = {id(each) for each in inputs if each.requires_grad}
         reachable.arrays = [each for each in reachable.arrays if id(each) not in kept]
+    if options.policy is not None and (inputs or any(map(torch.is_tensor, reachable.arrays))):
+        raise TypeError("policy= is for JAX. For torch, use plan_recompute, or midrun.torch.checkpoint's context_fn.")
     history = History(fn, reachable.modules)
     state = ForwardState(reachable, inputs, options, is_new=history.is_new)
     detailed = history.is_new or bool(options.check)

@@ -1,7 +1,7 @@
 """Having a model's own call of `F.cross_entropy` run in chunks, with no change to its code.
 
 From the moment that the model's head has given the logits until its forward ends, a function mode takes over that call.
-The blocks run before that, so they see no mode.
+As a rule the blocks have run by then, and so see no mode.
 """
 
 import sys
@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from midrun._errors import RecomputeMismatch
+from midrun._introspect.compat import parameters_of
 from midrun._introspect.torch_modules import plain_names
 from midrun._recompute.overrides import Override
 from midrun._recompute.torch import compat, cross_entropy
@@ -28,7 +29,7 @@ _RESHAPES = (Tensor.view, Tensor.reshape, Tensor.flatten)
 _OF_THE_LAYOUT = (Tensor.size, Tensor.shape.__get__, Tensor.device.__get__)  # type: ignore[attr-defined]
 
 # Is given the logits, whether they count as upcast, the FLOPs that will make them again (or 0), and the call to run.
-Observer = Callable[[Tensor, bool, int, Callable[[], Tensor | None]], Tensor | None]
+Observer = Callable[[Tensor, bool, int, Callable[..., Tensor | None]], Tensor | None]
 
 
 def find_head(model: nn.Module, blocks: dict[str, nn.Module]) -> str | None:
@@ -41,19 +42,19 @@ def find_head(model: nn.Module, blocks: dict[str, nn.Module]) -> str | None:
 class LossInChunks(Override):
     """On the whole model. With `remakes`, the logits are dropped too, if the head can make them again."""
 
-    def __init__(self, model: nn.Module, head: nn.Module, *, remakes: bool, observer: Observer | None = None) -> None:
+    def __init__(self, model: nn.Module, head: nn.Module, *, remakes: bool, observer: Observer) -> None:
         super().__init__(model, "forward")
-        self._head, self._remakes, self._observer = head, remakes, observer
+        self._head, self._remakes, self._observer = head, remakes and _is_plain_linear(head), observer
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled() or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
             return self.__wrapped__(*args, **kwargs)
         mode, outer, hooks = _Mode(self._observer), compat.function_modes(), compat.saved_tensor_hooks()
 
         def on_logits(head: nn.Module, inputs: tuple[Any, ...], logits: Any) -> None:
             # Not within a mode or a region that will end before the forward does.
             if compat.function_modes() == outer and compat.saved_tensor_hooks() == hooks:
-                if self._remakes and type(head).forward is nn.Linear.forward and inputs and ops.is_simple(logits):
+                if self._remakes and inputs and ops.is_simple(logits):
                     mode.head_call = _HeadCall(head, inputs[0], logits)
                 mode.__enter__()  # type: ignore[no-untyped-call]
 
@@ -64,6 +65,12 @@ class LossInChunks(Override):
             mode.head_call = None
             if mode in compat.function_modes():
                 mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+
+
+def _is_plain_linear(head: nn.Module) -> bool:
+    """Not one whose weight is computed, as by a parametrization, or whose forward has been replaced."""
+    has_own_forward = type(head).forward is not nn.Linear.forward or "forward" in vars(head)
+    return not has_own_forward and {"weight", "bias"} <= parameters_of(head).keys()
 
 
 class _HeadCall:
@@ -102,7 +109,7 @@ class _HeadCall:
 
 
 class _Mode(TorchFunctionMode):
-    def __init__(self, observer: Observer | None) -> None:
+    def __init__(self, observer: Observer) -> None:
         self._observer = observer
         self.head_call: _HeadCall | None = None
         self._not_upcast: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -126,11 +133,13 @@ class _Mode(TorchFunctionMode):
         self._not_upcast[id(logits)] = logits
         return logits
 
-    def _loss(self, upcast: bool, input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    def _loss(self, upcast: bool, input: Tensor, target: Tensor, **kwargs: Any) -> Tensor | None:
+        if kwargs.get("weight") is not None:  # its memory would depend on which classes a batch has
+            return None
         remake = self.head_call.remaker(input) if self.head_call and input.requires_grad else None
-        call = partial(cross_entropy.in_chunks, input, *args, **kwargs, upcast=upcast, remake=remake)
+        call = partial(cross_entropy.in_chunks, input, target, **kwargs, upcast=upcast, remake=remake)
         flops = self.head_call.flops if self.head_call and remake else 0
-        return call() if self._observer is None else self._observer(input, upcast, flops, call)
+        return self._observer(input, upcast, flops, call)
 
 
 def _is_only_for_the_loss(logits: Tensor, caller: Any) -> bool:

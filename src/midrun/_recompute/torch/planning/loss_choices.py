@@ -16,12 +16,17 @@ from midrun._recompute.torch.planning.timeline import Timeline, named
 PLAIN, CHUNKS, REMAKE = CHOICES = ("keep", "loss in chunks", "logits too")
 
 
+class LogitsChanged(Exception):
+    """The step changes the logits in place before backward, which only torch's own loss allows."""
+
+
 class LossCall:
     """One call of the loss. All times are marks on the timeline."""
 
     def __init__(self, timeline: Timeline, logits: Tensor, upcast: bool, flops: int) -> None:
         self._timeline, self._flops = timeline, flops
         self._address, self._size = logits.untyped_storage().data_ptr(), logits.nbytes
+        self.shapes = [list(logits.shape)]
         self._storage_size = logits.untyped_storage().nbytes()
         device = logits.device.type
         is_widened = upcast or (torch.is_autocast_enabled(device) and logits.itemsize < 4)
@@ -30,6 +35,7 @@ class LossCall:
         self._start = self._end = timeline.mark()
         self._backward: list[int] = []
         self._retains = False
+        self._version_probe, self._version = ops.version_probe(logits), compat.version(logits)
 
     def run(self, logits: Tensor, call: Callable[[], Tensor | None]) -> Tensor | None:
         loss: Tensor | None = named("the loss", call)
@@ -40,6 +46,8 @@ class LossCall:
         return loss
 
     def _on_backward(self, _: Any) -> None:
+        if not self._backward and compat.version(self._version_probe) != self._version:
+            raise LogitsChanged
         self._backward.append(self._timeline.mark())
         self._retains |= compat.backward_retains_graph()
 

@@ -20,7 +20,7 @@ from midrun._recompute.torch import check, compat, region, transformer_engine
 from midrun._recompute.torch.forward_state import ForwardState
 from midrun._recompute.torch.planning import loss, ops
 from midrun._recompute.torch.planning.blocks import find_blocks
-from midrun._recompute.torch.planning.loss_choices import LossCall
+from midrun._recompute.torch.planning.loss_choices import LogitsChanged, LossCall
 from midrun._recompute.torch.planning.timeline import Timeline, named
 from midrun._recompute.torch.planning.trace import Call
 
@@ -37,13 +37,16 @@ class _NotRecomputable(Exception):
 
 
 def measure(model: nn.Module, step: Callable[[], Any]) -> Measurement:
-    unfit: set[nn.Module] = set()
+    unfit, has_loss = set[nn.Module](), True
     while True:
         blocks = find_blocks(model, unfit)
+        head = loss.find_head(model, blocks) if has_loss else None
         try:
             if _tries_kernels(model):
-                _measure(model, step, blocks)
-            return _measure(model, step, blocks)
+                _measure(model, step, blocks, head)
+            return _measure(model, step, blocks, head)
+        except LogitsChanged:
+            has_loss = False
         except _NotRecomputable as error:
             # Give up on all blocks of the same structure at once, since each try costs a forward pass.
             unfit |= {each for each in blocks.values() if _structure(each) == _structure(error.args[0])}
@@ -58,7 +61,7 @@ def _structure(block: nn.Module) -> list[type]:
     return [type(each) for each in block.modules()]
 
 
-def _measure(model: nn.Module, step: Callable[[], Any], blocks: dict[str, nn.Module]) -> Measurement:
+def _measure(model: nn.Module, step: Callable[[], Any], blocks: dict[str, nn.Module], head: str | None) -> Measurement:
     reachable = Reachable(model, step)
     leaves = [
         each for each in reachable.arrays if isinstance(each, torch.Tensor) and each.is_leaf and each.requires_grad
@@ -70,6 +73,8 @@ def _measure(model: nn.Module, step: Callable[[], Any], blocks: dict[str, nn.Mod
     losses: list[LossCall] = []
 
     def observe(logits: torch.Tensor, upcast: bool, flops: int, call: Any) -> torch.Tensor | None:
+        if not logits.requires_grad:
+            return call()  # type: ignore[no-any-return]
         result = (each := LossCall(timeline, logits, upcast, flops)).run(logits, call)
         losses.extend([each] * (result is not None))
         return result
@@ -81,6 +86,9 @@ def _measure(model: nn.Module, step: Callable[[], Any], blocks: dict[str, nn.Mod
         stack.enter_context(_without_gradients(leaves))
         stack.enter_context(_without_unreduced_gradients(reachable.modules))
         stack.callback(register_optimizer_step_pre_hook(_refuse_optimizer).remove)
+        if head is not None:
+            modules = dict(plain_names(model))
+            loss.LossInChunks(modules[""], modules[head], remakes=True, observer=observe).install()
         inside = {each for block in blocks.values() for each in block.modules()}
         for name, module in plain_names(model):
             if name in blocks:
@@ -88,9 +96,6 @@ def _measure(model: nn.Module, step: Callable[[], Any], blocks: dict[str, nn.Mod
                 _Traced(module, name, timeline, calls).install()
             elif module not in inside and not submodules_of(module):
                 vars(module)["forward"] = partial(named, name, module.forward)
-        if (head := loss.find_head(model, blocks)) is not None:
-            modules = dict(plain_names(model))
-            loss.LossInChunks(modules[""], modules[head], remakes=True, observer=observe).install()
         with timeline.recording(gradients):
             step()
             gradients.update(

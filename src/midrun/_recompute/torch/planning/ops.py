@@ -107,7 +107,7 @@ def tensors_in(values: Any) -> list[torch.Tensor]:
 
 
 def shapes_of(args: Any, kwargs: dict[str, Any]) -> list[list[int]]:
-    return [list(each.shape) for each in tensors_in((*args, *kwargs.values())) if not each.is_nested]
+    return [list(each.shape) for each in tensors_in((*args, *kwargs.values())) if each.ndim and not each.is_nested]
 
 
 def written(kind: Kind, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:

@@ -34,12 +34,15 @@ def plan(model: nn.Module, step: Callable[[], Any], budget: int) -> dict[str, An
     shapes = ranks.gather({name: [call.shapes for call in calls] for name, calls in measured.calls.items()})
     for row in rows:
         row["shapes"] = list({str(each): each for rank in shapes for each in rank.get(row["name"], ())}.values())
-    rows += [_loss_row(measured, loss_choices.CHOICES[picks[-1]])] if has_loss else []
+    if has_loss:
+        logits = [each for rank in ranks.gather([call.shapes for call in measured.losses]) for each in rank]
+        rows.append(_loss_row(measured, loss_choices.CHOICES[picks[-1]]) | {"shapes": logits})
     forward = sum(op.seconds + op.drawing for calls in measured.calls.values() for call in calls for op in call.ops)
     forward += sum(call.cost(loss_choices.REMAKE).seconds for call in measured.losses)
     for row in rows:
         row["time"] /= 3 * forward  # a backward costs about two forwards
-    contents = {"budget": budget, "peak": max(peaks), "plain": own.peak([0] * len(picks)), "blocks": rows}
+    plain = max(ranks.gather(own.peak([0] * len(picks))))
+    contents = {"budget": budget, "peak": max(peaks), "plain": plain, "blocks": rows}
     return dict(ranks.broadcast(contents | {"modules": len(dict(plain_names(model)))}, 0))
 
 
@@ -77,24 +80,24 @@ def _refuse_unmeasurable(model: nn.Module, modules: list[Any]) -> None:
 
 def _problem(measured: Measurement, candidates: dict[str, list[Choice]], has_loss: bool) -> Problem:
     """Time is cut into phases. Each is the forward or backward of a block or of the loss, or lies outside those."""
-    # For each: its calls and its choices, and the functions that give a call's spans, memory and cost.
+    # For each: its calls, its choices, and what has the `spans`, `difference` and `cost` of a call.
     parts: list[tuple[Any, Any, Any]] = [
         (measured.calls.get(name, []), each, choices) for name, each in candidates.items()
     ]
     parts += [(measured.losses, loss_choices.CHOICES, loss_choices.LossCall)] * has_loss
     level = measured.timeline.level
     owners = np.full(len(level), -1)
-    for number, (calls, _, model) in enumerate(parts):
-        for start, end in (span for call in calls for span in model.spans(call)):
+    for number, (calls, _, kind) in enumerate(parts):
+        for start, end in (span for call in calls for span in kind.spans(call)):
             within = owners[start:end]
-            within[(within < 0) | (model is choices)] = number  # the loss leaves the blocks their own
+            within[(within < 0) | (kind is choices)] = number  # the loss leaves the blocks their own
     starts = np.flatnonzero(np.diff(owners, prepend=-2))
     usage, costs = [], []
-    for number, (calls, options, model) in enumerate(parts):
+    for number, (calls, options, kind) in enumerate(parts):
         own = level * (owners == number)
-        levels = (own + sum(model.difference(call, choice) for call in calls) for choice in options)
+        levels = (own + sum(kind.difference(call, choice) for call in calls) for choice in options)
         usage.append(np.stack([np.maximum.reduceat(over_time, starts) for over_time in levels]))
-        costs.append(np.array([sum(model.cost(call, choice).seconds for call in calls) for choice in options], float))
+        costs.append(np.array([sum(kind.cost(call, choice).seconds for call in calls) for choice in options], float))
     return Problem(np.maximum.reduceat(level * (owners < 0), starts), usage, costs)
 
 
@@ -125,10 +128,14 @@ def _too_small(budget: int, least: int, measured: Measurement) -> str:
     holders = ", ".join(
         f"{size / peak:.0%} from {name}" for name, size in measured.timeline.peak_owners() if size > peak / 20
     )
+    advice = (
+        "The loss is in chunks already, but the logits and any copy of them stay whole. Use"
+        if measured.losses
+        else "If that is mostly the loss, compute it with midrun.torch.cross_entropy. Otherwise use"
+    )
     return (
-        f"{too_small(budget, least)} Recomputing every block whole takes {peak / 2**20:,.1f} MiB: {holders}. "
-        "If that is mostly the head and the loss, compute the loss with midrun.torch.cross_entropy, and do not hold "
-        "the logits or the model's outputs during backward. Otherwise use a smaller batch."
+        f"{too_small(budget, least)} Recomputing every block whole takes {peak / 2**20:,.1f} MiB: "
+        f"{holders.replace('_RowTermsBackward', 'the logits')}. {advice} a smaller batch."
     )
 
 

@@ -1,6 +1,7 @@
 """A torch module as the target of a `Plan`: applying a plan replaces the `forward` of its blocks."""
 
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,10 +34,10 @@ class ModuleTarget:
         modules = dict(plain_names(self._model))
         if contents.get("modules") != len(modules) or any(row["name"] not in modules for row in contents["blocks"]):
             raise ValueError("The plan is for a model with other modules than this one has. Plan again.")
-        if any(map(compat.is_compiled, self._model.modules())):
-            _refuse_compiling()
 
     def apply(self, contents: dict[str, Any]) -> None:
+        if any(map(compat.is_compiled, self._model.modules())):
+            _refuse_compiling()
         if contents is not self._counted:
             self._counted, self._calls, self._watch = contents, Counter(), sizes.Watch()
         modules, self._overrides = dict(plain_names(self._model)), []
@@ -46,9 +47,11 @@ class ModuleTarget:
             block = modules[row["name"]]
             if "is_loss" not in row:
                 self._overrides.append(_Planned(block, row, self._calls, self._watch).install())
-            elif row["choice"] != loss_choices.PLAIN:
-                remakes = row["choice"] == loss_choices.REMAKE
-                self._overrides.append(loss.LossInChunks(modules[""], block, remakes=remakes).install())
+            else:
+                remakes, observer = row["choice"] == loss_choices.REMAKE, partial(_planned_loss, row, self._watch)
+                self._overrides.append(
+                    loss.LossInChunks(modules[""], block, remakes=remakes, observer=observer).install()
+                )
 
     def remove(self) -> None:
         while self._overrides:
@@ -80,6 +83,13 @@ class _Planned(Override):
         self._calls[self._label] += 1
         check = self._calls[self._label] <= FIRST_CALLS
         return op_replay.run(self.__wrapped__, args, kwargs, self._label, self._chosen, check)
+
+
+def _planned_loss(row: dict[str, Any], watch: sizes.Watch, logits: torch.Tensor, _: bool, __: int, call: Any) -> Any:
+    if logits.requires_grad:
+        watch.see("the loss", row["shapes"], [list(logits.shape)])
+    # If the measured batch was in chunks, a smaller one must be too.
+    return None if row["choice"] == loss_choices.PLAIN else call(even_if_few=True)
 
 
 @compat.without_dynamo
