@@ -51,7 +51,7 @@ table: .venv/has-dev xla transformers4
 		tests/test_apart.py::test_vision_models tests/test_apart.py::test_trainer_4 tests/test_trainer_jobs.py
 
 torture: .venv/has-dev seaweedfs
-	MIDRUN_TORTURE=1 $(BIN)/python -m pytest -s tests/test_disk.py tests/test_torture.py tests/test_folders.py
+	MIDRUN_TORTURE=1 $(BIN)/python -m pytest -s tests/test_disk.py tests/test_torture.py tests/test_folders.py tests/test_local_tier.py
 
 FUZZ_SECONDS ?= 600
 fuzz: .venv/has-fuzz

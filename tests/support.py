@@ -107,8 +107,8 @@ def command(code, *arguments):
     return [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
 
 
-def python(code, *arguments, status=0, prefix=()):
-    result = subprocess.run([*prefix, *command(code, *arguments)], capture_output=True, text=True, timeout=300)
+def python(code, *arguments, status=0, prefix=(), timeout=300):
+    result = subprocess.run([*prefix, *command(code, *arguments)], capture_output=True, text=True, timeout=timeout)
     assert result.returncode == status, result.stdout + result.stderr
     return result
 
@@ -140,8 +140,9 @@ def make_run(folder, steps, **options):
     return ckpt.steps()
 
 
-def resumed(folder, **options):
+def resumed(folder, local=None, **options):
     """The step that a fresh process would resume from, after checking that the state is that step's."""
-    state, step = midrun.Checkpointer(folder).resume(numbered(0), **options)
+    with midrun.Checkpointer(folder, local=local) as ckpt:
+        state, step = ckpt.resume(numbered(0), **options)
     assert_same(state, numbered(step))
     return step

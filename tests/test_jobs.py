@@ -43,6 +43,7 @@ ANY_FRAMEWORK = [
     "preempted,SIGTERM",
     "preempted,SIGUSR1",
     "no_key_is_left_behind",
+    "a_local_tier",
 ]
 
 

@@ -274,6 +274,40 @@ def preempted(folder, name):
     assert_same(midrun.load(folder), mixed(step))
 
 
+def a_local_tier(folder):
+    """Two ranks to a node. The last rank's disk is full for step 4, and it alone gets the signal."""
+    local, real = f"{folder}-node{RANK // 2}", os.posix_fallocate
+
+    def allocate(descriptor, *args):
+        if RANK == SIZE - 1 and os.readlink(f"/proc/self/fd/{descriptor}").count(local) and step == 4:
+            os.write(os.open("/dev/full", os.O_WRONLY), b"x")
+        real(descriptor, *args)
+
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        warnings.catch_warnings(record=True) as told,
+        pytest.raises(midrun.Preempted),
+        midrun.Checkpointer(folder, local=local, upload_every=10**6, preemption=True) as ckpt,
+    ):
+        warnings.simplefilter("always")
+        patch.setattr(os, "posix_fallocate", allocate)
+        ckpt.resume(mixed(0))
+        for step in range(1, 10_000):
+            if (RANK, step) == (SIZE - 1, 6):
+                os.kill(os.getpid(), signal.SIGTERM)
+            ckpt.save(step, mixed(step))
+            ckpt._wait_for_save()
+    assert ckpt.steps() == [4, step] and len(told) == (RANK == 0)
+    assert_same(midrun.load(folder, step=4), mixed(4))
+    with midrun.Checkpointer(folder, local=local, upload_every=10**6) as ckpt:
+        assert_same(ckpt.resume(mixed(0)), (mixed(step), step))
+        ckpt.save(step + 1, mixed(1))
+        if RANK == SIZE - 1:  # any one may ask for the upload
+            ckpt.wait()
+            assert ckpt.steps()[-1] == step + 1
+        meet(folder, "uploaded")
+
+
 def no_key_is_left_behind(folder):
     kept = set()
     with pytest.MonkeyPatch.context() as patch, midrun.Checkpointer(folder, keep=1) as ckpt:

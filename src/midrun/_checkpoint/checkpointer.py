@@ -25,15 +25,16 @@ from midrun._checkpoint.run.writer import RunWriter
 from midrun._checkpoint.save import Save, SaveInfo
 from midrun._checkpoint.schedule import Schedule
 from midrun._checkpoint.start import Start
+from midrun._checkpoint.tier.writer import TieredWriter
 from midrun._checkpoint.trigger import DistributedTrigger, Trigger
 from midrun._distributed import job
 from midrun._distributed.channel import Channel
-from midrun._distributed.collective import start_collective, withdraw
+from midrun._distributed.collective import is_planned, start_collective, withdraw
 from midrun._errors import CheckpointError, Preempted, UnsupportedState, explained, warn
 from midrun._introspect import global_rng
 from midrun._io import values
 from midrun._io.formats.native.extras import ExtraFiles
-from midrun._io.storage import TIMEOUT, Folder, PathLike, folder_at
+from midrun._io.storage import TIMEOUT, Folder, LocalFolder, PathLike, folder_at
 from midrun._log import announce
 from midrun._progress import progress_bar
 from midrun._signals import PreemptionListener
@@ -55,6 +56,28 @@ def _withdraw_all() -> None:
         for each in _open:
             if "_channel" in vars(each) and not each._closed:
                 withdraw(each._channel, error)
+
+
+def _on_durable(reporter: Reporter, subscribers: list[events.Subscriber], info: SaveInfo, rank: int) -> None:
+    if rank == 0:
+        reporter.saved(info)
+    for subscriber in subscribers:
+        subscriber.on_commit(info)
+
+
+def _local_folder(local: PathLike, run: Folder) -> LocalFolder:
+    if not isinstance(folder := folder_at(local, writes=True), LocalFolder):
+        raise ValueError(f"local is a folder on the node's own storage; got {local}. Pass a bucket as the directory.")
+    if f"{folder.path}/".startswith(f"{run.path}/"):
+        raise ValueError(f"local is in the run's own folder, {run}. Choose one on the node's own disk or RAM disk.")
+    return folder
+
+
+def _finish_uploads(writer: TieredWriter) -> None:
+    """Of a Checkpointer that was never closed. After an uncaught exception the other processes may be gone."""
+    if getattr(sys, "last_value", None) is None or job.current().size == 1:
+        writer.flush_unasked()
+    writer.release()
 
 
 def _not_reentrant(method: Method) -> Method:
@@ -91,6 +114,10 @@ class Checkpointer:
         every: Save when the step reaches or passes a multiple of this; or once a duration such as "10min", "1h 30m" or
             a `timedelta` has passed since the last save; or, with a share such as "2%", as often as possible while
             saves stall training for no more than that share of the time.
+        local: A folder on each node's own disk or RAM disk. Each due step is saved there, and some are copied to
+            `directory` in the background. Only those are durable, and count for the `keep` rules and `on_saved`.
+        upload_every: Which local steps to copy, in the forms that `every` takes. By default each one, as far as the
+            storage keeps up. Steps that `keep_every` or `keep_best` names are always copied, and so is the last.
         keep: Keep this many of the newest steps.
         keep_every: Save and keep each step that is a multiple of this.
         keep_best: `(metric, "min" or "max", count)`. Save each step that has this metric, and keep the best ones.
@@ -137,6 +164,8 @@ class Checkpointer:
         directory: PathLike,
         *,
         every: int | str | timedelta = 1,
+        local: PathLike | None = None,
+        upload_every: int | str | timedelta | None = None,
         keep: int | None = None,
         keep_every: int | None = None,
         keep_best: tuple[str, str, int] | None = None,
@@ -163,14 +192,30 @@ class Checkpointer:
         slim = _patterns.as_patterns(() if slim is None else slim, "slim")
         if slim and not self._retention.keeps_long_term:
             raise ValueError("slim applies to the steps that keep_every or keep_best keeps. Pass one of those too.")
-        self._writer = RunWriter(self._run, self._retention, shares=share_unchanged, slim=slim)
         self._reporter = Reporter(on_saved)
+        on_durable = partial(_on_durable, self._reporter, self._subscribers)
+        self._durable = RunWriter(self._run, self._retention, shares=share_unchanged, slim=slim, on_durable=on_durable)
+        self._writer: RunWriter | TieredWriter = self._durable
+        if local is not None:
+            uploads = Schedule(1 if upload_every is None else upload_every, "upload_every")
+            self._writer = TieredWriter(
+                self._run,
+                self._durable,
+                _local_folder(local, self._run.folder),
+                uploads,
+                shares=share_unchanged,
+                timeout=self._timeout,
+            )
+            self._unclosed = weakref.finalize(self, _finish_uploads, self._writer)
+        elif upload_every is not None:
+            raise ValueError("upload_every says which local steps to copy. Pass local= too, or use every=.")
         self._saver = AsyncSaver(overlap, None if staging_limit is None else as_bytes(staging_limit, "staging_limit"))
         self._calls, self._in_call, self._closed = threading.RLock(), False, False
         self._listener = PreemptionListener() if preemption else None
         self._trigger, self._resumes = Trigger(self._schedule, self._listener), 0
         self._request: request.Request = {}
         self._interruptions = Interruptions()
+        self._may_be_alone = False  # it is closed after an error, so the other processes may be gone
         self._went_aside = False  # the last save, since some rank was interrupted in mid-step
         _open.add(self)
         atexit.unregister(_withdraw_all)  # so that it runs before the exit handlers of a job that began meanwhile
@@ -182,6 +227,7 @@ class Checkpointer:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None and "_channel" in vars(self):
             withdraw(self._channel, error)
+            self._may_be_alone = self._channel.size > 1 and not is_planned(error)
         self.close()
 
     @_not_reentrant
@@ -251,6 +297,8 @@ class Checkpointer:
             start = None if start_from is None else Start(start_from, step, matching)
             asked = request.describe(step, *((None, None) if start else (select, rename)))
             in_use = [each._run.folder.path for each in _open]
+            self._writer.recover(collective)
+            lend = self._writer.lend_copies
             survey = partial(resume.survey, self._run, asked if self._is_new() or start else {}, in_use, bool(start))
             steps, done = collective.gather_broadcast(lambda: step, survey, (int | None, tuple[list[int], list[str]]))
             folder_checks.check_shared(self._run.folder, collective)
@@ -264,11 +312,11 @@ class Checkpointer:
                 state = start.restore(collective, job.for_collective(), state, self._tracker, self._run.folder)
                 step = start.step or None
             elif step is not None and was_chosen:
-                state = resume.restore_step(collective, self._run.at(step), step, state, matching, self._tracker)
+                state = resume.restore_step(collective, self._run.at(step), step, state, matching, self._tracker, lend)
                 passed_over = [f"later steps up to {steps[-1]}"] * (steps[-1] > step)
             elif steps:
                 state, step, passed_over = resume.restore_newest(
-                    collective, self._run, steps, state, matching, self._tracker
+                    collective, self._run, steps, state, matching, self._tracker, lend
                 )
             elif self._earlier_step is not None:
                 elsewhere, step = self._earlier_step
@@ -282,7 +330,7 @@ class Checkpointer:
         if self._is_new():
             self._request = asked
         self._interruptions = Interruptions()
-        self._writer.order.resumed(step, steps, was_chosen=was_chosen)
+        self._writer.resumed(step, steps, was_chosen=was_chosen)
         self._schedule.last = step
         # What was agreed belongs to the old count of steps.
         self._trigger.close()
@@ -339,7 +387,7 @@ class Checkpointer:
                 started = self._start(step, state, metrics, force or bool(signal))
             self._trigger.restart()
             if signal or asking:
-                self._wait_for_save()
+                self._wait_until_durable()
         except BaseException:
             self._interruptions.excuse()
             if signal and self._listener:
@@ -356,13 +404,13 @@ class Checkpointer:
         return started
 
     def wait(self) -> None:
-        """Block until every save is durable.
+        """Block until every save is durable. With `local`, that uploads the newest step.
 
         Raises:
             CheckpointError: A save has failed. Earlier steps are intact.
         """
         self._reporter.refuse_within_callback("wait")
-        self._wait_for_save()
+        self._wait_until_durable()
         self._reporter.raise_failure()
 
     @_not_reentrant
@@ -380,7 +428,9 @@ class Checkpointer:
                 self._closed = True
                 self._tracker.release()
                 self._saver.release()
-                self._writer.lock.release()
+                self._writer.release()
+                if isinstance(self._writer, TieredWriter):
+                    self._unclosed.detach()
                 self._trigger.close()
                 if self._listener is not None:
                     self._listener.close()
@@ -398,11 +448,19 @@ class Checkpointer:
 
     def _wait_for_save(self) -> None:
         self._saver.background.wait()
+        self._writer.raise_failure()
+        self._give_notices()
+
+    def _wait_until_durable(self) -> None:
+        self._wait_for_save()
+        if not self._may_be_alone:
+            self._writer.flush()
         self._give_notices()
 
     def _raise_news(self) -> None:
         """Whatever the background has to report, with no wait."""
         self._saver.background.raise_failure()
+        self._writer.raise_failure()
         self._give_notices()
         self._reporter.raise_failure()
 
@@ -434,7 +492,11 @@ class Checkpointer:
     def _channel(self) -> Channel:
         """Made on first use: the job may start after this object, and one process may make one just to look."""
         # Another process may be waiting out an outage.
-        return Channel(job.for_collective(), self._timeout + self._run.folder.retry_seconds)
+        make = partial(Channel, job.for_collective(), self._timeout + self._run.folder.retry_seconds)
+        channel = make()
+        if isinstance(self._writer, TieredWriter):
+            self._writer.channel = make()
+        return channel
 
     def _first_call(self, step: int) -> None:
         self._writer.order.first = step
@@ -505,12 +567,7 @@ class Checkpointer:
         if self._went_aside:
             self._writer.write_aside(save, step, on_arrays_read)
         else:
-            info = self._writer.write(save, step, on_arrays_read)
-            if save.collective.rank == 0:
-                self._reporter.saved(info)
-            for subscriber in self._subscribers:
-                subscriber.on_commit(info)
-            self._writer.prune(save.collective)
+            self._writer.write(save, step, on_arrays_read)
         if self._schedule.follows_stalls:
             stall = save.stall_seconds - waited + self._saver.deferred_stall
             longest: float = save.collective.gather_broadcast(lambda: stall, lambda each: max(each), (float, float))

@@ -9,12 +9,13 @@ from midrun._checkpoint.collector import collector_paused
 from midrun._checkpoint.run import folder_checks
 from midrun._checkpoint.run.steps import STEP_NAMES, Run
 from midrun._distributed.collective import Collective
-from midrun._errors import CheckpointError, CorruptCheckpoint, Damaged, Slimmed, warn
+from midrun._errors import CheckpointError, CorruptCheckpoint, Damaged, Slimmed, StorageError, warn
 from midrun._introspect import global_rng
 from midrun._io import names, tree
 from midrun._io.formats.native import checksums
+from midrun._io.formats.native.index import PackIndex
 from midrun._io.formats.native.manifest import MANIFEST
-from midrun._io.formats.native.source import open_native
+from midrun._io.formats.native.source import NativeSource, open_native
 from midrun._io.source import Source
 from midrun._io.storage import Folder
 from midrun._io.tree import Branch, Value
@@ -26,6 +27,7 @@ from midrun._state.tracking.tracker import Tracker
 from midrun._state.world_size import RankInfo
 
 T = TypeVar("T")
+Lend = Callable[[PackIndex], None] | None  # gives a step local copies of its packs to read
 
 
 def survey(
@@ -62,7 +64,7 @@ def describe(run: Run, step: int | None, seconds: float, passed_over: list[str])
 
 
 def restore_newest(
-    collective: Collective, run: Run, steps: list[int], state: T, matching: Matching, tracker: Tracker
+    collective: Collective, run: Run, steps: list[int], state: T, matching: Matching, tracker: Tracker, lend: Lend
 ) -> tuple[T, int, list[str]]:
     """Also returns the step, and a few words for each that was passed over."""
     damage, slimmed, passed_over = list[Damaged](), list[Slimmed](), list[str]()
@@ -73,7 +75,7 @@ def restore_newest(
         if finding:
             warn(f"passing over a damaged step, and trying step {step}. {finding}")
         try:
-            restored = restore_step(collective, run.at(step), step, state, matching, tracker)
+            restored = restore_step(collective, run.at(step), step, state, matching, tracker, lend)
             if slimmed:
                 warn(f"resuming from step {step}, since the later steps are slimmed{' or damaged' * bool(damage)}.")
             return restored, step, passed_over
@@ -104,9 +106,17 @@ def restore_newest(
 
 
 def restore_step(
-    collective: Collective, folder: Folder, step: int, state: T, matching: Matching, tracker: Tracker
+    collective: Collective, folder: Folder, step: int, state: T, matching: Matching, tracker: Tracker, lend: Lend = None
 ) -> T:
-    return restore_source(collective, _open_step(collective, folder, step), lambda: step, state, matching, tracker)
+    source = _open_step(collective, folder, step, lend)
+    has_copies = lend is not None and collective.gather_broadcast(lambda: bool(source.index.copies), any, (bool, bool))
+    try:
+        return restore_source(collective, source, lambda: step, state, matching, tracker)
+    except (Damaged, StorageError) as error:
+        if not has_copies:
+            raise
+        warn(f"reading step {step} again, without its local copies. {getattr(error, 'finding', error)}")
+    return restore_step(collective, folder, step, state, matching, tracker)
 
 
 def restore_source(
@@ -133,8 +143,8 @@ def restore_source(
     return restored
 
 
-def _open_step(collective: Collective, folder: Folder, step: int) -> Source:
-    opened: list[Source] = []
+def _open_step(collective: Collective, folder: Folder, step: int, lend: Lend) -> NativeSource:
+    opened: list[Any] = []
     is_there = collective.size > 1 and collective.on_rank_0(lambda: folder.has(MANIFEST), bool)
 
     def open_here() -> str:
@@ -151,11 +161,13 @@ def _open_step(collective: Collective, folder: Folder, step: int) -> Source:
                 f"{folder} has been slimmed to {', '.join(patterns)}, so the run cannot be resumed from it. "
                 "Resume from a whole step, which `midrun ls` shows, or start a new run from it with start_from=."
             )
+        if lend is not None:
+            lend(source.index)
         opened.append(stages.for_world_size(source, collective.size))
         return source.index.manifest.token
 
     collective.gather_broadcast(open_here, lambda tokens: _check_same(folder, tokens), (str, None))
-    return opened[0]
+    return opened[0]  # type: ignore[no-any-return]
 
 
 def _with_per_rank_rngs(collective: Collective, source: Source, state: Any) -> Source:

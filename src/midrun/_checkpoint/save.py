@@ -77,6 +77,7 @@ class Destination:
     is_being_read: Callable[[], bool] = lambda: False  # whether that step's files must stay for now
     judge: Callable[[list[Finding]], NonFinite] | None = None  # with this, the arrays are scanned for NaN and infinity
     progress: Progress = field(default_factory=Progress)
+    is_local: bool = False  # each rank has a folder of its own; and after a failure, the save may be stored elsewhere
 
 
 class Save:
@@ -92,6 +93,7 @@ class Save:
         self._started = time.monotonic()
         self._released: float | None = None
         self._table: ArrayTable | None = None  # on rank 0, once planned
+        self._local_plan: LocalPlan | None = None  # of a local write, for if that fails
         self._packs: list[Pack] = []  # this rank's, once written
         self._watch = Watch()
 
@@ -114,9 +116,10 @@ class Save:
         """Plan, write and commit. `on_arrays_read` is called once the live arrays may change again."""
         started = time.monotonic()
         try:
-            if to.judge:
+            if to.judge and self._local_plan is None:
                 self._watch.mark(self.snapshot)
             token, plan = self._plan(to)
+            self._local_plan = plan if to.is_local else None
             total, written = self.collective.gather_broadcast(
                 partial(self._write, to, token, plan, on_arrays_read),
                 partial(self._commit, to, plan),
@@ -138,14 +141,17 @@ class Save:
             _check_same_step(steps)
             to.before_write()
             to.draft.begin()
-            return to.draft.token, planner.summarize(snapshot) if len(steps) > 1 else None
+            return to.draft.token, planner.summarize(snapshot) if len(steps) > 1 and not is_planned else None
 
-        def report(summary: StateSummary) -> RankReport:
-            if not commit.is_pending(folder, token):
+        def check_shared() -> None:
+            if not to.is_local and not commit.is_pending(folder, token):
                 raise CheckpointError(
                     f"{folder} is not the folder that process 0 is saving to; nothing was saved. "
                     "Give every process the same path, on storage that they all share."
                 )
+
+        def report(summary: StateSummary) -> RankReport:
+            check_shared()
             return planner.report(snapshot, summary)
 
         def divide(summary: StateSummary, reports: list[RankReport]) -> tuple[set[str], list[Assignment]]:
@@ -153,9 +159,13 @@ class Save:
             self._table = plan.table()
             return plan.per_rank, plan.assignments
 
+        is_planned = self._local_plan is not None
         token, summary = self.collective.gather_broadcast(
             lambda: self.step, begin, (int | None, tuple[str, StateSummary | None])
         )
+        if self._local_plan is not None:  # planning has used up the snapshot
+            self.collective.on_all_ranks(check_shared)
+            return token, self._local_plan
         if summary is None:
             plan, self._table = planner.plan_alone(snapshot)
             return token, plan
@@ -172,6 +182,8 @@ class Save:
         packs = to.sharing.arrange(plan.packs, to.previous, rank) if to.sharing else [(p, None) for p in plan.packs]
 
         def let_go() -> None:
+            if to.is_local:
+                return
             on_arrays_read()
             # Or arrays that training has replaced would keep their memory until the commit.
             for pack in [*self.snapshot.packs, *plan.packs, *(pack for pack, _ in packs)]:

@@ -16,16 +16,16 @@ _SHARE = re.compile(r"\s*(\S*?)\s*%\s*")
 class Schedule:
     """`every`, as a number of steps, a duration, or a share of the wall time."""
 
-    def __init__(self, every: int | str | timedelta) -> None:
+    def __init__(self, every: int | str | timedelta, name: str = "every") -> None:
         self._steps, self._share, self.seconds = 0, 0.0, math.inf
         if (number := as_number(every)) is not None and 0 < number < 1:
-            raise TypeError(f"every is a whole number of steps. For a share of the time, pass '{100 * number:g}%'.")
+            raise TypeError(f"{name} is a whole number of steps. For a share of the time, pass '{100 * number:g}%'.")
         if number is not None or not isinstance(every, str | timedelta):
-            self._steps = whole_number(every, "every", 1)
+            self._steps = whole_number(every, name, 1)
         elif isinstance(every, str) and (match := _SHARE.fullmatch(every)):
-            self._share, self.seconds = _share(match[1], every), 0.0  # the first save measures the stall
+            self._share, self.seconds = _share(match[1], every, name), 0.0  # the first save measures the stall
         else:
-            self.seconds = seconds(every, "every", "a number of steps, a share of the time such as '2%',")
+            self.seconds = seconds(every, name, "a number of steps, a share of the time such as '2%',")
         self.is_timed, self.follows_stalls = not self._steps, bool(self._share)
         self.last: int | None = None
         self._after_save, self._stalls = self.seconds, deque[float](maxlen=3)
@@ -52,9 +52,9 @@ class Schedule:
         self._after_save = statistics.median_low(self._stalls) * (1 / self._share - 1)
 
 
-def _share(number: str, every: str) -> float:
+def _share(number: str, every: str, name: str) -> float:
     if not re.fullmatch(r"\d+\.?\d*|\.\d+", number) or not 0 < float(number) < 100:
         raise ValueError(
-            f"As a share of the time, every is above '0%' and below '100%', such as '2.5%'; got {every!r}."
+            f"As a share of the time, {name} is above '0%' and below '100%', such as '2.5%'; got {every!r}."
         )
     return float(number) / 100

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from midrun._checkpoint.paths import find
+from midrun._checkpoint.run import branches
 from midrun._checkpoint.run.divergence import last_finite_steps
 from midrun._checkpoint.run.pruner import Pruner, remove_unless_pinned
 from midrun._checkpoint.run.retention import Retention
@@ -141,12 +142,14 @@ def rollback(folder: Folder, step: int, progress: Progress) -> list[int]:
                 f"Step {step} has been slimmed, so it cannot be resumed. `midrun ls` shows the others."
             )
         writer = RunWriter(run, Retention(None, None, None))
-        writer.order.resumed(step, steps, was_chosen=True)
-        if abandoned := writer.order.abandoned:
-            try:
+        writer.resumed(step, steps, was_chosen=True)
+        try:
+            if abandoned := writer.order.abandoned:
                 writer.go_back(Collective(f"go back in {folder}", "No step is lost."))
-            finally:
-                writer.lock.release()
+            elif branches.among(folder.list()):  # so that later steps in a local tier count no more
+                writer.claim()
+        finally:
+            writer.release()
         return abandoned
 
 

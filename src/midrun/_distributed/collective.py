@@ -81,10 +81,14 @@ def start_collective(channel: Channel, action: str, outcome: str = "") -> Collec
     return Collective(action, outcome) if channel.size == 1 else _MultiRank(channel, action, outcome)
 
 
+def is_planned(error: BaseException) -> bool:
+    """Whether every process is likely to leave with it."""
+    return isinstance(error, Preempted | GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
+
+
 def withdraw(channel: Channel, error: BaseException) -> None:
     """This process is leaving with an error. The others hear of it in their next collective."""
-    is_planned = isinstance(error, Preempted | GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
-    if channel.size > 1 and channel.job.prefix is not None and not is_planned:
+    if channel.size > 1 and channel.job.prefix is not None and not is_planned(error):
         text = f"{type(error).__name__}: {error}\nThat process has left the run, so nothing more can be saved."
         with suppress(StoreLost):
             channel.claim(_LEFT, _encoded(channel.rank, _WITHDRAWN, text))

@@ -58,6 +58,19 @@ class Sharing:
                         del ours[name]
         return arranged + [(plan, None) for plan in _repacked(ours, unchanged)]
 
+    def links(self, previous: Folder | None, rank: int) -> Callable[[Pack, Folder, str], bool]:
+        """For packs that are on a disk already: what shares one, if the step before has the same. As a `Link`."""
+        self._saves += 1
+        found = self._earlier_packs(previous, rank) if self._enabled and previous is not None else ()
+        same = {_contents(record): (earlier, record) for earlier, record, _ in found}
+
+        def link(pack: Pack, target: Folder, name: str) -> bool:
+            if (known := same.get(_contents(pack))) is None or not self._is_sound(*known):
+                return False
+            return known[0].folder.share(known[1].file, target, name)
+
+        return link
+
     def _earlier_packs(self, previous: Folder, rank: int) -> Iterator[tuple[PackIndex, Pack, list[str]]]:
         """With the names of their pieces. A step that cannot be read is one with nothing to share."""
         with suppress(CheckpointError, OSError, ValueError):

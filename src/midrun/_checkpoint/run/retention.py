@@ -43,12 +43,21 @@ class Retention:
 
     def to_delete(self, steps: list[int], metrics_of: Callable[[int], Mapping[str, float] | None]) -> list[int]:
         """`metrics_of` gives None for a step that cannot be read. That one might be the best, and stays."""
-        kept = set(self.newest(steps))
-        if self._every is not None:
-            kept |= {step for step in steps if step % self._every == 0}
+        kept = {*self.newest(steps), *self._multiples(steps)}
         if self.metric is not None and len(kept) < len(steps):
             kept |= {*self.best(steps, metrics_of), *(step for step in steps if metrics_of(step) is None)}
         return [step for step in steps if step not in kept]
+
+    def may_keep(self, step: int, metrics: Mapping[str, float]) -> bool:
+        """Whether `keep_every` or `keep_best` would."""
+        return bool(self.long_term([step], lambda _: metrics))
+
+    def long_term(self, steps: list[int], metrics_of: Callable[[int], Mapping[str, float] | None]) -> set[int]:
+        """Those that `keep_every` and `keep_best` name among these."""
+        return {*self._multiples(steps), *(() if self.metric is None else self.best(steps, metrics_of))}
+
+    def _multiples(self, steps: list[int]) -> list[int]:
+        return [step for step in steps if self._every is not None and step % self._every == 0]
 
     def newest(self, steps: list[int]) -> list[int]:
         return steps[-self._newest :]

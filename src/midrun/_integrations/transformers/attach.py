@@ -24,8 +24,8 @@ def attach(trainer: T, *, recompute_budget: int | str | None = None, **options: 
         trainer: A `transformers.Trainer`, or a subclass such as `Seq2SeqTrainer` or TRL's. Only this instance changes.
         recompute_budget: Choose what to recompute so that a step adds at most this much memory, in bytes or as "6GiB".
             It takes the place of `gradient_checkpointing`.
-        **options: Keywords of `midrun.Checkpointer`, but for `slim`. `preemption` is True by default. `every` adds
-            saves to those of `save_strategy`, and the `keep` rules take the place of `save_total_limit`.
+        **options: Keywords of `midrun.Checkpointer`, but for `slim` and `local`. `preemption` is True by default.
+            `every` adds saves to those of `save_strategy`, and the `keep` rules take the place of `save_total_limit`.
 
     Returns:
         The trainer.
@@ -56,6 +56,8 @@ def attach(trainer: T, *, recompute_budget: int | str | None = None, **options: 
         raise UnsupportedState(f"midrun cannot take over a Trainer that uses {found[0]}. {found[1]}")
     if options.get("slim") is not None:
         raise ValueError("slim does not apply to a Trainer's folders. To keep only weights, use save_only_model=True.")
+    if options.get("local") is not None:
+        raise ValueError("local does not apply to a Trainer, which reads its steps from output_dir. Leave it out.")
     if stock.args.save_total_limit and any(options.get(rule) for rule in ("keep", "keep_every", "keep_best")):
         raise ValueError("Pass either save_total_limit or midrun's keep rules, which would take its place.")
     options = {"every": sys.maxsize, "preemption": not stock.args.save_only_model} | options

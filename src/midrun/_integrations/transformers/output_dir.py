@@ -94,7 +94,7 @@ class OutputDir(Checkpointer):
         """What `save_total_limit=1` asks at the end. Pinned steps stay."""
         self._retention.best_step, self._retention.keeps_newest = best, False
         if self._channel.rank == 0:
-            self._writer.pruner.prune()
+            self._durable.pruner.prune()
             self._rotate_others(sys.maxsize)
 
     def _start(self, step: int, state: Any, metrics: Mapping[str, Any] | None, force: bool) -> bool:

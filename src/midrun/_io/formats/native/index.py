@@ -37,6 +37,7 @@ class PackIndex:
             raise ValueError(f"{self.folder} was saved by processes 0 to {self.world_size - 1}; got process={rank}.")
         self._indexes: dict[int, Index] = {}
         self._sizes: dict[str, int] = {}  # of the packs that have been checked
+        self.copies: dict[str, tuple[Folder, str]] = {}  # by pack, a nearer place to read it from
         self._pieces: dict[int, dict[tuple[int, int], tuple[Pack, int]]] = {}
 
     def of_rank(self, rank: int) -> Index:
@@ -92,10 +93,14 @@ class PackIndex:
                 return [name for name in keys if name != "__metadata__"]
         return None
 
+    def place_of(self, file: str) -> tuple[Folder, str]:
+        return self.copies.get(file) or (self.folder, file)
+
     def check_file(self, pack: Pack, holds: str) -> None:
         """Raise if it is missing or short."""
+        folder, name = self.place_of(pack.file)
         try:
-            size = self._sizes[pack.file] = self.folder.size(pack.file)
+            size = self._sizes[pack.file] = folder.size(name)
         except FileNotFoundError:
             stand_ins.check(self.folder, pack.file)
             raise self.missing(f"{pack.file}, which holds {holds},") from None

@@ -148,8 +148,9 @@ class PackReadPlan(ReadPlan):
         _threads.run(self._jobs(readers), max(count, min(folder.requests, len(readers) + total // folder.batch)))
 
     def _open(self, file: str) -> RangeReader:
+        folder, name = self._index.place_of(file)
         try:
-            return self._index.folder.reader(file)
+            return folder.reader(name)
         except FileNotFoundError:
             raise self._index.missing(f"{file}, which holds {self._spans[file][1][-1].name},") from None
 
