@@ -5,8 +5,11 @@ import logging
 import os
 import shutil
 import signal
+import subprocess
 import threading
 import time
+import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -14,6 +17,8 @@ from proxy import error
 from support import ROOT, assert_same, cli, damage, make_run, numbered, packs, python, resumed
 
 import midrun
+from midrun._checkpoint.run.pruner import Pruner
+from midrun._checkpoint.run.writer import RunWriter
 from midrun._io.formats.native import transfer
 
 pytestmark = pytest.mark.filterwarnings("error:midrun")
@@ -39,14 +44,15 @@ def until(condition):
         time.sleep(0.01)
 
 
-def crash(path, local, steps, first=None, **options):
+def crash(path, local, steps, first=None, waits=True, **options):
     """Saves these steps, lets the uploads that are due finish, and ends as a kill would: with no last upload."""
     ckpt = midrun.Checkpointer(path, local=local, **{"upload_every": 1000} | options)
     ckpt.resume(numbered(0), step=first)
     for step in steps:
         ckpt.save(step, numbered(step))
         ckpt._wait_for_save()
-        ckpt._writer._uploader.drain(30)
+        if waits:
+            ckpt._writer._uploader.drain(30)
     ckpt._may_be_alone = True
     ckpt.close()
 
@@ -75,7 +81,7 @@ def test_some_steps_are_uploaded_and_the_last_on_close(place, local):
             assert ckpt.save(step, numbered(step), metrics={"loss": step}) == (step % 2 == 0)
             until(lambda step=step: len(infos) == step // 6)
     assert ckpt.steps() == [6, 12, 14] == [each.step for each in infos] == [each.metrics["loss"] for each in infos]
-    assert local_steps(local) == [12, 14]
+    assert local_steps(local) == [14]
     shutil.rmtree(local)
     assert [each.step for each in midrun.follow(place, timeout=0.01)] == [6, 12, 14]
     assert resumed(place) == 14
@@ -126,13 +132,15 @@ def test_a_damaged_local_step_is_never_uploaded(path, local, harm):
     assert midrun.Checkpointer(path).steps() == [2]
 
 
-def test_damage_to_the_last_step_before_its_upload_is_raised(path, local, held):
+@pytest.mark.parametrize("is_noticed", [False, True])
+def test_damage_to_the_last_step_before_its_upload_is_raised(path, local, held, is_noticed):
     ckpt = midrun.Checkpointer(path, local=local)
     ckpt.save(1, numbered(1))
     held.reached.wait()
     damage(parts(local)[0], "w")
     held.set()
-    with pytest.raises(midrun.CorruptCheckpoint, match="Step 1 could not be uploaded"):
+    until(lambda: ckpt._writer.notices or not is_noticed)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(midrun.CorruptCheckpoint, match="1 could not be up"):
         ckpt.close()
     assert not list(path.glob("step-*/manifest.json"))
 
@@ -143,11 +151,74 @@ def test_runs_share_a_local_folder(tmp_path, local):
     assert [resumed(tmp_path / name, local=local) for name in ("a/run", "b/run", "c/run")] == [2, 1, 0]
 
 
-def test_an_earlier_run_at_the_same_path_is_not_used(path, local):
-    crash(path, local, range(1, 6), upload_every=2)
-    shutil.rmtree(path)
+@pytest.mark.parametrize(
+    ("upload_every", "deleted", "expected"), [(2, "", 0), (9, "*", 0), (2, "step-*", 0), (2, "step-*4", 2)]
+)
+def test_what_was_deleted_does_not_come_back(path, local, upload_every, deleted, expected):
+    crash(path, local, range(1, 6), upload_every=upload_every)
+    subprocess.run(f"rm -r {path}/{deleted}", shell=True, check=True)
     with pytest.warns(UserWarning, match="local step 5.*another run"):
-        assert resumed(path, local=local) == 0
+        assert resumed(path, local=local) == expected
+
+
+def test_the_directory_by_another_name(path, local):
+    crash(path, local, [1])
+    path.with_name("link").symlink_to(path)
+    assert resumed(path.with_name("link"), local=local) == 1
+
+
+def down(*args):
+    raise OSError(errno.EIO, "The store is down")
+
+
+@pytest.mark.parametrize("other_goes_on", [False, True])
+def test_a_writer_that_never_reached_the_store(path, local, monkeypatch, other_goes_on):
+    with midrun.Checkpointer(path, local=local.with_name("other")) as other:
+        other.save(1, numbered(1)), other.wait()
+        with monkeypatch.context() as patch:
+            patch.setattr(RunWriter, "claim", down)
+            crash(path, local, [5], waits=False)
+        if other_goes_on:
+            other.save(2, numbered(2))
+    with pytest.warns(UserWarning, match="local step 5") if other_goes_on else nullcontext():
+        assert resumed(path, local=local) == (2 if other_goes_on else 5)
+
+
+def test_steps_that_a_rule_keeps_survive_a_crash_in_an_outage(path, local, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(transfer, "copy_rank", down)
+        crash(path, local, range(1, 9), waits=False, keep_every=3)
+    with midrun.Checkpointer(path, local=local, keep_every=3) as ckpt:
+        assert ckpt.resume(numbered(0))[1] == 8
+        ckpt.save(10, numbered(10))
+    assert ckpt.steps() == [3, 6, 10]
+
+
+def test_a_resume_deletes_no_step(path, local):
+    crash(path, local, range(1, 6), upload_every=2, keep=2)
+    with midrun.Checkpointer(path, local=local, keep=2) as ckpt:
+        assert_same(ckpt.resume(numbered(0), step=2), (numbered(2), 2))
+
+
+def test_a_step_that_cannot_be_deleted_holds_up_no_upload(path, local, monkeypatch):
+    monkeypatch.setattr(Pruner, "delete", down)
+    infos = []
+    with (
+        pytest.warns(UserWarning, match="Could not clear away"),
+        midrun.Checkpointer(path, local=local, keep=1, on_saved=infos.append) as ckpt,
+    ):
+        for step in range(1, 4):
+            ckpt.save(step, numbered(step)), ckpt.wait()
+    assert [each.step for each in infos] == [1, 2, 3]
+
+
+def test_keep_best_uploads_only_the_best_so_far(path, local):
+    infos, best = [], ("loss", "min", 1)
+    with midrun.Checkpointer(path, local=local, upload_every=100, keep_best=best, on_saved=infos.append) as ckpt:
+        for step, loss in enumerate([5, 6, 4, 7, 8, 9], 1):
+            ckpt.save(step, numbered(step), metrics={"loss": loss})
+            ckpt._wait_for_save(), ckpt._writer._uploader.drain(30)
+    assert [each.step for each in infos] == [1, 3, 6]
 
 
 def went_back_elsewhere(path, local):
@@ -213,25 +284,32 @@ def test_a_slow_store_holds_up_no_save_and_local_space_is_bounded(path, local, h
     assert_same(midrun.load(path, step=5), numbered(5))
 
 
-def test_the_steps_around_a_new_nan_are_uploaded(path, local):
+def test_the_last_finite_step_is_uploaded(path, local, held):
     with (
-        pytest.warns(UserWarning, match="step 4 has NaN"),
-        midrun.Checkpointer(path, local=local, upload_every=100, keep=1) as ckpt,
+        pytest.warns(UserWarning, match="has NaN"),
+        midrun.Checkpointer(path, local=local, upload_every=100, keep_every=100) as ckpt,
     ):
-        for step in range(1, 8):
-            ckpt.save(step, {"model": np.full(9, step if step < 4 else np.nan, np.float32)})
-    assert ckpt.steps() == [3, 7]
+        for step in range(100, 110):
+            ckpt.save(step, {"model": [np.full(9, 1 if step < at else np.nan, np.float32) for at in (104, 107)]})
+        held.set()
+    assert {103, 109} < set(ckpt.steps())
 
 
-def test_a_folder_that_goes_away_for_a_while(path, local, caplog):
+@pytest.mark.parametrize("when", ["before the first save", "in an upload", "between uploads"])
+def test_a_folder_that_goes_away_for_a_while(path, local, caplog, held, when):
+    make_run(path, [1] * (when == "before the first save"))
     with midrun.Checkpointer(path, local=local) as ckpt:
-        ckpt.save(1, numbered(1)), ckpt.wait()
+        if not ckpt.resume(numbered(0))[1]:
+            ckpt.save(1, numbered(1))
+            held.reached.wait() if when == "in an upload" else (held.set(), ckpt.wait())
         away = path.rename(path.with_name("away"))
+        held.set()
         for step in range(2, 6):
             ckpt.save(step, numbered(step))
-        until(lambda: "Saves go on locally" in caplog.text and local_steps(local) == [1, 5])
+        until(lambda: "Saves go on locally" in caplog.text and local_steps(local)[-1] == 5)
+        assert not path.exists()
         away.rename(path)
-    assert ckpt.steps() == [1, 5]
+    assert ckpt.steps()[-1] == 5 and len(ckpt.steps()) <= 3
 
 
 def test_a_bucket_that_is_down_at_the_end(url, proxy, local):
@@ -295,9 +373,8 @@ def test_a_second_writer_is_refused(path, local):
         for other in (local, local.with_name("other")):
             with pytest.raises(midrun.CheckpointError, match="Another"), midrun.Checkpointer(path, local=other) as late:
                 late.resume(numbered(0))
-                late.save(2, numbered(9))
-        ckpt.save(2, numbered(2))
-    assert resumed(path, local=local) == 2
+                late.save(9, numbered(9))
+    assert resumed(path, local=other) == 1
 
 
 SCRIPT = """
@@ -325,6 +402,8 @@ def test_bad_arguments(path, local):
         ({"upload_every": 5}, "Pass local="),
         ({"local": local, "upload_every": "often"}, "upload_every"),
         ({"local": "s3://bucket/x"}, "node's own storage"),
+        ({"local": True}, "local is the path"),
+        ({"local": ""}, "local is the path"),
         ({"local": path}, "run's own folder"),
         ({"local": path / "below"}, "run's own folder"),
     ]:

@@ -306,6 +306,13 @@ def a_local_tier(folder):
             ckpt.wait()
             assert ckpt.steps()[-1] == step + 1
         meet(folder, "uploaded")
+    for attempt in range(5):  # whether or not an upload has been announced, none waits out the timeout
+        with pytest.raises(ZeroDivisionError), midrun.Checkpointer(f"{folder}-{attempt}", local=local) as ckpt:
+            ckpt.save(1, mixed(1)), ckpt._wait_for_save()
+            meet(folder, f"saved-{attempt}")
+            raise ZeroDivisionError
+    with pytest.raises(midrun.CheckpointError, match="Process 0 has local=, and process 1 has none"):
+        midrun.Checkpointer(folder, local=None if RANK else local).resume(mixed(0))
 
 
 def no_key_is_left_behind(folder):

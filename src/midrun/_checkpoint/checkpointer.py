@@ -25,6 +25,7 @@ from midrun._checkpoint.run.writer import RunWriter
 from midrun._checkpoint.save import Save, SaveInfo
 from midrun._checkpoint.schedule import Schedule
 from midrun._checkpoint.start import Start
+from midrun._checkpoint.tier import use
 from midrun._checkpoint.tier.writer import TieredWriter
 from midrun._checkpoint.trigger import DistributedTrigger, Trigger
 from midrun._distributed import job
@@ -34,7 +35,7 @@ from midrun._errors import CheckpointError, Preempted, UnsupportedState, explain
 from midrun._introspect import global_rng
 from midrun._io import values
 from midrun._io.formats.native.extras import ExtraFiles
-from midrun._io.storage import TIMEOUT, Folder, LocalFolder, PathLike, folder_at
+from midrun._io.storage import TIMEOUT, Folder, PathLike, folder_at
 from midrun._log import announce
 from midrun._progress import progress_bar
 from midrun._signals import PreemptionListener
@@ -63,21 +64,6 @@ def _on_durable(reporter: Reporter, subscribers: list[events.Subscriber], info: 
         reporter.saved(info)
     for subscriber in subscribers:
         subscriber.on_commit(info)
-
-
-def _local_folder(local: PathLike, run: Folder) -> LocalFolder:
-    if not isinstance(folder := folder_at(local, writes=True), LocalFolder):
-        raise ValueError(f"local is a folder on the node's own storage; got {local}. Pass a bucket as the directory.")
-    if f"{folder.path}/".startswith(f"{run.path}/"):
-        raise ValueError(f"local is in the run's own folder, {run}. Choose one on the node's own disk or RAM disk.")
-    return folder
-
-
-def _finish_uploads(writer: TieredWriter) -> None:
-    """Of a Checkpointer that was never closed. After an uncaught exception the other processes may be gone."""
-    if getattr(sys, "last_value", None) is None or job.current().size == 1:
-        writer.flush_unasked()
-    writer.release()
 
 
 def _not_reentrant(method: Method) -> Method:
@@ -201,12 +187,12 @@ class Checkpointer:
             self._writer = TieredWriter(
                 self._run,
                 self._durable,
-                _local_folder(local, self._run.folder),
+                use.local_folder(local, self._run.folder),
                 uploads,
                 shares=share_unchanged,
                 timeout=self._timeout,
             )
-            self._unclosed = weakref.finalize(self, _finish_uploads, self._writer)
+            self._unclosed = weakref.finalize(self, use.finish_uploads, self._writer)
         elif upload_every is not None:
             raise ValueError("upload_every says which local steps to copy. Pass local= too, or use every=.")
         self._saver = AsyncSaver(overlap, None if staging_limit is None else as_bytes(staging_limit, "staging_limit"))
@@ -297,6 +283,7 @@ class Checkpointer:
             start = None if start_from is None else Start(start_from, step, matching)
             asked = request.describe(step, *((None, None) if start else (select, rename)))
             in_use = [each._run.folder.path for each in _open]
+            collective.gather_broadcast(lambda: self._writer is not self._durable, use.check_same_tier, (bool, None))
             self._writer.recover(collective)
             lend = self._writer.lend_copies
             survey = partial(resume.survey, self._run, asked if self._is_new() or start else {}, in_use, bool(start))

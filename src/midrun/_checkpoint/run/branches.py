@@ -2,8 +2,8 @@
 
 A writer with a local tier draws a new *branch* id at each start. Its local steps carry that id, and the ids that it
 found at the start, since it may die before it can reach the folder. A local step counts only while the folder has a
-mark for one of its ids. Each writer replaces the marks with its own. Going back, or writing with no local tier, removes
-them.
+mark for its own id, or for one that it found and no step has been added since. Each writer replaces the marks with its
+own. Going back, or writing with no local tier, removes them.
 """
 
 import os
@@ -11,7 +11,7 @@ import re
 
 from midrun._io.storage import Folder
 
-_PREFIX = ".branch-"
+_PREFIX = "branch-"  # not hidden, so that `rm -r run/*` starts a run over
 _MARK = re.compile(rf"{re.escape(_PREFIX)}([0-9a-f]{{16}})")
 
 

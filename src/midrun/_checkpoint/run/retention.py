@@ -48,10 +48,6 @@ class Retention:
             kept |= {*self.best(steps, metrics_of), *(step for step in steps if metrics_of(step) is None)}
         return [step for step in steps if step not in kept]
 
-    def may_keep(self, step: int, metrics: Mapping[str, float]) -> bool:
-        """Whether `keep_every` or `keep_best` would."""
-        return bool(self.long_term([step], lambda _: metrics))
-
     def long_term(self, steps: list[int], metrics_of: Callable[[int], Mapping[str, float] | None]) -> set[int]:
         """Those that `keep_every` and `keep_best` name among these."""
         return {*self._multiples(steps), *(() if self.metric is None else self.best(steps, metrics_of))}

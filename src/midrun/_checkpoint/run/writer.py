@@ -1,6 +1,5 @@
 """Adding steps to a run: a `Save`, between the checks that come before it and the retention that follows."""
 
-import errno
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -17,7 +16,7 @@ from midrun._checkpoint.run.steps import Run
 from midrun._checkpoint.run.unchanged import is_stored
 from midrun._checkpoint.save import Destination, Save, SaveInfo
 from midrun._distributed.collective import Collective
-from midrun._errors import CheckpointError, CheckpointExists, StorageRefusal, warn
+from midrun._errors import CheckpointError, CheckpointExists, warn
 from midrun._io import values
 from midrun._io.formats.native import commit, manifest
 from midrun._io.formats.native.commit import Draft
@@ -110,6 +109,7 @@ class RunWriter:
     def write(self, save: Save, step: int, on_arrays_read: Callable[[], None]) -> None:
         self._ensure_locked(save.collective)
         self.committed(save.collective, save.store(self.destination(step), on_arrays_read))
+        self.clear_away(save.collective)
 
     def destination(self, step: int) -> Destination:
         run, order = self._run, self.order
@@ -132,18 +132,21 @@ class RunWriter:
         )
 
     def committed(self, collective: Collective, info: SaveInfo) -> None:
-        """Report the step that has just become durable, and then delete and slim the older ones."""
+        """Report the step that has just become durable."""
+        self.pruner.committed(info.step, info.metrics)
+        self.pruner.last_finite = self._divergence.committed(info.step)
+        self.order.committed(info.step)
+        self._on_durable(info, collective.rank)
+
+    def clear_away(self, collective: Collective) -> None:
+        """Delete and slim the older steps."""
 
         def prune() -> None:
             self._lock.remove_leftovers()
             self.pruner.prune()
 
-        self.pruner.committed(info.step, info.metrics)
-        self.pruner.last_finite = self._divergence.committed(info.step)
-        self.order.committed(info.step)
-        self._on_durable(info, collective.rank)
         collective.action = f"clear away old steps of {self._run.folder}"
-        collective.outcome = f"Step {info.step} is saved."
+        collective.outcome = f"Step {self.order.current} is saved."
         collective.on_rank_0(prune)
         self._slimmer.slim_due(collective, self._lock.check_held)
 
@@ -153,11 +156,6 @@ class RunWriter:
             self.order.current = self._acquire()
             self._take_over()
             return self.order.current
-
-    def check_is_there(self) -> None:
-        """A folder whose file system is not mounted must not be made again in its place."""
-        if self._run.folder.atomic_markers and not self._run.folder.exists():
-            raise StorageRefusal(f"{self._run.folder} is gone", "Bring it back.", errno.ENOENT)
 
     def write_aside(self, save: Save, step: int, on_arrays_read: Callable[[], None]) -> None:
         """For a state that may hold half a step. It is no step of the run."""

@@ -4,5 +4,5 @@
 which steps to copy, and when; `upload.py` copies one. `recovery.py` finds a newer local step at a resume.
 
 No node has a whole step, since the ranks divide the writing of what they have in common. So a resume first uploads the
-newest local step of which every part has survived, and then goes on as in any run, reading local copies where it can.
+newer local steps of which every part has survived, and then goes on as in any run, reading local copies where it can.
 """

@@ -24,7 +24,14 @@ from midrun._io.storage import Folder, LocalFolder
 from midrun._io.storage.folder import LockHandle
 
 _PART = re.compile(r"step-(\d+)-([0-9a-f]{8})-(\d+)")
-_NOTE = "local.json"
+_NOTE, _UPLOADED = "local.json", "uploaded"
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """What a writer found in the run's folder when it started."""
+
+    branches: list[str] = []
+    time: float | None = None  # of the newest step's manifest
 
 
 class LocalStep(msgspec.Struct, frozen=True):
@@ -34,7 +41,8 @@ class LocalStep(msgspec.Struct, frozen=True):
     id: str
     time: float  # of its manifest, which an upload keeps
     world_size: int
-    branches: list[str]  # see `run/branches.py`
+    branch: str  # see `run/branches.py`
+    origin: Origin
     findings: list[Finding]
     stall_seconds: float
 
@@ -42,12 +50,14 @@ class LocalStep(msgspec.Struct, frozen=True):
 class Part(NamedTuple):
     of: LocalStep
     rank: int
+    is_uploaded: bool
 
 
 class NodeFolder:
     def __init__(self, local: LocalFolder, run: Folder) -> None:
-        name = re.sub(r"[^\w.-]", "_", run.path.rpartition("/")[2], flags=re.ASCII)[:64]
-        self.folder = local.child(f"{name}-{xxhash.xxh3_64_hexdigest(os.fsencode(run.path))}")
+        path = os.path.realpath(run.path) if isinstance(run, LocalFolder) else run.path
+        name = re.sub(r"[^\w.-]", "_", path.rpartition("/")[2], flags=re.ASCII)[:64]
+        self.folder = local.child(f"{name}-{xxhash.xxh3_64_hexdigest(os.fsencode(path))}")
         self._lock: LockHandle | None = None
 
     def at(self, step: int, id: str, rank: int) -> LocalFolder:
@@ -74,6 +84,10 @@ class NodeFolder:
         folder.rename(".manifest", MANIFEST)
         folder.sync()
 
+    def note_upload(self, saved: LocalStep, rank: int) -> None:
+        with suppress(OSError):
+            self.at(saved.step, saved.id, rank).write(_UPLOADED, b"")
+
     def parts(self) -> list[Part]:
         """Those that were committed, and whose note is readable."""
         found = []
@@ -82,7 +96,8 @@ class NodeFolder:
                 with suppress(OSError, ValueError, CheckpointError):
                     if (folder := self.folder.child(match[0])).has(MANIFEST):
                         saved = manifest.decode_with_checksum(commit.read_json(folder, _NOTE), LocalStep, _NOTE)
-                        found += [Part(saved, int(match[3]))] * ((saved.step, saved.id) == (int(match[1]), match[2]))
+                        if (saved.step, saved.id) == (int(match[1]), match[2]):
+                            found.append(Part(saved, int(match[3]), folder.has(_UPLOADED)))
         return found
 
     def delete_all(self, but: Collection[str] = ()) -> None:

@@ -1,4 +1,4 @@
-"""At a resume: finding what the nodes have of the run, and making its newest step durable."""
+"""At a resume: finding what the nodes have of the run, and which of its steps to make durable."""
 
 import errno
 from collections import defaultdict
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from midrun._checkpoint.run import branches, folder_checks
 from midrun._checkpoint.run.steps import Run
-from midrun._checkpoint.tier.folder import LocalStep, NodeFolder, Part
+from midrun._checkpoint.tier.folder import LocalStep, NodeFolder, Origin, Part
 from midrun._errors import CheckpointError
 from midrun._io.formats.native import commit
 from midrun._io.formats.native.index import PackIndex
@@ -21,11 +21,11 @@ class Candidate(NamedTuple):
 
 
 class Survey(NamedTuple):
-    branches: list[str]  # that the run's folder has marks of
+    origin: Origin
     steps: list[int]  # of the run's folder
-    candidates: list[Candidate]  # the whole local steps that continue those, the latest first
+    candidates: list[Candidate]  # the whole local steps that continue those, ascending
     copy: str | None  # the id of the local copy of the last of `steps`
-    passed_over: str  # why the newest local step is no candidate
+    passed_over: str  # a warning, if the newest local step is no candidate
 
 
 def survey(run: Run, found: list[list[Part]]) -> Survey:
@@ -35,30 +35,37 @@ def survey(run: Run, found: list[list[Part]]) -> Survey:
     with suppress(CheckpointError):
         head = commit.summary(run.at(steps[-1])) if steps else None
     seen: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-    saves = {part.of.id: part.of for parts in found for part in parts}
     for process, parts in enumerate(found):
         for part in parts:
             seen[part.of.id][part.rank].append(process)
-    newer = sorted((each for each in saves.values() if _is_newer(each, steps, head)), key=lambda each: -each.time)
-    ours = [each for each in newer if set(each.branches) & set(marks)]
+    parts = [part for each in found for part in each]
+    saves = sorted({part.of.id: part.of for part in parts}.values(), key=lambda each: each.time)
+    # Someone has gone back by deleting steps.
+    cut = {part.of.branch for part in parts if part.is_uploaded and (not steps or part.of.step > steps[-1])}
+
+    def continues(saved: LocalStep) -> bool:
+        is_heir = saved.origin.time == (head.time if head else None) and not set(saved.origin.branches).isdisjoint(
+            marks
+        )
+        return (saved.branch in marks or is_heir) and saved.branch not in cut
+
+    newer = [each for each in saves if _is_newer(each, steps, head)]
+    whole = [each for each in newer if continues(each) and seen[each.id].keys() >= set(range(each.world_size))]
     candidates = [
         Candidate(each, [_holder(seen[each.id][rank], rank) for rank in range(each.world_size)])
-        for each in ours
-        if all(rank in seen[each.id] for rank in range(each.world_size))
+        for each in sorted(whole, key=lambda each: each.step)
+        if each.branch == whole[-1].branch
     ]
-    # Clocks differ between nodes, so within one start the step decides.
-    latest = candidates[0].saved.branches if candidates else None
-    candidates.sort(key=lambda each: -each.saved.step if each.saved.branches == latest else 1)
     passed_over = ""
-    if newer and (not candidates or newer[0].step > candidates[0].saved.step):
-        why = (
-            "not all of its parts are there"
-            if newer[0] in ours
-            else "it is of another run, or of a branch that was left"
+    if newer and (not candidates or newer[-1].step > candidates[-1].saved.step):
+        why = "is of another run, or of a branch that was left"
+        why = "lacks the part of some process" if continues(newer[-1]) else why
+        passed_over = f"passing over local step {newer[-1].step}, which {why}. The next save deletes it."
+        passed_over += f" {run.folder} is empty; if that is because it is not mounted, stop now." * (
+            not (marks or steps)
         )
-        passed_over = f"local step {newer[0].step} ({why})"
-    copy = next((each.id for each in saves.values() if head and (each.step, each.time) == (head.step, head.time)), None)
-    return Survey(marks or _first_mark(run), steps, candidates, copy, passed_over)
+    copy = next((each.id for each in saves if head and (each.step, each.time) == (head.step, head.time)), None)
+    return Survey(Origin(marks or _first_mark(run), head.time if head else None), steps, candidates, copy, passed_over)
 
 
 def _is_newer(saved: LocalStep, steps: list[int], head: Summary | None) -> bool:
@@ -88,7 +95,7 @@ def lend_copies(node: NodeFolder) -> Callable[[PackIndex], None]:
 
     def lend(index: PackIndex) -> None:
         head = index.manifest
-        for saved, rank in node.parts():
+        for saved, rank, _ in node.parts():
             if (saved.step, saved.time) == (head.step, head.time) and not head.slim:
                 folder = node.at(saved.step, saved.id, rank)
                 with suppress(OSError):

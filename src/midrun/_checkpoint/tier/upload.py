@@ -1,5 +1,6 @@
 """Copying one local step to the run's folder. It is committed there just as a save is, and under a new token."""
 
+import errno
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,14 +8,17 @@ from functools import partial
 
 from msgspec import UNSET, Struct, structs
 
+from midrun._checkpoint.run import branches
+from midrun._checkpoint.run.steps import LOCK_FILE
 from midrun._checkpoint.run.writer import RunWriter
 from midrun._checkpoint.save import SaveInfo
 from midrun._checkpoint.tier.folder import LocalStep, NodeFolder
 from midrun._distributed.collective import Collective
-from midrun._errors import CheckpointError, CheckpointExists, Damaged, Vanished
+from midrun._errors import CheckpointError, CheckpointExists, Damaged, StorageRefusal, Vanished
 from midrun._io.formats.native import commit, manifest, transfer
 from midrun._io.formats.native.index import PackIndex
 from midrun._io.formats.native.manifest import MANIFEST, Pack
+from midrun._io.storage import Folder
 
 
 class _Copied(Struct):
@@ -25,32 +29,40 @@ class _Copied(Struct):
     manifest: bytes | None  # of the part of rank 0
 
 
+def check_is_there(run: Folder) -> None:
+    """Of a folder that has been written to. If it is not mounted, it must not be made again in its place."""
+    if run.atomic_markers and not run.has(LOCK_FILE) and not branches.among(run.list()):
+        raise StorageRefusal(f"{run} is gone", "Bring it back.", errno.ENOENT)
+
+
 @contextmanager
-def refusals() -> Iterator[None]:
-    """On rank 0. What the run's folder refuses, as when it has another writer, will not pass with time."""
+def refusals(run: Folder) -> Iterator[None]:
+    """What the run's folder refuses, as when it has another writer, will not pass with time."""
     try:
         yield
     except CheckpointError as error:
-        if isinstance(error, OSError):
+        if isinstance(error, OSError) and not isinstance(error, CheckpointExists):
             raise
+        check_is_there(run)
         raise CheckpointExists(str(error)) from error
 
 
 def upload(collective: Collective, writer: RunWriter, node: NodeFolder, saved: LocalStep, ranks: list[int]) -> SaveInfo:
     """This process copies the parts that these ranks saved. Raises `Damaged` if one of all the parts is."""
     started, to, written = time.monotonic(), writer.destination(saved.step), list[Pack]()
-    folder = to.draft.folder
+    folder, run = to.draft.folder, writer.order.run.folder
 
     def begin() -> str:
-        with refusals():
+        check_is_there(run)
+        with refusals(run):
             writer.claim()
-            writer.check_is_there()
             to.before_write()
         to.draft.begin()
         return to.draft.token
 
     def copy(rank: int) -> _Copied:
         if not commit.is_pending(folder, token):
+            check_is_there(run)
             raise CheckpointExists(f"{folder} is not the folder that process 0 is saving to. Give all the same path.")
         try:
             source = PackIndex(node.at(saved.step, saved.id, rank), rank)
@@ -74,7 +86,8 @@ def upload(collective: Collective, writer: RunWriter, node: NodeFolder, saved: L
             indexes=[part.index_checksum for part in parts],
             nonfinite=to.judge(saved.findings),
         )
-        with refusals():
+        check_is_there(run)
+        with refusals(run):
             to.before_commit()
         to.draft.commit(manifest.encode_manifest(head), to.is_being_read)
         sizes = sum(part.size for part in parts), sum(part.bytes_written for part in parts)

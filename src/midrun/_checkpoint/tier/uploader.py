@@ -16,7 +16,7 @@ from msgspec import msgpack
 from midrun._checkpoint.background import Background
 from midrun._checkpoint.tier.folder import LocalStep
 from midrun._distributed.channel import Channel, StoreLost
-from midrun._distributed.collective import Collective, start_collective
+from midrun._distributed.collective import Collective, check_nobody_left, start_collective, withdraw
 from midrun._errors import CheckpointError, CheckpointExists, Damaged, explained
 from midrun._log import logger
 
@@ -81,9 +81,9 @@ class Uploader:
 
     def flush(self, timeout: float) -> None:
         """Wait until the newest step is durable. Raises once no upload has passed for `timeout` seconds."""
-        if (entry := self.newest) is None or entry.number <= self._settled or not self._can_wait():
+        if (entry := self.newest) is None or not self._can_wait():
             return
-        if self._channel.rank:
+        if self._channel.rank and entry.number > self._settled:
             self._channel.put(_WANTED, b"%d" % entry.number)
         with self._changed:
             if not self._channel.rank:
@@ -97,6 +97,17 @@ class Uploader:
         with self._changed:
             if self._can_wait():
                 self._wait(lambda: not self._waiting and not self._active, timeout)
+
+    def check_is_alive(self) -> None:
+        if self._fatal is not None:
+            with suppress(BaseException):
+                self.failures.raise_failure()  # so that it is not reported at exit too
+            raise self._fatal
+
+    @property
+    def was_refused(self) -> bool:
+        """Whether the run had another writer before anything could be uploaded."""
+        return isinstance(self._fatal, CheckpointExists) and not self._settled
 
     def superseded(self) -> None:
         """A later step has gone straight to the run's folder."""
@@ -119,15 +130,13 @@ class Uploader:
         since, self._next_try, self._pause = time.monotonic(), 0.0, 0.0
         self._changed.notify_all()
         while not is_done():
-            if self._fatal is not None:
-                with suppress(BaseException):
-                    self.failures.raise_failure()  # so that it is raised only here
-                raise self._fatal
+            self.check_is_alive()
             assert self._thread is not None
             is_late = time.monotonic() - max(since, self._last_success) > timeout and not self._active
             if is_late or not self._thread.is_alive():
                 raise self._error or CheckpointError(f"No upload to {self._where} has begun. Is process 0 still there?")
-            self._changed.wait(0.1)
+            if not self._changed.wait(0.5) and self._channel.size > 1 and not self._active:
+                check_nobody_left(self._channel)
 
     def _enqueue(self, entries: list[Entry]) -> None:
         last = max([self._settled, *(each.number for each in (*self._waiting, self._active) if each)])
@@ -140,8 +149,10 @@ class Uploader:
             try:
                 for number in range(1 << 62):
                     if (entry := self._next(f"upload/{number}")) is None:
-                        return
+                        break
                     self._try(entry, f"upload/{number}")
+                if self.newest and self.newest.number > self._settled:  # an upload may have been announced just now
+                    withdraw(self._channel, self._error or CheckpointError("Its Checkpointer was closed."))
             except BaseException as error:
                 self._fatal = error
                 raise
@@ -172,6 +183,7 @@ class Uploader:
                     break
                 self._changed.wait(pause if is_time else min(pause, self._next_try - time.monotonic()))
         if entry is not None and channel.size > 1 and not channel.rank:
+            check_nobody_left(channel)
             channel.put(key, msgpack.encode(entry))
         return entry
 
@@ -210,7 +222,7 @@ class Uploader:
         except (Damaged, CheckpointExists, StoreLost):
             raise
         except CheckpointError as error:
-            if self._error is None and not self._channel.rank:
+            if self._error is None and not self._channel.rank and not self._is_stopping:
                 logger.warning("midrun: %s Saves go on locally, and uploads are tried again.", error)
             self._error, self._pause = error.with_traceback(None), min(2 * self._pause + 0.2, _LONGEST_PAUSE)
             self._next_try = time.monotonic() + self._pause

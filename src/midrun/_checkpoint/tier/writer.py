@@ -15,8 +15,8 @@ from midrun._checkpoint.run.writer import RunWriter
 from midrun._checkpoint.save import Destination, Save
 from midrun._checkpoint.schedule import Schedule
 from midrun._checkpoint.tier import recovery
-from midrun._checkpoint.tier.folder import LocalStep, NodeFolder, Part
-from midrun._checkpoint.tier.upload import refusals, upload
+from midrun._checkpoint.tier.folder import LocalStep, NodeFolder, Origin, Part
+from midrun._checkpoint.tier.upload import check_is_there, refusals, upload
 from midrun._checkpoint.tier.uploader import Entry, Uploader
 from midrun._checkpoint.watch import Finding
 from midrun._distributed.channel import Channel
@@ -55,12 +55,11 @@ class TieredWriter:
         self._run, self._durable, self._schedule, self._timeout = run, durable, schedule, timeout
         self.order, self.notices, self._node = StepOrder(run), durable.notices, NodeFolder(local, run.folder)
         self._sharing = Sharing(shares, self.notices.append if shares else lambda advice: None)
-        self._uploader = Uploader(str(run.folder), self._upload, self._claim, self._kept, self.notices.append)
-        self._found_branches: list[str] = []
+        self._uploader = Uploader(str(run.folder), self._upload_due, self._claim, self._kept, self.notices.append)
+        self._origin = Origin()
         self._saves, self._has_told_of_full_disk = 0, False
         self._copy: str | None = None  # the id of the local copy of the newest durable step
         self._durable_at = self._last_due = time.monotonic()
-        self._with_nan: set[int] = set()  # the numbers of the entries on either side of a new NaN
         self._begin_branch()
 
     @property
@@ -68,7 +67,7 @@ class TieredWriter:
         return recovery.lend_copies(self._node)
 
     def recover(self, collective: Collective) -> None:
-        """Before a resume: make the newest whole local step durable, if it is newer than the run's folder."""
+        """Before a resume: upload the whole local steps that are newer than the run's folder."""
 
         def look() -> list[Part]:
             with suppress(OSError):
@@ -77,15 +76,16 @@ class TieredWriter:
             return parts
 
         found = collective.gather_broadcast(look, partial(recovery.survey, self._run), (list[Part], recovery.Survey))
-        self._found_branches, self._copy = found.branches, found.copy
+        self._origin, self._copy = found.origin, found.copy
         if found.passed_over and collective.rank == 0:
-            warn(f"passing over {found.passed_over}.")
+            warn(found.passed_over)
         self._durable.branch, action = None, (collective.action, collective.outcome)
+        self._durable.resumed(found.steps[-1] if found.steps else None, found.steps, was_chosen=False)
+        # All of them, since a rule may keep an earlier one. None is cleared away, since any may be the one to resume.
         for saved, holders in found.candidates:
-            self._durable.resumed(found.steps[-1] if found.steps else None, found.steps, was_chosen=False)
             try:
                 self._upload(collective, saved, [rank for rank, each in enumerate(holders) if each == collective.rank])
-                break
+                self._origin = Origin(found.origin.branches, saved.time)
             except Damaged as damage:
                 warn(f"passing over a damaged local step. {damage.finding}")
         collective.action, collective.outcome = action
@@ -99,12 +99,13 @@ class TieredWriter:
     def go_back(self, collective: Collective) -> None:
         self._durable.go_back(collective)
         collective.on_rank_0(self._claim)
-        self._found_branches, self._copy = [], None
+        self._origin, self._copy = Origin(), None
         self.order.went_back()
 
     def admit(self, save: Save, step: int, force: bool) -> bool:
         """As `RunWriter.admit`. After a resume, it needs the run's folder only to save that step again."""
         collective, order, newest = save.collective, self.order, self._uploader.newest
+        self._uploader.check_is_alive()
         self._durable.check_patterns(save)
         if not self._saves:
             collective.on_all_ranks(partial(self._lock_node, collective.rank))
@@ -159,13 +160,20 @@ class TieredWriter:
         self._uploader.failures.attempt(self.flush)
 
     def release(self) -> None:
-        self._uploader.stop()
+        uploader = self._uploader
+        uploader.stop()
+        if uploader.was_refused:  # it has said that nothing was saved
+            self._node.delete_all(but={of.id for of, *_ in self._node.parts() if of.branch != self._durable.branch})
+        elif uploader.newest and uploader.newest.saved.id == self._copy:
+            self._node.delete_all(but=[uploader.newest.saved.id])
         self._node.release()
         self._durable.release()
 
     def _begin_branch(self) -> None:
         self._durable.branch = branches.new()
         self._uploader.restart()
+        self._around_nan: dict[str, tuple[int, int]] = {}  # by leaf, the entries on either side of where it began
+        self._best: dict[int, dict[str, float]] = {}  # the metrics of the best steps so far
 
     def _lock_node(self, rank: int) -> None:
         with suppress(OSError):  # the save will fall back
@@ -178,15 +186,17 @@ class TieredWriter:
     def _begin_unresumed(self, found: list[list[Part]]) -> int | None:
         """On rank 0. Returns the step to count on from."""
         candidates = recovery.survey(self._run, found).candidates
-        if candidates and (self.order.first or 0) <= candidates[0].saved.step:
+        if candidates and (self.order.first or 0) <= candidates[-1].saved.step:
             raise CheckpointExists(
-                f"{self._node.folder} already has step {candidates[0].saved.step} of this run; nothing was saved. To "
+                f"{self._node.folder} already has step {candidates[-1].saved.step} of this run; nothing was saved. To "
                 "continue it, first call `state, step = ckpt.resume(state)`; to start over, choose another folder."
             )
         return self._claim()
 
     def _claim(self) -> int | None:
-        with refusals():
+        if self._origin.branches:
+            check_is_there(self._run.folder)
+        with refusals(self._run.folder):
             return self._durable.claim()
 
     def _make_way(self, collective: Collective) -> None:
@@ -200,8 +210,8 @@ class TieredWriter:
 
         def describe() -> tuple[Entry, bytes]:
             head = manifest.decode_summary(draft.data, str(folder))
-            ids = [*self._found_branches, self._durable.branch or ""]
-            saved = LocalStep(step, id_, head.time, collective.size, ids, findings, save.stall_seconds)
+            branch = self._durable.branch or ""
+            saved = LocalStep(step, id_, head.time, collective.size, branch, self._origin, findings, save.stall_seconds)
             return Entry(self._saves, saved, dict(save.metrics or {})), draft.data
 
         def judge(found: list[Finding]) -> NonFinite:
@@ -225,11 +235,18 @@ class TieredWriter:
     def _saved(self, entry: Entry, before: Entry | None) -> list[str]:
         """On rank 0, once every rank has committed its part. Returns the ids of the local steps to keep."""
         saved, now, due = entry.saved, time.monotonic(), []
-        if before and {each.name for each in saved.findings} - {each.name for each in before.saved.findings}:
-            due, self._with_nan = [before, entry], {before.number, entry.number}
+        with_nan = {each.name for each in saved.findings}
+        self._around_nan = {name: pair for name, pair in self._around_nan.items() if name in with_nan}
+        if before and (new := with_nan - {each.name for each in before.saved.findings}):
+            self._around_nan |= dict.fromkeys(new, (before.number, entry.number))
+            due = [before, entry]
+        scores = self._best | {saved.step: entry.metrics}
+        is_kept = saved.step in self._retention.long_term(sorted(scores), scores.get)
+        if self._retention.metric is not None:
+            self._best = {step: scores[step] for step in self._retention.best(sorted(scores), scores.get)}
         is_timely = self._schedule.is_due(saved.step) or now - self._last_due >= self._schedule.seconds
         is_again = saved.step == self.order.current
-        if not due and (is_timely or is_again or self._retention.may_keep(saved.step, entry.metrics)):
+        if not due and (is_timely or is_again or is_kept):
             due = [entry]
         self._last_due = now if due else self._last_due
         durable = self._durable.order.current
@@ -250,16 +267,23 @@ class TieredWriter:
         """The newest, and those that a rule would keep for good."""
         latest = {each.saved.step: each for each in waiting}
         named = self._retention.long_term(sorted(latest), lambda step: latest[step].metrics)
-        return [
-            each
-            for step, each in latest.items()
-            if step in named or each is waiting[-1] or each.number in self._with_nan
-        ]
+        needed = {waiting[-1].number}.union(*self._around_nan.values())
+        return [each for step, each in latest.items() if step in named or each.number in needed]
 
-    def _upload(self, collective: Collective, saved: LocalStep, ranks: list[int] | None = None) -> None:
+    def _upload_due(self, collective: Collective, saved: LocalStep) -> None:
+        self._upload(collective, saved, [collective.rank])
+        try:
+            self._durable.clear_away(collective)
+        except StorageError as error:  # the step is durable, and must not be uploaded again
+            if collective.rank == 0:
+                self.notices.append(str(error))
+
+    def _upload(self, collective: Collective, saved: LocalStep, ranks: list[int]) -> None:
         with self._schedule.saving():
-            info = upload(collective, self._durable, self._node, saved, [collective.rank] if ranks is None else ranks)
+            info = upload(collective, self._durable, self._node, saved, ranks)
             if self._schedule.follows_stalls:
                 self._schedule.stalled(info.write_seconds)
         self._copy, self._durable_at = saved.id, time.monotonic()
+        for rank in ranks:
+            self._node.note_upload(saved, rank)
         self._durable.committed(collective, info)

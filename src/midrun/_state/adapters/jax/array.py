@@ -170,7 +170,8 @@ class JaxArray(Array):
                 self.shape,
                 self._placement,
                 lambda index: buffers[None if None in buffers else _slice(index, self.shape)],
-                dtypes.to_numpy(self.dtype),
+                # Only where no buffer shows it, since checking it takes as long as the transfer of a small array.
+                None if self._placement.addressable_devices else dtypes.to_numpy(self.dtype),
             )
         else:
             [buffer] = buffers.values()
