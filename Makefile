@@ -48,7 +48,8 @@ bench: .venv/has-bench seaweedfs
 
 table: .venv/has-dev xla transformers4
 	MIDRUN_TABLE=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal tests/table \
-		tests/test_apart.py::test_vision_models tests/test_apart.py::test_trainer_4 tests/test_trainer_jobs.py
+		tests/test_apart.py::test_vision_models tests/test_apart.py::test_trainer_4 tests/test_trainer_jobs.py \
+		tests/test_examples.py tests/test_cli.py::test_check_passes_on_the_examples
 
 torture: .venv/has-dev seaweedfs
 	MIDRUN_TORTURE=1 $(BIN)/python -m pytest -s tests/test_disk.py tests/test_torture.py tests/test_folders.py tests/test_local_tier.py

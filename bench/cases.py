@@ -7,7 +7,10 @@ import warnings
 
 from bench import report
 
-NAMES = ["gpt2", "many", "memory", "fsdp2", "jax2", "s3", "scale", "loader", "keras", "recompute", "cli", "cheap"]
+JOBS = {"fsdp2": ("fsdp2", 2), "fsdp2x8": ("fsdp2", 8), "jax2": ("jax", 2)}
+# Those that the table of targets and the plot are made from.
+HEADLINE = ["gpt2", "many", "memory", "shared", "tier", *JOBS, "s3", "scale"]
+NAMES = [*HEADLINE, "loader", "keras", "recompute", "cli", "cheap"]
 NAMES += ["planning", "language", "jax-plan", "tracking", "operating", "trainer"]
 
 
@@ -27,6 +30,7 @@ def measure(case, folder, rounds, names):
         planning,
         recompute,
         scale,
+        tier,
         timing,
         tools,
         tracking,
@@ -46,7 +50,14 @@ def measure(case, folder, rounds, names):
         figures = memory.measure(folder)
         text = report.memory(figures)
     elif case == "scale":
-        text = report.scale(scale.simulate(folder / case, 1024, 1000))
+        figures = {count: scale.simulate(folder / str(count), count, 1000) for count in (64, 256, 1024)}
+        text = report.scale(figures)
+    elif case == "tier":
+        figures = tier.measure(folder, rounds)
+        text = report.table(["", "Seconds"], [[name, f"{seconds:.3f}"] for name, seconds in figures.items()])
+    elif case == "shared":
+        figures = list(cheap.shared(folder, rounds))
+        text = cheap.as_table(figures)
     elif case == "loader":
         text = loader.measure(rounds)
     elif case == "keras":
@@ -72,7 +83,7 @@ def measure(case, folder, rounds, names):
     elif case == "cheap":
         text = cheap.measure(folder, rounds)
     elif case == "s3":
-        text = report.duel(timing.measure_bucket(folder, rounds))
+        text = report.duel(figures := timing.measure_bucket(folder, rounds))
     else:
-        text = report.duel(jobs.measure(case, folder, rounds))
+        text = report.duel(figures := jobs.measure(*JOBS[case], folder, rounds))
     return figures, text

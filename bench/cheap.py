@@ -24,11 +24,14 @@ from midrun._io.storage import headroom
 
 def measure(folder, rounds):
     rows = [
-        *_shared(folder, rounds),
         *_overlapped(folder, rounds),
         *_in_training(folder, rounds),
         *_scaled(folder, rounds),
     ]
+    return as_table(rows)
+
+
+def as_table(rows):
     cells = [
         [text, f"at most {most:g}", f"{value:.3g}" + " **missed**" * bool(value > most), note]
         for text, most, value, note in rows
@@ -64,35 +67,34 @@ def _finish(peer, folder):
             os.fsync(handle.fileno())
 
 
-def _shared(folder, rounds):
+def shared(folder, rounds):
+    """The rows for saves in which 1% has changed."""
     state = workloads.tensors("gpt2")
     changing = [state[f"model.h.{n}.attn.c_attn.weight"] for n in range(2)]  # 0.95%
-    peers = [kind(state, None) for kind in (tools.Safetensors, tools.Dcp)]
-    samples = {name: [] for name in ("shared", "unstaged", "plain", *(peer.name for peer in peers))}
+    peers = [kind(state, None) for kind in (tools.Safetensors, tools.TorchSaveTuned, tools.DcpTuned)]
+    samples = {name: [] for name in ("shared", "unstaged", *(peer.name for peer in peers))}
     with (
-        midrun.Checkpointer(folder / "shared", keep=1, share_unchanged=True) as shared,
+        midrun.Checkpointer(folder / "shared", keep=1, share_unchanged=True) as staged,
         midrun.Checkpointer(folder / "unstaged", keep=1, share_unchanged=True, staging_limit=0) as unstaged,
-        midrun.Checkpointer(folder / "plain") as plain,
     ):
         for step in range(rounds + 2):
             for tensor in changing:
                 tensor += 1
-            for name, ckpt in (("shared", shared), ("unstaged", unstaged), ("plain", plain)):
+            for name, ckpt in (("shared", staged), ("unstaged", unstaged)):
                 samples[name].append(_timed(lambda ckpt=ckpt, step=step: (ckpt.save(step, state), ckpt.wait())))
             for peer in peers:
                 samples[peer.name].append(_timed(lambda peer=peer: _by_peer(peer, folder / "peer")))
                 shutil.rmtree(folder / "peer")
     for peer in peers:
         peer.close()
-    for name in ("shared", "unstaged", "plain"):
+    for name in ("shared", "unstaged"):
         assert workloads.equal(midrun.load(folder / name), state)
         shutil.rmtree(folder / name)
-    (ours, _, sent), (lean, _, _), (_, cpu, _), *theirs = (np.median(each[2:], axis=0) for each in samples.values())
+    (ours, _, sent), (lean, _, _), *theirs = (np.median(each[2:], axis=0) for each in samples.values())
     changed, best = sum(tensor.nbytes for tensor in changing), min(each[0] for each in theirs)
     yield "Shared: bytes written, less 1 MB / bytes changed", 1.1, (sent - 1e6) / changed, f"{sent / 1e6:.1f} MB"
     yield "Shared: durable / best peer", 0.125, ours / best, f"{ours:.3f} s, {best:.3f} s"
     yield "The same with `staging_limit=0`", 0.125, lean / best, f"{lean:.3f} s, {best:.3f} s"
-    yield "CPU time of a plain save / safetensors", 0.5, cpu / theirs[0][1], f"{cpu:.2f} s, {theirs[0][1]:.2f} s"
 
 
 def _overlapped(folder, rounds):
@@ -127,7 +129,7 @@ def _torch_loop():
         slots = {f"{slot}.{name}": opt.state[each][slot] for name, each in model.named_parameters() for slot in moments}
         return {name: each.detach() for name, each in model.named_parameters()} | slots
 
-    return step, arrays, lambda: {"model": model, "opt": opt}, (tools.Dcp, tools.TorchCheckpointing)
+    return step, arrays, lambda: {"model": model, "opt": opt}, (tools.DcpTuned, tools.TorchCheckpointing)
 
 
 def _jax_loop():
@@ -151,7 +153,7 @@ def _jax_loop():
     def arrays():
         return {str(number): leaf for number, leaf in enumerate(jax.tree.leaves(state))}
 
-    return step, arrays, arrays, (tools.Orbax,)
+    return step, arrays, arrays, tools.ORBAX
 
 
 def _in_training(folder, rounds):

@@ -1,4 +1,4 @@
-"""The gpt2 workload, sharded over two real processes. Each runs this module."""
+"""The gpt2 workload, sharded over real processes. Each runs this module."""
 
 import json
 import os
@@ -12,8 +12,8 @@ import numpy as np
 from bench import launch, workloads
 
 
-def measure(framework, folder, rounds):
-    results = launch.side_by_side(2, "-m", "bench.jobs", framework, folder, rounds, timeout=3600)
+def measure(framework, processes, folder, rounds):
+    results = launch.side_by_side(processes, "-m", "bench.jobs", framework, folder, rounds, timeout=3600)
     if any(status for status, _ in results):
         raise RuntimeError("\n".join(output for _, output in results))
     return json.loads((folder / "figures.json").read_text())
@@ -34,10 +34,9 @@ def fsdp2():
 
     dist.init_process_group("gloo")
     model = torch.nn.Module()
-    for name, tensor in workloads.tensors("gpt2").items():
-        if name.startswith("model."):
-            model.register_parameter(name.replace(".", "_"), torch.nn.Parameter(tensor))
-    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    for name, tensor in workloads.tensors("weights").items():
+        model.register_parameter(name.replace(".", "_"), torch.nn.Parameter(tensor))
+    fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
     opt = torch.optim.AdamW(model.parameters())
     for parameter in model.parameters():
         parameter.grad = parameter.detach().clone()
@@ -48,7 +47,7 @@ def fsdp2():
         slots = ((p, opt.state[p]["exp_avg"], opt.state[p]["exp_avg_sq"]) for p in model.parameters())
         return [tensor.detach().to_local() for tensors in slots for tensor in tensors]
 
-    class Dcp(tools.Dcp):
+    class Sharded:
         distributed = True
 
         def save(self, folder):
@@ -60,16 +59,20 @@ def fsdp2():
             super().load(folder)
             set_state_dict(model, opt, model_state_dict=self.target["model"], optim_state_dict=self.target["opt"])
 
+    class Dcp(Sharded, tools.Dcp): ...
+
+    class DcpTuned(Sharded, tools.DcpTuned): ...
+
     state, expected = {"model": model, "opt": opt}, fingerprint(shards())
     arena = timing.Arena(
         clear=lambda: [shard.zero_() for shard in shards()],
         is_restored=lambda _: fingerprint(shards()) == expected,
         barrier=partial(dist.barrier, dist.new_group()),  # DCP uses the default group in the background
     )
-    return [tools.Midrun(state, state), Dcp(None, None)], arena
+    return [tools.Midrun(state, state), Dcp(None, None), DcpTuned(None, None)], arena
 
 
-def jax2():
+def sharded_jax():
     launch.join_jax(devices=1)
     import jax
     from jax.experimental.multihost_utils import sync_global_devices
@@ -87,11 +90,11 @@ def jax2():
 
     expected = local(state)
     arena = timing.Arena(lambda: None, lambda restored: local(restored) == expected, lambda: sync_global_devices(""))
-    return [tools.MidrunJax(state, shapes), tools.Orbax(state, shapes)], arena
+    return [kind(state, shapes) for kind in (tools.MidrunJax, *tools.ORBAX)], arena
 
 
 if __name__ == "__main__":
-    contenders, arena = {"fsdp2": fsdp2, "jax2": jax2}[sys.argv[1]]()
+    contenders, arena = {"fsdp2": fsdp2, "jax": sharded_jax}[sys.argv[1]]()
     arena.first = os.environ["RANK"] == "0"
     figures = arena.medians(contenders, Path(sys.argv[2]) / sys.argv[1], int(sys.argv[3]))
     if arena.first:

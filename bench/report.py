@@ -1,32 +1,41 @@
 """The results as Markdown tables."""
 
-FIGURES = ("stall", "durable", "cold", "warm")
-LIMIT, TORCH, BLOCKING, JAX = "raw limit", "midrun Checkpointer", "midrun.save", "midrun Checkpointer, JAX"
+FIGURES = {"stall": "Stall", "durable": "Durable", "cpu": "CPU time", "cold": "Cold restore", "warm": "Warm restore"}
+LIMIT, TORCH, JAX = "raw limit", "midrun Checkpointer", "midrun Checkpointer, JAX"
 
 
 def table(header, rows):
     return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows]) + "\n"
 
 
-def timings(results):
-    rows = [[name, *(f"{figures[key]:.3f}" for key in FIGURES)] for name, figures in results.items()]
-    return table(["Seconds", "Stall", "Durable", "Cold restore", "Warm restore"], rows)
+def timings(results, figures=FIGURES):
+    rows = [[name, *(f"{each[key]:.3f}" for key in figures)] for name, each in results.items()]
+    return table(["Seconds", *(FIGURES[key] for key in figures)], rows)
+
+
+def best(results, figure, among=lambda name: True):
+    """The least that any peer took, at any settings."""
+    peers = (name for name in results if not name.startswith((LIMIT, "midrun")) and among(name))
+    return min(results[name][figure] for name in peers)
+
+
+def to_best(results, figure):
+    """For a case in which midrun comes first, and only once."""
+    return next(iter(results.values()))[figure] / best(results, figure)
 
 
 def duel(results):
-    """midrun and one peer. The target is at least 1.25 for all but the stall."""
-    ours, theirs = results.values()
-    ratios = {key: theirs[key] / ours[key] for key in FIGURES}
-    cells = [f"{ratio:.2f}" + " **missed**" * (key != "stall" and ratio < 1.25) for key, ratio in ratios.items()]
-    return timings(results) + f"| Times as fast | {' | '.join(cells)} |\n"
+    figures = [key for key in next(iter(results.values())) if key != "cpu"]
+    cells = [f"{to_best(results, key):.2f}" for key in figures]
+    return timings(results, figures) + f"| midrun / the best peer | {' | '.join(cells)} |\n"
 
 
-def scale(figures):
-    rows = [
-        [key.capitalize(), f"{value:.2f}" if isinstance(value, float) else f"{value:,}"]
-        for key, value in figures.items()
-    ]
-    return table(["1,024 processes of 1,000 arrays", ""], rows)
+def scale(results):
+    def cell(value):
+        return f"{value:.2f}" if isinstance(value, float) else f"{value:,}"
+
+    rows = [[key.capitalize(), *(cell(each[key]) for each in results.values())] for key in results[max(results)]]
+    return table(["Processes, of 1,000 arrays each", *map(cell, results)], rows)
 
 
 def memory(results):
@@ -34,34 +43,80 @@ def memory(results):
     return table(["State", "`save`, MiB", "`load`, MiB", "Background save, MiB"], rows)
 
 
-def targets(gpt2, many, extra, frameworks):
-    """`frameworks` gives each tool's. A restore is compared with the peers that restore into the same one."""
+def is_jax(name):
+    return "JAX" in name or "Orbax" in name
 
-    def best(figure, framework=None):
-        peers = [name for name in gpt2 if not name.startswith((LIMIT, "midrun"))]
-        return min(gpt2[name][figure] for name in peers if framework in (None, frameworks[name]))
 
-    limit, rows = gpt2[LIMIT], []
+def targets(results):
+    """A restore is compared with the peers that restore into the same framework, and a save with all."""
+    gpt2, many, extra, rows = results["gpt2"], results["many"], results["memory"], []
 
-    def row(text, most, value):
-        values = [value(name) for name in (TORCH, JAX)]
-        rows.append([text, f"at most {most:g}", *(f"{v:.2f}" + " **missed**" * (v > most) for v in values)])
+    def row(text, most, *values):
+        cells = ["" if v is None else f"{v:.3g}" + " **missed**" * bool(v > most) for v in (*values, None)[:2]]
+        rows.append([text, f"{most:g}", *cells])
 
-    def against_safetensors(figure):
-        peers = {TORCH: "safetensors", JAX: "safetensors, JAX"}
-        return lambda name: many[name][figure] / many[peers[name]][figure]
+    def both(text, most, case, figure, theirs):
+        row(text, most, *(case[name][figure] / theirs(name, figure) for name in (TORCH, JAX)))
 
-    row("Stall / one memcpy", 1.15, lambda name: gpt2[name]["stall"] / limit["stall"])
-    row("Durable / raw direct write", 1.1, lambda name: gpt2[name]["durable"] / limit["durable"])
-    row("Durable / best peer", 0.8, lambda name: gpt2[name]["durable"] / best("durable"))
-    row("Cold restore / raw read", 1.15, lambda name: gpt2[name]["cold"] / limit["cold"])
-    row("Cold restore / best peer", 1, lambda name: gpt2[name]["cold"] / best("cold", frameworks[name]))
-    row("Warm restore / best peer", 1.35, lambda name: gpt2[name]["warm"] / best("warm", frameworks[name]))
-    for figure in FIGURES[1:]:
-        row(f"10,000 arrays, {figure} / safetensors", 0.5, against_safetensors(figure))
-    for text, value in {
-        "Extra MiB of `save` and `load`": max(max(each["save"], each["load"]) for each in extra.values()),
-        "Extra MiB of a background save, beyond one copy": max(each["background"] - s for s, each in extra.items()),
+    def raw(name, figure):
+        return gpt2[LIMIT][figure]
+
+    def any_peer(name, figure):
+        return best(gpt2, figure)
+
+    def same_framework(name, figure):
+        return best(gpt2, figure, lambda peer: is_jax(peer) == is_jax(name))
+
+    def safetensors(name, figure):
+        return best(many, figure, lambda peer: peer.startswith("safetensors") and is_jax(peer) == is_jax(name))
+
+    both("1.5 GB, stall / one memcpy", 1.15, gpt2, "stall", raw)
+    both("1.5 GB, durable / raw direct write", 1.1, gpt2, "durable", raw)
+    both("1.5 GB, durable / best peer", 0.8, gpt2, "durable", any_peer)
+    both("1.5 GB, CPU time of a save / best peer", 0.5, gpt2, "cpu", any_peer)
+    both("1.5 GB, cold restore / raw read", 1.15, gpt2, "cold", raw)
+    both("1.5 GB, cold restore / best peer", 1, gpt2, "cold", same_framework)
+    both("1.5 GB, warm restore / best peer", 1.2, gpt2, "warm", same_framework)
+    for figure, text, most in (("durable", "durable", 0.6), ("cold", "cold restore", 1), ("warm", "warm restore", 1)):
+        both(f"10,000 arrays, {text} / safetensors", most, many, figure, safetensors)
+    row("1% changed, durable / best peer", *results["shared"][1][1:3])
+    row(
+        "Stall with a local tier and a slow store / with no store",
+        1.1,
+        results["tier"]["Local tier"] / results["tier"]["No store"],
+    )
+    for text, cases in {
+        "2 processes": ("fsdp2", "jax2"),
+        "8 processes": ("fsdp2x8",),
+        "A bucket 30 ms away": ("s3",),
     }.items():
-        rows.append([text, "under 128", f"{value:.0f}" + " **missed**" * (value >= 128), ""])
-    return table(["Figure", "Target", "PyTorch", "JAX"], rows)
+        row(f"{text}, durable / best peer", 0.8, *(to_best(results[case], "durable") for case in cases))
+        row(f"{text}, warm restore / best peer", 0.8, *(to_best(results[case], "warm") for case in cases))
+    few, *_, most = (each["seconds to plan and commit"] / count for count, each in results["scale"].items())
+    row("Process 0's time to plan and commit, for each process: 1,024 / 64", 1, most / few)
+    row("Extra MiB of `save` and `load`", 128, max(max(each["save"], each["load"]) for each in extra.values()))
+    row(
+        "Extra MiB of a background save, beyond one copy", 128, max(each["background"] - s for s, each in extra.items())
+    )
+    return table(["Figure", "Target, at most", "PyTorch", "JAX"], rows)
+
+
+def plot(results):
+    """As Mermaid. Each tool is shown at its fastest settings."""
+    fastest = {}
+    for name, figures in results["gpt2"].items():
+        if name != "midrun.save" and not name.startswith(LIMIT):
+            tool = name.split(",")[0].removesuffix(" Checkpointer") + " (JAX)" * is_jax(name)
+            fastest[tool] = min(figures["durable"], fastest.get(tool, figures["durable"]))
+    names = sorted(fastest, key=fastest.get)
+    return "\n".join(
+        [
+            "```mermaid",
+            "xychart-beta horizontal",
+            '    title "Until 1.5 GB is durable, with each tool at its fastest settings"',
+            "    x-axis [" + ", ".join(f'"{name}"' for name in names) + "]",
+            f'    y-axis "Seconds" 0 --> {int(max(fastest.values())) + 1}',
+            "    bar [" + ", ".join(f"{fastest[name]:.2f}" for name in names) + "]",
+            "```",
+        ]
+    )

@@ -62,7 +62,7 @@ def simulate(path, processes, arrays):
         draft.begin()
         plan = planner.GlobalPlan(first, [msgpack.decode(message, type=planner.RankReport) for message in messages])
         answers = [msgpack.encode(each) for each in plan.assignments]
-        figures["seconds to commit"] += time.perf_counter() - start
+        figures["seconds to plan and commit"] += time.perf_counter() - start
         figures["bytes that another process receives"] = sum(
             map(len, [answers[-1], msgpack.encode([first, plan.per_rank])])
         )
@@ -79,7 +79,7 @@ def simulate(path, processes, arrays):
 
         start = time.perf_counter()
         draft.commit(Save(Collective("")).encode_manifest(draft.token, first_plan, plan.table(), written))
-        figures["seconds to commit"] += time.perf_counter() - start
+        figures["seconds to plan and commit"] += time.perf_counter() - start
     figures["bytes of the manifest"] = (Path(path) / "manifest.json").stat().st_size
     _restore(folder, processes, arrays, figures)
     return figures

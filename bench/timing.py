@@ -1,6 +1,7 @@
 """Times every tool in turn, round after round, so that the machine's drift falls on all alike."""
 
 import gc
+import math
 import os
 import shutil
 import statistics
@@ -10,9 +11,10 @@ from collections import defaultdict
 
 import jax
 import jax.numpy as jnp
+import psutil
 import torch
 
-from bench import seaweed, tools, workloads
+from bench import latency, seaweed, tools, workloads
 from bench.tools import Limit, Midrun, MidrunSave
 
 
@@ -20,6 +22,8 @@ class Arena:
     """A local disk. With several processes, a time runs until all are done, and the `first` sees to the files."""
 
     first = True
+    restores = ("cold", "warm")
+    patience = math.inf  # seconds; a tool whose first round takes longer is timed only that once
 
     def __init__(self, clear, is_restored, barrier=lambda: None):
         self.clear, self.is_restored, self.barrier = clear, is_restored, barrier
@@ -29,16 +33,24 @@ class Arena:
         samples = {tool.name: defaultdict(list) for tool in contenders}
         for number in range(rounds + 1):
             for index, tool in enumerate(contenders):
+                if tool.name not in samples:
+                    continue
                 print(f"round {number} of {rounds}: {tool.name}", file=sys.stderr)
-                for figure, seconds in self.one_round(tool, type(folder)(f"{folder}-{index}")).items():
-                    samples[tool.name][figure] += [seconds] * (number > 0)
+                figures = self.one_round(tool, type(folder)(f"{folder}-{index}"))
+                if not number and sum(figures.values()) > self.patience:
+                    del samples[tool.name]
+                    samples[f"{tool.name} (one round)"] = {figure: [seconds] for figure, seconds in figures.items()}
+                elif number:
+                    for figure, seconds in figures.items():
+                        samples[tool.name][figure].append(seconds)
         for tool in contenders:
             tool.close()
         return {name: {key: statistics.median(all_) for key, all_ in each.items()} for name, each in samples.items()}
 
     def one_round(self, tool, folder):
         figures = {}
-        start = self.settle()
+        self.settle()
+        cpu, start = cpu_seconds(), self.now()
         tool.save(folder)
         figures["stall"] = self.now() - start
         tool.finish()
@@ -46,7 +58,8 @@ class Arena:
             self.each_file(folder, os.fsync)
         # The limit is the write alone, without the copy.
         figures["durable"] = self.now() - start - figures["stall"] * isinstance(tool, Limit)
-        for figure in ("cold", "warm"):
+        figures["cpu"] = cpu_seconds() - cpu
+        for figure in self.restores:
             self.clear()
             tool.cached = figure == "warm"
             self.each_file(folder, read_all if tool.cached else evict)
@@ -81,7 +94,7 @@ class Arena:
 
 
 class BucketArena(Arena):
-    """The server's own caches are left alone, so cold and warm are two tries of the same thing."""
+    restores = ("warm",)  # the server's own caches are left alone
 
     def each_file(self, folder, action):
         pass
@@ -103,16 +116,22 @@ def measure(workload, kinds, folder, rounds, server=None):
         clear=lambda: [tensor.zero_() for tensor in target.values()],
         is_restored=lambda restored: workloads.equal(restored, state),
     )
-    arena.server = server
+    arena.server, arena.patience = server, 5 if workload == "many" else math.inf
     return arena.medians(contenders, f"s3://{seaweed.BUCKET}/{workload}" if server else folder / workload, rounds)
 
 
 def measure_bucket(folder, rounds):
-    with seaweed.Server(folder) as server:
+    with seaweed.Server(folder) as server, latency.relay(server.port, 0.03) as port:
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             del os.environ[name]
-        os.environ.update(server.environment)
-        return measure("gpt2", [Midrun, tools.DcpInBucket], folder, rounds, server)
+        os.environ.update(seaweed.environment(port))
+        kinds = [Midrun, tools.Dcp, tools.DcpTunedInBucket, tools.SafetensorsInBucket]
+        return measure("weights", kinds, folder, rounds, server)
+
+
+def cpu_seconds():
+    """Of this process and its children, since one tool writes from a child."""
+    return time.process_time() + sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
 
 
 def evict(descriptor):

@@ -1,4 +1,4 @@
-"""Each contender, at the fastest settings that work here.
+"""Each contender. A peer is here twice: at its defaults, and "tuned" to the fastest settings that it documents.
 
 `save` returns when training could go on, `finish` when the tool is done, and `load` gives the restored arrays.
 The caller then syncs the files of those tools that do not.
@@ -6,8 +6,10 @@ The caller then syncs the files of those tools that do not.
 
 import mmap
 import os
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
+import boto3
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
@@ -16,7 +18,7 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 import torch_checkpointing as tc
-from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 
@@ -119,14 +121,43 @@ class MidrunSave(Tool):
 
 
 class Safetensors(Tool):
-    name, library = "safetensors", safetensors.torch
+    name, library, backend = "safetensors", safetensors.torch, "mmap"
 
     def save(self, folder):
         folder.mkdir()
         self.library.save_file(self.state, folder / "state")
 
     def load(self, folder):
-        return self.fill(self.library.load_file(folder / "state"))
+        return self.fill(self.library.load_file(folder / "state", backend=self.backend))
+
+
+class SafetensorsPread(Safetensors):
+    name, backend = "safetensors, pread", "pread"
+
+
+class SafetensorsInBucket(Tool):
+    """Through a file on a RAM disk, which boto3 moves in parallel parts."""
+
+    name = "safetensors and boto3"
+
+    def __init__(self, state, target):
+        super().__init__(state, target)
+        self.client, self.scratch = boto3.client("s3"), tempfile.TemporaryDirectory(dir="/dev/shm")
+        self.file = f"{self.scratch.name}/state"
+
+    def save(self, folder):
+        self.place = f"{folder}/state".split("/", 3)[2:]
+        safetensors.torch.save_file(self.state, self.file)
+
+    def finish(self):
+        self.client.upload_file(self.file, *self.place)
+
+    def load(self, folder):
+        self.client.download_file(*self.place, self.file)
+        return self.fill(safetensors.torch.load_file(self.file))
+
+    def close(self):
+        self.scratch.cleanup()
 
 
 class TorchSave(Tool):
@@ -137,13 +168,44 @@ class TorchSave(Tool):
         torch.save(self.state, folder / "state")
 
     def load(self, folder):
-        return self.fill(torch.load(folder / "state", mmap=True, weights_only=True))
+        return self.fill(torch.load(folder / "state"))
+
+
+class TorchSaveTuned(TorchSave):
+    """No CRC, and mapped into memory."""
+
+    name = "torch.save, tuned"
+
+    def save(self, folder):
+        torch.serialization.set_crc32_options(False)
+        super().save(folder)
+        torch.serialization.set_crc32_options(True)
+
+    def load(self, folder):
+        return self.fill(torch.load(folder / "state", mmap=True))
 
 
 class Dcp(Tool):
-    """`async_save` with a kept stager."""
+    name, distributed = "DCP", False
 
-    name, stager, distributed = "DCP", None, False
+    def save(self, folder):
+        self.future = dcp.async_save(self.state, checkpoint_id=folder, no_dist=not self.distributed)
+
+    def finish(self):
+        self.future.result()
+
+    def load(self, folder):
+        dcp.load(self.target, checkpoint_id=folder, storage_reader=self.reader(folder), no_dist=not self.distributed)
+        return self.target
+
+    def reader(self, folder):
+        return None
+
+
+class DcpTuned(Dcp):
+    """A kept stager, and two threads that write."""
+
+    name, stager = "DCP, tuned", None
 
     def save(self, folder):
         options = StagingOptions(
@@ -157,16 +219,12 @@ class Dcp(Tool):
     def writer(self, folder):
         return dcp.FileSystemWriter(folder, thread_count=2)
 
-    def finish(self):
-        self.future.result()
 
-    def load(self, folder):
-        dcp.load(self.target, checkpoint_id=folder, no_dist=not self.distributed)
-        return self.target
+class DcpTunedInBucket(DcpTuned):
+    """Through s3fs, which by default reads 50 MB ahead wherever it seeks."""
 
-
-class DcpInBucket(Dcp):
-    """Through s3fs."""
+    def reader(self, folder):
+        return FsspecReader(folder, default_block_size=1 << 20)
 
     def writer(self, folder):
         return FsspecWriter(folder, thread_count=4, sync_files=False)
@@ -220,6 +278,10 @@ class SafetensorsJax(Safetensors):
         return jax.block_until_ready(loaded)
 
 
+class SafetensorsJaxPread(SafetensorsJax):
+    name, backend = "safetensors, JAX, pread", "pread"
+
+
 class Orbax(Tool):
     name, framework, checkpointer = "Orbax", "jax", None
 
@@ -237,5 +299,23 @@ class Orbax(Tool):
         self.checkpointer.close()
 
 
-TOOLS = [Limit, Midrun, MidrunSave, Safetensors, TorchSave, Dcp, TorchCheckpointing]
-TOOLS += [FreshLimit, MidrunJax, SafetensorsJax, Orbax]
+class OrbaxUncompressed(Orbax):
+    name, use_ocdbt = "Orbax, uncompressed", True
+
+    def save(self, folder):
+        options = {"use_compression": False, "use_ocdbt": self.use_ocdbt}
+        self.checkpointer = self.checkpointer or ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(**options))
+        self.checkpointer.save(folder, args=ocp.args.PyTreeSave(self.state))
+
+    def load(self, folder):
+        args = ocp.args.PyTreeRestore(self.target, ocp.checkpoint_utils.construct_restore_args(self.target))
+        return jax.block_until_ready(self.checkpointer.restore(folder, args=args))
+
+
+class OrbaxPlainFiles(OrbaxUncompressed):
+    name, use_ocdbt = "Orbax, uncompressed, no OCDBT", False
+
+
+TORCH_PEERS = [Safetensors, SafetensorsPread, TorchSave, TorchSaveTuned, Dcp, DcpTuned, TorchCheckpointing]
+ORBAX = [Orbax, OrbaxUncompressed, OrbaxPlainFiles]
+TOOLS = [Limit, Midrun, MidrunSave, *TORCH_PEERS, FreshLimit, MidrunJax, SafetensorsJax, SafetensorsJaxPread, *ORBAX]

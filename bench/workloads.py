@@ -21,7 +21,11 @@ def gpt2_shapes():
     return {f"{part}.{name}": shape for part in ("model", "exp_avg", "exp_avg_sq") for name, shape in shapes.items()}
 
 
-SHAPES = {"gpt2": gpt2_shapes, "many": lambda: {f"array.{number}": (1024,) for number in range(10_000)}}
+SHAPES = {
+    "gpt2": gpt2_shapes,
+    "weights": lambda: {name: shape for name, shape in gpt2_shapes().items() if name.startswith("model.")},
+    "many": lambda: {f"array.{number}": (1024,) for number in range(10_000)},
+}
 
 
 def tensors(workload, copies=1):

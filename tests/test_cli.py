@@ -215,8 +215,11 @@ def test_check_names_a_scheduler_that_is_left_out(tmp_path):
     assert "state is missing" in said and "opt/param_groups/0/lr" in said and "put the scheduler in the state" in said
 
 
+SLOW_EXAMPLES = ["keras_text.py", "torchax_text.py"] if os.environ.get("MIDRUN_TABLE") else []
+
+
 @pytest.mark.processes
-@pytest.mark.parametrize("script", ["torch_gpt.py", "nnx_gpt.py", "keras_text.py", "torchax_text.py"])
+@pytest.mark.parametrize("script", ["torch_gpt.py", "nnx_gpt.py", *SLOW_EXAMPLES])
 def test_check_passes_on_the_examples(tmp_path, script, compiles_once):
     assert "exact over steps 1 to 4" in in_a_process(
         "check", "--steps", 4, "--", sys.executable, ROOT / "examples" / script, "run", cwd=tmp_path

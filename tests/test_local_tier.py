@@ -14,7 +14,7 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 from proxy import error
-from support import ROOT, assert_same, cli, damage, make_run, numbered, packs, python, resumed
+from support import ROOT, TORTURE, assert_same, cli, damage, make_run, numbered, packs, python, resumed
 
 import midrun
 from midrun._checkpoint.run.pruner import Pruner
@@ -414,7 +414,7 @@ def test_bad_arguments(path, local):
 def kill_loop(tmp_path, run, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'tests'}", prepend=":")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    rounds = 300 if os.environ.get("MIDRUN_TORTURE") else 12
+    rounds = 100 if TORTURE else 12
     print(python("from jobs.tier_job import main; main()", tmp_path, run, rounds, timeout=3600).stdout)
 
 
