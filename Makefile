@@ -8,7 +8,7 @@ demo: .venv/has-demo
 	$(BIN)/python examples/kill_and_resume.py
 
 test: .venv/has-dev seaweedfs azurite xla transformers4
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not long"
 
 test-quick: .venv/has-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not (processes or server or libraries or exhaustive)"
@@ -46,10 +46,10 @@ lint: .venv/has-dev
 bench: .venv/has-bench seaweedfs
 	$(BIN)/python -m bench $(ARGS)
 
-table: .venv/has-dev xla transformers4
-	MIDRUN_TABLE=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal tests/table \
-		tests/test_apart.py::test_vision_models tests/test_apart.py::test_trainer_4 tests/test_trainer_jobs.py \
-		tests/test_examples.py tests/test_cli.py::test_check_passes_on_the_examples
+table: .venv/has-dev seaweedfs xla transformers4
+	MIDRUN_TABLE=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m long
+	MIDRUN_TABLE=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not long" tests/table \
+		tests/test_apart.py::test_vision_models tests/test_apart.py::test_trainer_4
 
 torture: .venv/has-dev seaweedfs
 	MIDRUN_TORTURE=1 $(BIN)/python -m pytest -s tests/test_disk.py tests/test_torture.py tests/test_folders.py tests/test_local_tier.py

@@ -27,6 +27,11 @@ TORTURE = bool(os.environ.get("MIDRUN_TORTURE"))  # `make torture`
 UNPRIVILEGED = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (os.geteuid() == 0)
 
 
+def long(*values):
+    """Parameters of a test that `make table` runs in the place of `make test`."""
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
 def bits(array):
     """The bytes of a NumPy, torch or JAX array, in row-major order."""
     if type(array).__module__.startswith("torch"):

@@ -7,7 +7,7 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
-from support import ROOT
+from support import ROOT, long
 
 pytestmark = pytest.mark.processes
 
@@ -34,8 +34,15 @@ def run(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("backend", ["jax", "torch"])
-@pytest.mark.parametrize("file", ["keras_state.py", "keras_fit.py"])
+@pytest.mark.parametrize(
+    ("file", "backend"),
+    [
+        ("keras_fit.py", "jax"),
+        ("keras_state.py", "torch"),
+        long("keras_fit.py", "torch"),
+        long("keras_state.py", "jax"),
+    ],
+)
 def test_keras(run, file, backend, compiles_once):
     run(file, KERAS_BACKEND=backend)
 

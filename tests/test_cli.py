@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support import ROOT, cli, contents, damage, make_run, numbered, python
+from support import ROOT, cli, contents, damage, long, make_run, numbered, python
 
 import midrun
 
@@ -215,11 +215,8 @@ def test_check_names_a_scheduler_that_is_left_out(tmp_path):
     assert "state is missing" in said and "opt/param_groups/0/lr" in said and "put the scheduler in the state" in said
 
 
-SLOW_EXAMPLES = ["keras_text.py", "torchax_text.py"] if os.environ.get("MIDRUN_TABLE") else []
-
-
 @pytest.mark.processes
-@pytest.mark.parametrize("script", ["torch_gpt.py", "nnx_gpt.py", *SLOW_EXAMPLES])
+@pytest.mark.parametrize("script", ["torch_gpt.py", "nnx_gpt.py", long("keras_text.py"), long("torchax_text.py")])
 def test_check_passes_on_the_examples(tmp_path, script, compiles_once):
     assert "exact over steps 1 to 4" in in_a_process(
         "check", "--steps", 4, "--", sys.executable, ROOT / "examples" / script, "run", cwd=tmp_path

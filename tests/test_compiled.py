@@ -116,15 +116,15 @@ def test_a_llama_with_its_cache():
 
 
 @pytest.mark.parametrize("outer", [False, True])
-def test_a_compiled_block_within_an_eager_region_stays_compiled(outer):
-    runs = []
-    block = torch.compile(Block(), backend=lambda graph, _: lambda *given: runs.append(1) or graph(*given))
+def test_a_compiled_block_within_an_eager_region_stays_compiled(outer, capsys):
+    # Printed, since a region undoes what its second run adds to a list.
+    block = torch.compile(Block(), backend=lambda graph, _: lambda *given: print("the graph ran") or graph(*given))
 
     def function(x):
         return midrun.recompute(lambda x: torch._dynamo.graph_break() or block(x), x)
 
     (torch.compile(function, backend="eager") if outer else function)(torch.ones(2, 8)).sum().backward()
-    assert len(runs) == 2
+    assert capsys.readouterr().out.count("the graph ran") == 2
 
 
 def test_a_plan_is_refused_whichever_comes_first():

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT
+from support import ROOT, long
 
 import midrun
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.processes
 
 
 @pytest.mark.parametrize(
-    "script", ["torch_gpt.py", "nnx_gpt.py", "keras_text.py", "torchax_text.py", "lightning_lstm.py"]
+    "script", ["torch_gpt.py", "nnx_gpt.py", *map(long, ["keras_text.py", "torchax_text.py", "lightning_lstm.py"])]
 )
 def test_killed_and_resumed_ends_with_the_same_bits(script, compiles_once):
     arguments = [sys.executable, ROOT / "examples/kill_and_resume.py", ROOT / "examples" / script]
@@ -27,11 +27,11 @@ def test_killed_and_resumed_ends_with_the_same_bits(script, compiles_once):
     assert "midrun:" not in result.stderr
 
 
-FINE_TUNES = [pytest.param("trl_sft.py", "5 9 13", marks=pytest.mark.newest)]
-FINE_TUNES += [("finetune_distilgpt2.py", "12 21 33")] * bool(os.environ.get("MIDRUN_TABLE"))
-
-
-@pytest.mark.parametrize(("script", "steps"), FINE_TUNES)
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("script", "steps"),
+    [("finetune_distilgpt2.py", "12 21 33"), pytest.param("trl_sft.py", "5 9 13", marks=pytest.mark.newest)],
+)
 def test_a_lora_fine_tune_that_is_killed_three_times(monkeypatch, script, steps):
     monkeypatch.delenv("HF_HUB_OFFLINE")
     scripts = [ROOT / "examples" / name for name in ("kill_and_resume.py", script)]
@@ -53,6 +53,7 @@ def test_published_weights_in_flax(monkeypatch):
     assert float(re.search(r"at most (\S+)\.$", result.stdout)[1]) <= 1e-4
 
 
+@pytest.mark.long
 def test_with_trainer_and_evaluator_both_killed_the_best_step_is_kept(path):
     losses = {}
 

@@ -111,7 +111,7 @@ def compilations(monkeypatch):
     return counted
 
 
-@pytest.mark.parametrize("scanned", [False, True])
+@pytest.mark.parametrize("scanned", [pytest.param(False, marks=pytest.mark.long), True])
 def test_a_budget_halfway_takes_fewer_flops_than_full_remat(scanned, compilations, tmp_path):
     sizes = {"width": 32, "layers": 3, "tokens": 64, "scanned": scanned}
     step, args = transformer(midrun.recompute, **sizes)

@@ -98,6 +98,7 @@ def test_scenarios(tmp_path, script, count, scenarios):
     run(script, count, tmp_path, *scenarios)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("torchrun", [False, True], ids=["jax", "torch"])
 def test_data_on_4_hosts_then_2_then_4_gives_each_sample_once(tmp_path, torchrun):
     ways = ["state"] if torchrun else ["orbax", "checkpointer", "state"]
@@ -161,6 +162,7 @@ def test_killed_and_resumed_ends_with_the_same_bits(tmp_path, script, kind):
     assert len(digests[0]) == 2 and digests[0] == digests[1]
 
 
+@pytest.mark.long
 def test_torch_on_4_then_2_then_3_processes_and_on_1(tmp_path):
     kinds = ["ddp", "fsdp", "hsdp", "tp"]
     run(TORCH, 4, tmp_path, *(f"reshard,{kind}" for kind in kinds))

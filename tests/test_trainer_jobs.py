@@ -7,9 +7,9 @@ import sys
 import pytest
 from support import ROOT
 
-pytestmark = [pytest.mark.processes, pytest.mark.libraries, pytest.mark.newest]
+pytestmark = [pytest.mark.processes, pytest.mark.libraries, pytest.mark.newest, pytest.mark.long]
 
-# The pretrained models take minutes on two ranks, so only `make table` runs those.
+# The pretrained models take minutes on two ranks, so only the whole table has those.
 JOBS = [["by_hand", "stream,ddp", "tiny,ddp", "tiny,fsdp2"], ["masked,one"]]
 if os.environ.get("MIDRUN_TABLE"):
     JOBS += [["stream,fsdp2"], ["masked,ddp"], ["masked,fsdp2"], ["sft,one"], ["sft,ddp"], ["sft,fsdp2"]]

@@ -480,9 +480,9 @@ class Checkpointer:
         """Made on first use: the job may start after this object, and one process may make one just to look."""
         # Another process may be waiting out an outage.
         make = partial(Channel, job.for_collective(), self._timeout + self._run.folder.retry_seconds)
-        channel = make()
+        channel, for_uploads = make(), make()  # with or without a tier, since processes pair them by their order
         if isinstance(self._writer, TieredWriter):
-            self._writer.channel = make()
+            self._writer.channel = for_uploads
         return channel
 
     def _first_call(self, step: int) -> None:

@@ -53,7 +53,7 @@ class Uploader:
         self._lost: Damaged | None = None  # why the last one never can
         self._error: CheckpointError | None = None  # of the last try, unless it passed
         self._fatal: BaseException | None = None
-        self._is_prepared = self._is_stopping = False
+        self._is_prepared = self._is_preparing = self._is_stopping = False
         self._pause = self._next_try = self._last_success = 0.0
 
     def restart(self) -> None:
@@ -132,7 +132,8 @@ class Uploader:
         while not is_done():
             self.check_is_alive()
             assert self._thread is not None
-            is_late = time.monotonic() - max(since, self._last_success) > timeout and not self._active
+            is_trying = self._active or self._is_preparing
+            is_late = time.monotonic() - max(since, self._last_success) > timeout and not is_trying
             if is_late or not self._thread.is_alive():
                 raise self._error or CheckpointError(f"No upload to {self._where} has begun. Is process 0 still there?")
             if not self._changed.wait(0.5) and self._channel.size > 1 and not self._active:
@@ -171,7 +172,9 @@ class Uploader:
             except StoreLost:  # the job has ended, and only a rank that still waits for an upload cares
                 return None
             if not channel.rank and not self._is_prepared and time.monotonic() >= self._next_try:
+                self._is_preparing = self._error is None  # until there is an error to raise
                 self._is_prepared = self._passes(self._prepare_alone)
+                self._is_preparing = False
             with self._changed:
                 if self.newest and wanted > self._settled:
                     self._enqueue([self.newest])
