@@ -31,6 +31,9 @@ def environment(port):
     }
 
 
+_GIVEN = set()  # a server asks for several before it binds any
+
+
 def free_port():
     """One that is free with the port 10,000 above it, both below those that the kernel hands out."""
     while True:
@@ -40,7 +43,9 @@ def free_port():
                 socket.create_server(("127.0.0.1", each)).close()
         except OSError:
             continue
-        return port
+        if port not in _GIVEN:
+            _GIVEN.add(port)
+            return port
 
 
 class Server:
