@@ -29,7 +29,7 @@ def mark(folder: Folder, branch: str) -> None:
     folder.sync()
 
 
-def remove(folder: Folder, names: list[str], but: str | None = None) -> None:
-    if others := [_PREFIX + branch for branch in among(names) if branch != but]:
+def remove_all(folder: Folder, *, but: str | None) -> None:
+    if others := [_PREFIX + branch for branch in among(folder.list()) if branch != but]:
         folder.delete(*others)
         folder.sync()

@@ -215,5 +215,5 @@ class RunWriter:
             if (branch := self.branch) not in (None, self._marked):
                 if branch:
                     branches.mark(folder, branch)
-                branches.remove(folder, folder.list(), but=branch)
+                branches.remove_all(folder, but=branch)
                 self._marked = branch
