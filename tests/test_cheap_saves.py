@@ -7,17 +7,21 @@ import os
 import shutil
 import signal
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from support import assert_same, damage, flip, packs, python
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import assert_same, damage, flip, packs, python, read_manifest
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import midrun
+from midrun._array import memory
 from midrun._checkpoint import save
-from midrun._io import sharing, snapshot, staging
+from midrun._io import nonfinite, sharing, snapshot, staging
 from midrun._io.storage import headroom
 
 MIB = 1 << 20
@@ -64,6 +68,53 @@ def test_unchanged_arrays_are_written_once_also_after_a_resume(place, written, l
     state = train(place, lora(), range(5, 7), keep=1, staging_limit=limit)
     assert min(written[:2]) > 4 * MIB and max(written[2:]) < 16_000
     assert_same(midrun.load(place), state)
+
+
+@given(st.lists(st.lists(st.tuples(st.sampled_from([3, MIB, 2 * MIB + 8]), st.integers(0, 2)), max_size=3), max_size=6))
+@settings(deadline=None, max_examples=30)
+def test_staging_that_skips_unchanged_blocks_holds_each_steps_bytes(tmp_path_factory, steps):
+    """Arrays come, go, move and change in their last byte or not at all."""
+    folder = tmp_path_factory.mktemp("run")
+    states = [[np.pad(np.ones(size - 1, "u1"), (0, 1), constant_values=last) for size, last in each] for each in steps]
+    with midrun.Checkpointer(folder, keep=None, share_unchanged=True) as ckpt:
+        for step, state in enumerate(states):
+            ckpt.save(step, {"arrays": state})
+    for step, state in enumerate(states):
+        assert_same(midrun.load(folder, step=step)["arrays"], state)
+
+
+def test_unchanged_blocks_are_neither_copied_nor_scanned_again(path):
+    state = lora()
+    with midrun.Checkpointer(path, share_unchanged=True) as ckpt:
+        for step in range(4):
+            ckpt.save(step, state)
+        ckpt.wait()
+        state["w2"][-1] += 1
+        with (
+            mock.patch.object(memory, "copy", wraps=memory.copy) as copies,
+            mock.patch.object(nonfinite, "_worst", wraps=nonfinite._worst) as scans,
+        ):
+            ckpt.save(4, state)
+            assert sum(len(call.args[0]) for call in copies.call_args_list) >= MIB
+            ckpt.wait()
+            ckpt.save(5, state), ckpt.save(6, state), ckpt.wait()
+            copies.reset_mock(), scans.reset_mock()
+            ckpt.save(7, state), ckpt.wait()
+    assert sum(len(call.args[0]) for call in copies.call_args_list + scans.call_args_list) < MIB
+    assert_same(midrun.load(path), state)
+
+
+@pytest.mark.filterwarnings("ignore:midrun")
+def test_a_shared_array_with_nan_is_reported_in_every_step(path):
+    state = lora()
+    for steps in (range(1, 7), range(7, 10)):
+        with midrun.Checkpointer(path, keep=None, share_unchanged=True) as ckpt:
+            state, _ = ckpt.resume(state)
+            for step in steps:
+                state["w1"][5] = np.nan if step > 1 else 0
+                ckpt.save(step, state)
+    found = ["w1" in str(read_manifest(each).get("nonfinite")) for each in sorted(path.glob("step-*"))]
+    assert found == [False] + [True] * 8
 
 
 def test_a_step_stands_alone_and_change_is_told_by_content(tmp_path, written):

@@ -23,9 +23,9 @@ Work = Callable[[Callable[[], None]], None]
 class AsyncSaver:
     """Runs one save at a time."""
 
-    def __init__(self, overlap: bool, staging_limit: int | None) -> None:
+    def __init__(self, overlap: bool, staging_limit: int | None, shares: bool) -> None:
         self.background = Background()
-        self._overlap, self._staging = overlap, Staging(staging_limit)
+        self._overlap, self._staging = overlap, Staging(staging_limit, mostly_unchanged=shares)
         self._leases: list[Lease] = []  # the one that the next optimizer step waits for
         self._unhook: Callable[[], object] | None = None
 

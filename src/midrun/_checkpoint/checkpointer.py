@@ -195,7 +195,8 @@ class Checkpointer:
             self._unclosed = weakref.finalize(self, use.finish_uploads, self._writer)
         elif upload_every is not None:
             raise ValueError("upload_every says which local steps to copy. Pass local= too, or use every=.")
-        self._saver = AsyncSaver(overlap, None if staging_limit is None else as_bytes(staging_limit, "staging_limit"))
+        staging_bytes = None if staging_limit is None else as_bytes(staging_limit, "staging_limit")
+        self._saver = AsyncSaver(overlap, staging_bytes, share_unchanged)
         self._calls, self._in_call, self._closed = threading.RLock(), False, False
         self._listener = PreemptionListener() if preemption else None
         self._trigger, self._resumes = Trigger(self._schedule, self._listener), 0

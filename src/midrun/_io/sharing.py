@@ -11,7 +11,7 @@ from midrun._io.formats.native import checksums
 from midrun._io.formats.native.index import PackIndex
 from midrun._io.formats.native.manifest import Pack
 from midrun._io.formats.native.read import verify_pack
-from midrun._io.snapshot import Packer, PackPlan, Piece, hash_packs
+from midrun._io.snapshot import Packer, PackPlan, Piece, checksums_of, hash_packs
 from midrun._io.storage import Folder
 
 # A shared pack is read again after this many saves or seconds.
@@ -21,6 +21,8 @@ _WORTH_SAYING = 256 << 20
 
 # Puts a pack of the step before into the new one, under the given name; False if that cannot be done.
 Link = Callable[[Folder, str], bool]
+# By a pack's contents and which of its pieces are scanned, the worst value in each piece.
+_Scanned = dict[tuple[str, tuple[bool, ...]], list[int]]
 
 
 class Sharing:
@@ -30,17 +32,18 @@ class Sharing:
         self._enabled, self._notify, self._saves = enabled, notify, 0
         self._due: dict[str, tuple[int, float]] = {}  # by a pack's contents, the save and time of its next check
         self._last: set[str] | None = set()  # the checksums of the last save's pieces, until the advice is given
+        self._scanned: _Scanned = {}  # of the packs that the last save shared
 
     def arrange(self, plans: list[PackPlan], previous: Folder | None, rank: int) -> list[tuple[PackPlan, Link | None]]:
         self._saves += 1
         if not self._enabled or previous is None:
             return [(plan, None) for plan in plans]
-        hash_packs(plans)
         ours = {
             piece.key: (piece, plan.view(number), joined)
-            for plan in plans
-            for number, (piece, joined) in enumerate(zip(plan.pieces, plan.checksums or (), strict=True))
+            for plan, found in zip(plans, checksums_of(plans, scan=False), strict=True)
+            for number, (piece, joined) in enumerate(zip(plan.pieces, found, strict=True))
         }
+        scanned, self._scanned = self._scanned, {}
         arranged, unchanged = list[tuple[PackPlan, Link | None]](), set[str]()
         for earlier, record, listed in self._earlier_packs(previous, rank):
             same = [
@@ -51,8 +54,9 @@ class Sharing:
             unchanged.update(same)
             if same == listed:
                 plan = PackPlan([ours[name][:2] for name in same], False)
-                plan.checksums = record.checksums
                 if checksums.digest(plan.header()) == record.header_checksum and self._is_sound(earlier, record):
+                    self._scan_once(plan, record, scanned)
+                    plan.checksums = record.checksums
                     arranged.append((plan, link_to(earlier.folder, record.file)))
                     for name in same:
                         del ours[name]
@@ -70,6 +74,16 @@ class Sharing:
             return known[0].folder.share(known[1].file, target, name)
 
         return link
+
+    def _scan_once(self, plan: PackPlan, record: Pack, scanned: _Scanned) -> None:
+        """For NaN and infinity. That takes as long as hashing, and the same bytes give the same answer."""
+        key = _contents(record), tuple(piece.is_scanned for piece in plan.pieces)
+        if key in scanned:
+            for piece, worst in zip(plan.pieces, scanned[key], strict=True):
+                piece.worst = worst
+        elif any(key[1]):
+            hash_packs([plan])
+        self._scanned[key] = [piece.worst for piece in plan.pieces]
 
     def _earlier_packs(self, previous: Folder, rank: int) -> Iterator[tuple[PackIndex, Pack, list[str]]]:
         """With the names of their pieces. A step that cannot be read is one with nothing to share."""

@@ -8,7 +8,6 @@ import itertools
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -30,6 +29,7 @@ CHUNK = 2 << 20  # of a write: still in cache from being hashed
 # Who else has an array. "local": this rank has all of it. Otherwise it is sharded over ranks, and this rank's shards
 # are either "replicated" on others, or it is "sharded" with no copies.
 Replication = Literal["local", "replicated", "sharded"]
+Digests = dict[tuple[int, int], str]  # by a block's offset in its pack's data, and its size
 
 
 class Export(NamedTuple):
@@ -71,6 +71,7 @@ class PackPlan:
         self.views = [view for _, view in members]
         *self.offsets, self.size = itertools.accumulate((piece.size for piece in self.pieces), initial=0)
         self.image: memoryview | None = None
+        self.digests: Digests = {}  # of the blocks of the image that staging has hashed
 
     def header(self) -> bytes:
         return header((each.key, each.dtype, each.shape, each.size) for each in self.pieces)
@@ -84,12 +85,18 @@ class PackPlan:
         start = self.offsets[number]
         return self.views[number] if self.image is None else BytesView(self.image[start:][: self.pieces[number].size])
 
+    def checksum_in_place(self, number: int, raw: memoryview) -> str:
+        """Of a piece whose bytes these are."""
+        start, size = self.offsets[number], checksums.block_size(self.block, dtypes.itemsize(self.pieces[number].dtype))
+        blocks = ((at, raw[at : at + size]) for at in range(0, len(raw), size))
+        return "".join(self.digests.get((start + at, len(block))) or checksums.digest(block) for at, block in blocks)
+
     def hashed_chunks(
-        self, scratch: memory.Scratch, on_end: Callable[[list[str]], None], lead: int = 0
+        self, scratch: memory.Scratch, on_end: Callable[[list[str]], None], lead: int = 0, *, scan: bool = True
     ) -> Iterator[tuple[int, int, memoryview]]:
         """`_chunks`, each hashed and scanned on the way. `on_end` is given the checksums of each piece."""
         hasher = checksums.PieceHasher(((each.size, dtypes.itemsize(each.dtype)) for each in self.pieces), self.block)
-        scanner = nonfinite.Scanner(self.pieces if self.checksums is None else (), self.offsets)
+        scanner = nonfinite.Scanner(self.pieces if scan and self.checksums is None else (), self.offsets)
         for start, size, chunk in self._chunks(scratch, lead):
             hasher.feed(chunk[:size])
             scanner.feed(start, chunk[:size])
@@ -244,10 +251,25 @@ class Snapshot:
 
 
 def hash_packs(packs: list[PackPlan]) -> None:
+    """Scan the packs, and give them their `checksums`."""
+    for pack, found in zip(packs, checksums_of(packs, scan=True), strict=True):
+        pack.checksums = found
+
+
+def checksums_of(packs: list[PackPlan], *, scan: bool) -> list[list[str]]:
+    """For each pack, those of its pieces. A pack that has its `checksums` is not read."""
     scratch = memory.Scratch()
 
-    def one(plan: PackPlan) -> None:
-        for _ in plan.hashed_chunks(scratch, partial(setattr, plan, "checksums")):
+    def one(plan: PackPlan) -> list[str]:
+        if plan.checksums is not None:
+            return plan.checksums
+        if not scan:
+            raws = [raw for number in range(len(plan.pieces)) if (raw := plan.view(number).raw) is not None]
+            if len(raws) == len(plan.pieces):
+                return [plan.checksum_in_place(number, raw) for number, raw in enumerate(raws)]
+        found: list[str] = []
+        for _ in plan.hashed_chunks(scratch, found.extend, scan=scan):
             pass
+        return found
 
-    _threads.each(one, [plan for plan in packs if plan.checksums is None], min(_threads.cores(), 8))
+    return _threads.each(one, packs, min(_threads.cores(), 8))

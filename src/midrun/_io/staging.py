@@ -13,7 +13,8 @@ from midrun import _threads
 from midrun._array import memory
 from midrun._array.views import Pinner, ShardView
 from midrun._errors import CheckpointError, warn
-from midrun._io.snapshot import PackPlan, Snapshot
+from midrun._io.formats.native import checksums
+from midrun._io.snapshot import Digests, PackPlan, Snapshot
 from midrun._io.storage import headroom
 
 _COPY = 8 << 20
@@ -60,8 +61,10 @@ class Lease:
 class Staging:
     """Memory that is kept between saves, since copying into fresh pages is several times slower."""
 
-    def __init__(self, limit: int | None = None) -> None:
-        self._limit, self._warned = limit, False
+    def __init__(self, limit: int | None = None, *, mostly_unchanged: bool = False) -> None:
+        """With `mostly_unchanged`, host memory is hashed first, and copied only where it differs from the last copy."""
+        self._limit, self._warned, self._mostly_unchanged = limit, False, mostly_unchanged
+        self._digests: dict[int, Digests] = {}  # of what the memory holds, by the offset of each pack
         self._memory: memoryview | None = None
         self._unpin: weakref.finalize[..., Staging] | None = None
 
@@ -87,14 +90,18 @@ class Staging:
             self._unpin = weakref.finalize(self, _unpin, pinner, self._memory)
             self._unpin.atexit = False
         jobs: dict[bool, list[_threads.Job]] = {False: [], True: []}
-        position = 0
+        position, held, self._digests = 0, self._digests, {}
         for pack in packs:
             image = pack.image = self._memory[position : position + memory.round_up(pack.size)]
+            before, self._digests[position] = held.get(position, {}), pack.digests
+            for later, first, end, raw in _runs(pack, can_wait, self._mostly_unchanged):
+                for at in range(first, end, _COPY):
+                    out = image[at : min(at + _COPY, end)]
+                    if raw is None:
+                        jobs[later].append(partial(pack.export, at, out))
+                    else:
+                        jobs[later].append(partial(_update, out, raw[at - first :], at, before, pack.digests))
             position += len(image)
-            for later, first, end in _runs(pack, can_wait):
-                jobs[later] += [
-                    partial(pack.export, at, image[at : min(at + _COPY, end)]) for at in range(first, end, _COPY)
-                ]
         # Small arrays are copied under the GIL, where more threads would only fight for it.
         large = total // memory.SMALL >= sum(len(pack.pieces) for pack in packs)
         _threads.run(jobs.pop(False), min(1 + total // _COPY, _threads.cores(), 8) if large else 1)
@@ -110,7 +117,7 @@ class Staging:
     def release(self) -> None:
         if self._unpin is not None:
             self._unpin()
-        self._memory = self._unpin = None
+        self._memory, self._unpin, self._digests = None, None, {}
 
     def _fitting(self, packs: list[PackPlan]) -> list[PackPlan]:
         sizes, held = [memory.round_up(pack.size) for pack in packs], len(self._memory or b"")
@@ -131,16 +138,38 @@ class Staging:
         return fitting
 
 
-def _runs(pack: PackPlan, can_wait: Callable[[ShardView], bool] | None) -> Iterator[tuple[bool, int, int]]:
-    """Stretches of the pack's bytes, and whether each can wait."""
-    if can_wait is None:
-        yield False, 0, pack.size
+def _runs(
+    pack: PackPlan, can_wait: Callable[[ShardView], bool] | None, large_apart: bool
+) -> Iterator[tuple[bool, int, int, memoryview | None]]:
+    """Stretches of the pack's bytes: whether each can wait, its start and its end.
+
+    With `large_apart`, each large piece in host memory is a stretch of its own, and comes with its bytes.
+    """
+    if can_wait is None and not large_apart:
+        yield False, 0, pack.size, None
         return
+
+    def kind(number: int) -> tuple[bool, int | None]:
+        view = pack.views[number]
+        is_apart = large_apart and view.raw is not None and len(view.raw) >= memory.SMALL
+        return can_wait is not None and can_wait(view), number if is_apart else None
+
     start = 0
-    for later, run in itertools.groupby(zip(pack.pieces, pack.views, strict=True), lambda pair: can_wait(pair[1])):
-        size = sum(piece.size for piece, _ in run)
-        yield later, start, start + size
+    for (later, apart), run in itertools.groupby(range(len(pack.pieces)), kind):
+        size = sum(pack.pieces[number].size for number in run)
+        yield later, start, start + size, None if apart is None else pack.views[apart].raw
         start += size
+
+
+def _update(out: memoryview, source: memoryview, offset: int, before: Digests, after: Digests) -> None:
+    """Copy those blocks from the start of `source` that `out`, at this offset in its pack, does not hold already."""
+    for at in range(0, len(out), checksums.BLOCK):
+        block = out[at : at + checksums.BLOCK]
+        key, live = (offset + at, len(block)), source[at : at + len(block)]
+        if before.get(key) != (digest := checksums.digest(live)):
+            memory.copy(block, live)
+            digest = checksums.digest(block)  # of the copy, since another thread may be changing the source
+        after[key] = digest
 
 
 def _unpin(pinner: Pinner, pinned: memoryview) -> None:
