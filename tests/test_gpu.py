@@ -153,6 +153,25 @@ def test_jax_under_a_mesh(path, platform):
     assert_same(np.asarray(restored), values)
 
 
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("abstract", [False, True])
+def test_a_jax_array_gets_the_targets_layout(path, platform, abstract):
+    """A step that was compiled ahead of time refuses any other."""
+    import jax
+    from jax.experimental.layout import Format, Layout
+
+    if platform not in ("cpu", jax.default_backend()):
+        pytest.skip("needs a GPU, and JAX for it")
+    values = np.arange(1 << 20, dtype="f4").reshape(512, -1)
+    array = jax.device_put(values, Format(Layout((1, 0)), jax.sharding.SingleDeviceSharding(jax.devices(platform)[0])))
+    step = jax.jit(lambda x: x + 1).lower(array).compile()
+    restored = through(
+        path, array, jax.ShapeDtypeStruct(array.shape, "f4", sharding=array.format) if abstract else array
+    )
+    assert restored.format == array.format
+    assert_same(np.asarray(step(restored)), values + 1)
+
+
 @pytest.fixture
 def te():
     if not torch.cuda.is_available() or not importlib.util.find_spec("transformer_engine"):

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from midrun._array import dtypes, memory, slices
 from midrun._array.slices import Index, Shape, Slice
 
+_LAST_NUMBER = np.dtype(np.complex128).num
+
 
 class ShardView:
     """Either it has `raw` bytes, or it implements `get` and `put`, which any thread may call.
@@ -84,10 +86,15 @@ class NumpyView(ShardView):
 
     def __init__(self, array: NDArray[Any], slice_: Slice | None = None) -> None:
         self.array, self.slice = array, slice_
-        self.raw = array.ravel().view(np.uint8).data if array.flags.c_contiguous else None
+        self.raw = _bytes_of(array) if array.flags.c_contiguous else None
 
     def get(self, index: Index, out: NDArray[Any]) -> None:
         np.copyto(out, part(self.array, index))
 
     def put(self, index: Index, values: NDArray[Any]) -> None:
         np.copyto(part(self.array, index), values)
+
+
+def _bytes_of(array: NDArray[Any]) -> memoryview:
+    # The first is twice as fast, but only NumPy's own numbers have a buffer format, and no empty buffer can be cast.
+    return array.data.cast("B") if array.dtype.num <= _LAST_NUMBER and array.size else array.ravel().view(np.uint8).data

@@ -10,11 +10,12 @@ random key.
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.layout import Format
 from numpy.typing import NDArray
 
 from midrun._array import dtypes, memory, slices
@@ -40,7 +41,7 @@ def jax_array(obj: Any) -> "JaxArray":
     dtype = obj.dtype
     if isinstance(dtype, np.dtype):
         if isinstance(obj, jax.ShapeDtypeStruct):
-            dtype = jax.dtypes.canonicalize_dtype(dtype)
+            dtype = jax.dtypes.canonicalize_dtype(dtype) if dtype.itemsize > 4 else dtype
         if (stored := dtypes.from_numpy(dtype)) is not None:
             return JaxArray(obj, stored, obj.shape)
     elif jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
@@ -65,7 +66,9 @@ def _key_layout(dtype: Any) -> tuple[Any, Shape]:
 class JaxArray(Array):
     """A typed random key, of the implementation `impl`, is saved as its uint32 data. `obj` is None for a new array."""
 
-    __slots__ = ("_buffers", "_fold_in", "_impl", "_placement", "_saved_sharding", "_weak")
+    _buffers: dict[Slice | None, NDArray[Any]]
+
+    __slots__ = ("_buffers", "_fold_in", "_impl", "_layout", "_placement", "_saved_sharding", "_weak")
 
     def __init__(self, obj: Any, dtype: str, shape: Shape, impl: Any = None) -> None:
         self.obj, self.dtype, self.shape, self._impl = obj, dtype, shape, impl
@@ -84,7 +87,7 @@ class JaxArray(Array):
     @property
     def replication(self) -> Replication:
         sharding = self.obj.sharding
-        if sharding is None or sharding.is_fully_addressable:
+        if sharding is None or _is_all_here(sharding):
             return "local"
         shards = math.prod(self.obj.shape) // max(1, math.prod(sharding.shard_shape(self.obj.shape)))
         everywhere = len(sharding.device_set) == jax.device_count()
@@ -96,7 +99,7 @@ class JaxArray(Array):
         if self.obj.is_deleted():
             raise Unsupported("was donated or deleted; save the state that the step returned")
         array = jax.random.key_data(self.obj) if self._impl else self.obj
-        if isinstance(array.sharding, jax.sharding.SingleDeviceSharding) and array.is_fully_addressable:
+        if isinstance(sharding := array.sharding, jax.sharding.SingleDeviceSharding) and _is_all_here(sharding):
             return [_view_of(array, None)]
         if not array.size:
             return [NumpyView(np.empty(self.shape, array.dtype))]
@@ -147,11 +150,12 @@ class JaxArray(Array):
         self._weak = saved.origin in (_WEAK, "number") if from_jax else getattr(self.obj, "weak_type", False)
         self._weak = self._weak and not self._impl and dtypes.category(self.dtype) != "bool"
         self._placement = self._saved_sharding or _placement_of(self.obj, device)
-        self._buffers = {
-            slice_: _buffer(self.shape if slice_ is None else slices.extent(slice_), self.dtype)
-            for slice_ in self._local_slices(self._placement)
-        }
-        return [NumpyView(buffer, slice_) for slice_, buffer in self._buffers.items()]
+        self._layout = None if self._impl else _layout_of(self.obj)
+        self._buffers, views = {}, []
+        for slice_ in self._local_slices(self._placement):
+            self._buffers[slice_] = _buffer(self.shape if slice_ is None else slices.extent(slice_), self.dtype)
+            views.append(NumpyView(self._buffers[slice_], slice_))
+        return views
 
     def wanted(self, device: Any) -> Sequence[Slice | None]:
         return self._local_slices(self._saved_sharding or _placement_of(self.obj, device))
@@ -180,6 +184,8 @@ class JaxArray(Array):
             else:
                 with jax.default_device(self._placement):
                     array = jax.device_put(buffer)
+        if self._layout is not None and self._layout != array.format.layout:
+            array = jax.device_put(array, Format(self._layout, array.sharding))
         if self._impl:
             keys = jax.random.wrap_key_data(array, impl=self._impl)
             if self._fold_in is None:
@@ -215,6 +221,16 @@ def _placement_of(target: Any, device: Any) -> Any:
     if isinstance(target, jax.Array) and not target.committed and len(sharding.device_set) == 1:
         return next(iter(sharding.device_set))
     return sharding
+
+
+@lru_cache(256)
+def _is_all_here(sharding: Any) -> bool:
+    return bool(sharding.is_fully_addressable)
+
+
+def _layout_of(target: Any) -> Any:
+    """The order of the axes in the device's memory, and any tiling. None if the target does not say."""
+    return target.format.layout if target is not None and target.ndim > 1 else None
 
 
 def _slice(index: Index | None, shape: Shape) -> Slice:
