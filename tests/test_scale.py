@@ -35,8 +35,7 @@ def test_no_step_grows_faster_than_the_job(tmp_path):
 def test_replicas_that_differ_are_never_mixed():
     replicas = ["xp", "yp", "zq", "xp"]
     entry = planner.ArrayKey("w", "uint8", (2,), "numpy", None)
-    pieces = [(2 * n + cell, 0, (cell, cell + 1), text[cell]) for n, text in enumerate(replicas) for cell in (0, 1)]
-    held = planner._AllCopies(entry, pieces)
+    held = planner._AllCopies(entry, [planner._Run(list(range(8)), 0, [(0, 1), (1, 2)] * 4, "".join(replicas))])
     versions = planner._versions(held, planner._tiling(held)[1])
     found = {"".join(held.digests[places[0]] for places in copies): owners for copies, owners in versions}
     assert found == {"xp": [0, 1, 6, 7], "yp": [2, 3], "zq": [4, 5]}

@@ -13,7 +13,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct, structs
 
@@ -55,18 +55,16 @@ class RankReport(Struct):
     differs: list[str]  # the nodes that are not as in the summary
     entries: list[int | ArrayKey]  # for each array; by its place in the summary if it has one
     no_local_shard: list[int]
+    distinct_bounds: list[Bounds]
     # For each piece:
     arrays: list[int]
-    bounds: list[Bounds]
+    bounds: list[int]  # by their place in `distinct_bounds`
     digests: list[str]  # empty for a piece that no other rank should have
 
 
 class Assignment(Struct):
     numbers: list[int | None]  # each array's number in the manifest; None if it goes in the rank's own index
-    # For each piece to write, its place in the report and what it is stored as:
-    rows: list[int]
-    arrays: list[int]
-    cells: list[int]
+    pieces: list[int]  # three for each piece to write: its row in the report, and the array and cell that it becomes
 
 
 class ArrayTable(NamedTuple):
@@ -88,7 +86,7 @@ def summarize(snapshot: Snapshot) -> StateSummary:
 
 def report(snapshot: Snapshot, first: StateSummary) -> RankReport:
     mine, known = summarize(snapshot), {entry: number for number, entry in enumerate(first.entries)}
-    result = RankReport([], [known.get(entry, entry) for entry in mine.entries], mine.no_local_shard, [], [], [])
+    result = RankReport([], [known.get(entry, entry) for entry in mine.entries], mine.no_local_shard, [], [], [], [])
     if mine.no_local_shard or first.no_local_shard:
         # An array that lies wholly on one rank looks there like that rank's own.
         loosely = {structs.replace(entry, cuts=None): number for number, entry in enumerate(first.entries)}
@@ -115,12 +113,15 @@ def report(snapshot: Snapshot, first: StateSummary) -> RankReport:
     for name, node in mine.roots.items():
         compare(node, first.roots[name], name)
     hash_packs([pack for pack in snapshot.packs if not pack.is_unique])
+    distinct: dict[Bounds, int] = {}
     for pack in snapshot.packs:
         for piece, joined in zip(pack.pieces, pack.checksums or itertools.repeat(None), strict=False):
             slice_ = piece.slice or slices.whole(piece.shape)
             result.arrays.append(piece.array)
-            result.bounds.append(tuple([end for axis in slice_ for end in (axis.start, axis.stop)]))
+            bounds = tuple([end for axis in slice_ for end in (axis.start, axis.stop)])
+            result.bounds.append(distinct.setdefault(bounds, len(distinct)))
             result.digests.append("" if joined is None else checksums.digest(joined.encode()))
+    result.distinct_bounds = list(distinct)
     return result
 
 
@@ -133,15 +134,40 @@ def _alike(a: Branch, b: Branch) -> bool:
     return not any(segment.startswith("#") for segment in a.items.keys() ^ b.items.keys())
 
 
+class _Run(NamedTuple):
+    """The pieces in one row of the reports of some neighboring ranks."""
+
+    ranks: list[int]
+    row: int
+    bounds: Sequence[Bounds]
+    digests: Sequence[str]
+
+
+def _runs(reports: Sequence[RankReport], keyed: list[list[int]]) -> dict[int, list[_Run]]:
+    """By each array's key. Ranks mostly list the same arrays in the same order, and are then taken in one go."""
+    runs: dict[int, list[_Run]] = defaultdict(list)
+    for (local, arrays), alike in itertools.groupby(range(len(reports)), lambda n: (keyed[n], reports[n].arrays)):
+        ranks = list(alike)
+        bounds = zip(*(map(reports[n].distinct_bounds.__getitem__, reports[n].bounds) for n in ranks), strict=True)
+        digests = zip(*(reports[n].digests for n in ranks), strict=True)
+        for row, (array, *columns) in enumerate(zip(arrays, bounds, digests, strict=True)):
+            runs[local[array]].append(_Run(ranks, row, *columns))
+    return runs
+
+
 class _AllCopies:
     """Every copy of every piece of one array."""
 
     __slots__ = ("bounds", "digests", "entry", "ranks", "rows")
 
-    def __init__(self, entry: ArrayKey, pieces: list[tuple[int, int, Bounds, str]]) -> None:
-        self.entry = entry
-        columns: list[Any] = list(zip(*pieces, strict=True)) or [()] * 4
-        self.ranks, self.rows, self.bounds, self.digests = columns
+    def __init__(self, entry: ArrayKey, runs: list[_Run]) -> None:
+        self.entry, self.ranks, self.rows = entry, list[int](), list[int]()
+        self.bounds, self.digests = list[Bounds](), list[str]()
+        for run in runs:
+            self.ranks += run.ranks
+            self.rows += [run.row] * len(run.ranks)
+            self.bounds += run.bounds
+            self.digests += run.digests
 
 
 Copies = list[list[int]]  # for each cell, the places in a `_AllCopies` of its equal copies
@@ -151,24 +177,20 @@ class GlobalPlan:
     def __init__(self, first: StateSummary, reports: Sequence[RankReport]) -> None:
         self.arrays: list[ArrayInfo] = []
         self.layouts: dict[Layout, int] = {Layout((), (0,)): 0}
-        self.assignments = [Assignment([], [], [], []) for _ in reports]
+        self.assignments = [Assignment([], []) for _ in reports]
         self._loads = [0] * len(reports)
         self._on_first_rank = {first.entries[number].name for number in first.on_first_rank}
         self._grids: dict[tuple[Shape, tuple[Bounds, ...]], tuple[Cuts, Copies]] = {}
 
         keys = {entry: key for key, entry in enumerate(first.entries)}
-        pieces: dict[int, list[tuple[int, int, Bounds, str]]] = defaultdict(list)
         keyed = [[e if type(e) is int else keys.setdefault(e, len(keys)) for e in r.entries] for r in reports]  # type: ignore[arg-type]
-        for rank, (each, local) in enumerate(zip(reports, keyed, strict=True)):
-            for row, (array, bounds, digest) in enumerate(zip(each.arrays, each.bounds, each.digests, strict=True)):
-                pieces[local[array]].append((rank, row, bounds, digest))
-
+        runs = _runs(reports, keyed)
         sharded = {local[array] for each, local in zip(reports, keyed, strict=True) for array in each.no_local_shard}
         common: list[int | None] = [None] * len(keys)
         special: dict[int, dict[int, int | None]] = {}
         # The largest first, so that the small ones even out the load.
         for entry, key in sorted(keys.items(), key=lambda item: -_size(item[0].dtype, item[0].shape)):
-            found = _AllCopies(structs.replace(entry, cuts=None) if key in sharded else entry, pieces.pop(key, []))
+            found = _AllCopies(structs.replace(entry, cuts=None) if key in sharded else entry, runs.pop(key, []))
             common[key], by_rank = self._place(found)
             if by_rank:
                 special[key] = by_rank
@@ -206,10 +228,8 @@ class GlobalPlan:
         return next(iter(numbers.values())), numbers
 
     def _grid(self, found: _AllCopies) -> tuple[Cuts, Copies]:
-        key = found.entry.shape, found.bounds
-        if key not in self._grids:
-            self._grids[key] = _tiling(found)
-        return self._grids[key]
+        key = found.entry.shape, tuple(found.bounds)
+        return self._grids.get(key) or self._grids.setdefault(key, _tiling(found))
 
     def _store(self, found: _AllCopies, cuts: Cuts, copies: Copies, *, spread: bool) -> int:
         """Unless the load is to be `spread`, the lowest rank that has a piece writes it."""
@@ -222,10 +242,7 @@ class GlobalPlan:
             rank = found.ranks[place]
             loads[rank] += size
             writers.append(rank)
-            assignment = self.assignments[rank]
-            assignment.rows.append(found.rows[place])
-            assignment.arrays.append(number)
-            assignment.cells.append(cell)
+            self.assignments[rank].pieces += found.rows[place], number, cell
         layout = self.layouts.setdefault(Layout(cuts, tuple(writers)), len(self.layouts))
         self.arrays.append(ArrayInfo(entry.dtype, entry.shape, entry.origin, layout))
         return number
@@ -305,7 +322,7 @@ def local_plan(snapshot: Snapshot, per_rank: set[str], assignment: Assignment, r
     roots = {name: splitter.split(node, name) for name, node in snapshot.roots().items()}
 
     stored: dict[int, list[tuple[int, int]]] = defaultdict(list)
-    for row, array, cell in zip(assignment.rows, assignment.arrays, assignment.cells, strict=True):
+    for row, array, cell in zip(*(assignment.pieces[n::3] for n in range(3)), strict=True):
         stored[row].append((array, cell))
     forms = []
     for row, piece in enumerate(piece for pack in snapshot.packs for piece in pack.pieces):
