@@ -101,6 +101,7 @@ class Save:
         """Copies no array yet. `internal` gives what midrun saves besides the state."""
         root = adapters.walker().walk(state, "saved")
         found = flatten(root, internal and partial(internal, root), alone=self.collective.size == 1, step=self.step)
+        adapters.synchronize()
         self.snapshot, self._watch = found.snapshot, Watch(found.weights, found.may_overflow)
         return found
 

@@ -49,6 +49,16 @@ def without_dispatch_modes() -> Any:
     return private("torch", "torch.utils._python_dispatch", "_disable_current_modes")()
 
 
+def dispatch_mode() -> Any:
+    """The base class."""
+    return private("torch", "torch.utils._python_dispatch", "TorchDispatchMode")
+
+
+def cudnn_rnn_operation() -> Any:
+    """Its last argument is the state of its dropout."""
+    return private("torch", sys.modules["torch"].ops.aten, "_cudnn_rnn").default
+
+
 def tree_leaves(tree: Any) -> list[Any]:
     return private("torch", "torch.utils._pytree", "tree_leaves")(tree)  # type: ignore[no-any-return]
 

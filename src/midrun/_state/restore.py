@@ -161,6 +161,7 @@ class Restore:
     def _read(self, fills: Fills) -> None:
         outcome = "The target is partly restored." if fills.changes_target() else ""
         with explained(f"read {self._source.folder}", outcome):
+            adapters.synchronize()
             fills.read()
 
     def _build(self, target: Node, fills: Fills, build: Build) -> Any:

@@ -4,11 +4,14 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from midrun._errors import warn
 from midrun._introspect.compat import tree_leaves, without_dispatch_modes
-from midrun._introspect.global_rng import GlobalRNGs, xla
+from midrun._introspect.global_rng import GlobalRNGs, cudnn, xla
+
+_CUDA_STATE = 16  # the bytes of a seed and an offset. cuDNN's state, if any, follows them
 
 
 def get_device_states(*args: Any) -> tuple[list[torch.device], list[Any]]:
@@ -77,7 +80,7 @@ def get_rng_states() -> dict[str, Any]:
     # Asking a backend that is not in use for its state would start it.
     if backend is not None and getattr(backend, "is_initialized", backend.is_available)():
         for index in range(backend.device_count()):
-            states[f"torch.{kind}:{index}"] = _as_numpy(backend.get_rng_state(torch.device(kind, index)))
+            states[f"torch.{kind}:{index}"] = _get_state(torch.device(kind, index))
     for device in xla.devices_in_use():
         states["torch.xla"] = xla.get_state(device)
     return states
@@ -93,7 +96,7 @@ def set_rng_states(states: dict[str, Any]) -> None:
         if name == "torch.xla" and "torch_xla" in sys.modules:
             xla.set_state(sys.modules["torch_xla"].device(), state)
         elif device == kind and backend.is_available() and int(index) < backend.device_count():
-            set_device_states([torch.device(kind, int(index))], [torch.from_numpy(state)])
+            _set_state(torch.device(kind, int(index)), state)
         elif name.startswith("torch."):
             absent.append(name.removeprefix("torch."))
     if absent:
@@ -142,6 +145,20 @@ def seed_rngs(seeds: dict[str, int]) -> None:
     # Seed all devices alike: a process uses one, and its index may have changed.
     if on_devices := [seed for name, seed in sorted(seeds.items()) if name.startswith(f"torch.{kind}:")]:
         getattr(backend, "manual_seed_all", backend.manual_seed)(on_devices[0])
+
+
+def _get_state(device: torch.device) -> Any:
+    state = _as_numpy(_backend(device).get_rng_state(device))
+    return np.concatenate([state, cudnn.get_state(device.index)]) if _backend(device) is torch.cuda else state
+
+
+def _set_state(device: torch.device, state: Any) -> None:
+    if _backend(device) is not torch.cuda:
+        set_device_states([device], [torch.from_numpy(state)])
+        return
+    torch.cuda.init()  # or an earlier manual_seed would be replayed over this state
+    cudnn.quiet_generator(device.index).set_state(torch.from_numpy(state[:_CUDA_STATE]))
+    cudnn.set_state(device.index, state[_CUDA_STATE:])
 
 
 def _as_numpy(state: torch.Tensor) -> Any:

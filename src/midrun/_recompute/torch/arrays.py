@@ -38,6 +38,11 @@ def quietly() -> Iterator[None]:
         yield
 
 
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being recorded. No kernel runs then, so no value can be looked at."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether it is a dense tensor with real memory and no dispatch of its own."""
     ordinary = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and tensor.layout is torch.strided
@@ -89,8 +94,11 @@ class Arrays:
 
     def end_forward(self) -> None:
         with quietly():
-            changed = [pair for pair in self._tentative if self._has_new_version(pair[0]) or not _same(*pair)]
-            _changed_by_regions.update((array, True) for array, _ in changed)
+            if self._tentative and is_capturing():
+                changed = self._tentative
+            else:
+                changed = [pair for pair in self._tentative if self._has_new_version(pair[0]) or not _same(*pair)]
+                _changed_by_regions.update((array, True) for array, _ in changed)
             self._copies = changed + [
                 pair for pair in self._copies if id(pair[0]) not in self._inputs or self._has_new_version(pair[0])
             ]

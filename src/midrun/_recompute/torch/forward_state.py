@@ -12,6 +12,7 @@ import torch
 from midrun._errors import RecomputeMismatch
 from midrun._introspect import global_rng
 from midrun._introspect.contents import Contents
+from midrun._introspect.global_rng import cudnn
 from midrun._introspect.kinds import is_transformer_engines
 from midrun._introspect.rollback import Accessor, RestorePoint
 from midrun._recompute.options import Options, thread
@@ -56,6 +57,7 @@ class ForwardState:
             variables=variables,
             accessors=rngs,
         )
+        cudnn.notice(self.modules)
         self._global_rngs = _GlobalRNGs()
         self._objects.add_accessor(Accessor(self._global_rngs.get, global_rng.set_rng_states), self._global_rngs.then)
         self._detach_activations(self._objects.container_copies)

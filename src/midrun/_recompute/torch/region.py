@@ -20,7 +20,7 @@ from midrun._recompute.compat import is_in_jax_transformation, is_unbuilt_keras_
 from midrun._recompute.options import Options, enter_region
 from midrun._recompute.reachable import Reachable
 from midrun._recompute.torch import compat, transformer_engine, xla
-from midrun._recompute.torch.arrays import is_plain
+from midrun._recompute.torch.arrays import is_capturing, is_plain
 from midrun._recompute.torch.check import Check, History, current_module, describe, mismatch
 from midrun._recompute.torch.forward_state import ForwardState
 
@@ -57,7 +57,8 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], o
     state = ForwardState(reachable, inputs, options, is_new=history.is_new)
     detailed = history.is_new or bool(options.check)
     # On XLA a check would cut each step's graph in two.
-    if options.check is not False and (detailed or not any(each.device.type == "xla" for each in inputs)):
+    is_due = detailed or not any(each.device.type == "xla" for each in inputs)
+    if options.check is not False and is_due and not is_capturing():
         check = Check(fn, reachable.modules, history, detailed=detailed)
     else:
         check = None

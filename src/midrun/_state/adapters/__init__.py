@@ -62,6 +62,11 @@ def hidden_parts(obj: Any) -> list[tuple[str, Any]]:
     return [part for each in in_use() if each.hidden_parts for part in each.hidden_parts(obj)]
 
 
+def synchronize() -> None:
+    for wait in filter(None, (each.synchronize for each in in_use())):
+        wait()
+
+
 def overlap() -> Overlap | None:
     return next((each.overlap for each in in_use() if each.overlap), None)
 

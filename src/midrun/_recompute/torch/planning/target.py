@@ -12,6 +12,7 @@ from midrun._recompute import sizes
 from midrun._recompute.options import FIRST_CALLS, Options
 from midrun._recompute.overrides import Override
 from midrun._recompute.torch import compat, region
+from midrun._recompute.torch.arrays import is_capturing
 from midrun._recompute.torch.planning import loss, loss_choices, op_replay, ops
 
 _WHOLE = Options()
@@ -81,7 +82,7 @@ class _Planned(Override):
         if not self._chosen:
             return self.__wrapped__(*args, **kwargs)
         self._calls[self._label] += 1
-        check = self._calls[self._label] <= FIRST_CALLS
+        check = self._calls[self._label] <= FIRST_CALLS and not is_capturing()
         return op_replay.run(self.__wrapped__, args, kwargs, self._label, self._chosen, check)
 
 

@@ -10,7 +10,7 @@ from midrun._introspect import rng
 from midrun._introspect.kinds import is_a
 from midrun._state import builtin, recreate
 from midrun._state.adapters.adapter import Adapter
-from midrun._state.adapters.torch import autograd, compat, composite, ddp, overlap
+from midrun._state.adapters.torch import autograd, compat, composite, cuda, ddp, overlap
 from midrun._state.adapters.torch.module import module_node
 from midrun._state.adapters.torch.optimizer import optimizer_node
 from midrun._state.adapters.torch.tensor import DTYPES, blank, is_dtensor
@@ -80,6 +80,7 @@ ADAPTER = Adapter(
     blank=blank,
     families=_FAMILIES | composite.FAMILIES,
     external_state=ddp.buckets_of,
+    synchronize=cuda.synchronize,
     overlap=overlap,
     autograd=autograd,
 )

@@ -11,6 +11,17 @@ from midrun._array.views import Pinner
 from midrun._errors import warn
 
 
+def synchronize() -> None:
+    """Wait for every stream of the GPUs in use.
+
+    Waiting for a tensor's current stream is not enough. Another stream may be writing to it, as where an average of the
+    weights is updated on the side, and a pinned tensor in host memory may be the target of a queued copy.
+    """
+    for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+        if torch.cuda.memory_reserved(index):
+            torch.cuda.synchronize(index)
+
+
 @contextmanager
 def on_stream(stream: Any) -> Iterator[None]:
     """Run on this stream, and on its device.

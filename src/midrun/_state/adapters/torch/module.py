@@ -22,6 +22,7 @@ from torch.nn import Module
 from midrun._array.info import ArrayInfo
 from midrun._errors import warn
 from midrun._introspect.compat import hidden_gradients
+from midrun._introspect.global_rng import cudnn
 from midrun._introspect.torch_modules import known_name, members, plain_names
 from midrun._io import names
 from midrun._io.snapshot import Export
@@ -40,6 +41,7 @@ def module_node(walker: Walker, module: Module, name: str) -> "ModuleNode":
     if any(type(member).__name__ == "FullyShardedDataParallel" for _, _, member in found):
         # FSDP1's `state_dict` is a collective, and would hang a process that saves alone.
         raise Unsupported("is or holds a FullyShardedDataParallel; shard it with torch.distributed.fsdp.fully_shard")
+    cudnn.notice(member for _, _, member in found)
     takes_keep_vars = "state_dict" not in vars(module) and type(module).state_dict is Module.state_dict
     if takes_keep_vars or _takes(module.state_dict, "keep_vars"):
         state = module.state_dict(keep_vars=True)
