@@ -1,4 +1,4 @@
-"""`make test-gpu`: the demo, the GPU tests and a short benchmark, with what is installed, into one report."""
+"""`make test-gpu`: the demo, the GPU tests and the benchmarks, with what is installed, into one report."""
 
 import argparse
 import importlib.metadata
@@ -14,15 +14,13 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 NEEDED = ["bitmath", "ml_dtypes", "pytimeparse2", "msgspec", "numpy", "pytest", "torch", "xxhash"]
 PYTEST = "-m pytest -v -ra --tb=short -p no:cacheprovider --continue-on-collection-errors"
-TESTS = ["gpu", "torch", "cross_entropy"]
-# Each with its limit in seconds. Together they stay under ten minutes.
+# Each with its limit in seconds.
 PARTS = {
     "Demo": (120, ["examples/kill_and_resume.py"]),
-    "Tests": (
-        300,
-        [*PYTEST.split(), *(f"tests/test_{name}.py" for name in TESTS), "-k", "test_gpu or cross_entropy or cuda"],
-    ),
-    "Benchmark": (150, ["-m", "bench.gpu"]),
+    "Tests": (900, [*PYTEST.split(), "tests/gpu"]),
+    "Tests of tensors and the loss": (120, [*PYTEST.split(), "tests/test_torch.py", "tests/test_cross_entropy.py"]),
+    "Benchmark of saves": (400, ["-m", "bench.gpu"]),
+    "Benchmark of recompute": (120, ["-m", "bench.gpu_recompute"]),
 }
 
 

@@ -46,7 +46,7 @@ class GPT(nn.Module):
 
     def forward(self, tokens):
         x = self.tokens(tokens) + self.positions.weight
-        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
+        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT, x.device)
         for block in self.blocks:
             x = block(x, mask, is_causal=True)
         return self.head(self.norm(x))
@@ -58,8 +58,11 @@ def main():
     parser.add_argument("--epochs", type=int, default=3)
     args = parser.parse_args()
 
+    # On a GPU, two runs give the same bits only with deterministic kernels.
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.use_deterministic_algorithms(device == "cuda")
     torch.manual_seed(0)
-    model = GPT()
+    model = GPT().to(device)
     loader = midrun.resumable(DataLoader(Passages(800), batch_size=16, shuffle=True, num_workers=1))
     opt = torch.optim.AdamW(model.parameters())
     sched = torch.optim.lr_scheduler.OneCycleLR(opt, 5e-3, total_steps=args.epochs * len(loader))
@@ -67,9 +70,10 @@ def main():
 
     with midrun.Checkpointer(args.run, every=20, keep=3) as ckpt:
         state, step = ckpt.resume(state)
-        print(f"starting after step {step}", flush=True)
+        print(f"starting after step {step} on {device}", flush=True)
         while loader.epoch < args.epochs:
             for batch in loader:
+                batch = batch.to(device)
                 loss = nn.functional.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
                 loss.backward()
                 opt.step()
@@ -81,7 +85,7 @@ def main():
                 ckpt.save(step, state)
         ckpt.save(step, state, force=True)
 
-    weights = b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())
+    weights = b"".join(tensor.cpu().numpy().tobytes() for tensor in model.state_dict().values())
     print(f"weights sha256 {hashlib.sha256(weights).hexdigest()}")
 
 

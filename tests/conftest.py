@@ -94,6 +94,17 @@ def place(request):
 
 
 @pytest.fixture
+def deterministic(monkeypatch):
+    """torch's kernels give the same bits each time, also on a GPU."""
+    import torch
+
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
 def compiles_once(tmp_path_factory, monkeypatch):
     """For child processes that each compile the same JAX programs."""
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "jax-cache"))

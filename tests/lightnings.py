@@ -6,7 +6,7 @@ from pathlib import Path
 import lightning.pytorch as pl
 import torch
 import torchmetrics
-from support import assert_same
+from support import DEVICE, assert_same
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
@@ -106,7 +106,7 @@ def fit(
     torch.manual_seed(0)
     arguments |= {"plugins": arguments["plugins"]()} if "plugins" in arguments else {}
     saver = [midrun.lightning.Checkpoint(folder, **{"unit": "step"} if saving is None else saving)] if folder else []
-    defaults = {"max_epochs": 2, "log_every_n_steps": 1, "accelerator": "cpu", "logger": logger_for(package)}
+    defaults = {"max_epochs": 2, "log_every_n_steps": 1, "accelerator": DEVICE, "logger": logger_for(package)}
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
     trainer = package.Trainer(callbacks=[events_for(package), *saver, *callbacks()], **defaults | quiet | arguments)
     trainer.fit(model(), data(), validation and validation(), ckpt_path=start)

@@ -7,7 +7,7 @@ from pathlib import Path
 import datasets
 import torch
 import transformers
-from support import assert_same
+from support import DEVICE, assert_same
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import midrun
@@ -72,7 +72,7 @@ def make(folder, *, model=gpt2, data=lambda: rows(14), collator=collate, callbac
     """By default, two epochs of four steps."""
     transformers.set_seed(0)
     defaults = {"per_device_train_batch_size": 4, "num_train_epochs": 2, "save_steps": 1, "logging_steps": 3}
-    quiet = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "dataloader_pin_memory": False}
+    quiet = {"use_cpu": DEVICE == "cpu", "report_to": "none", "disable_tqdm": True, "dataloader_pin_memory": False}
     args = TrainingArguments(str(folder), learning_rate=1e-2, **defaults | quiet | arguments)
     trainer = kind(model(), args, collator, data(), rows(6, first=1), callbacks=[Events(), *callbacks()])
     trainer.remove_callback(transformers.PrinterCallback)

@@ -1,30 +1,24 @@
-"""What `make test-gpu` runs. A test that takes a `device` runs on the CPU too, so that CI tests the test."""
+"""Tests for a GPU that run on the CPU too, so that CI tests the test."""
 
-import importlib.util
 from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from devices import needs_cuda, one_rank
 from exactness import assert_resumes, weights
-from regions import FAULTS, assert_same_gradients, call, train
+from regions import assert_same_gradients
 from support import assert_same, through
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import midrun
-from midrun.torch import get_device_states, set_device_states
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
-def device(request, monkeypatch):
-    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
-    yield request.param
-    torch.use_deterministic_algorithms(False)
+def device(request, deterministic):
+    return request.param
 
 
 class Attention(nn.Module):
@@ -73,7 +67,7 @@ def test_a_restore_into_meta(path, device):
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
-def test_a_job_of_one_rank(path, tmp_path, device, kind, monkeypatch):
+def test_a_job_of_one_rank(path, tmp_path, device, kind):
     from torch.distributed.fsdp import fully_shard
 
     def build():
@@ -91,50 +85,8 @@ def test_a_job_of_one_rank(path, tmp_path, device, kind, monkeypatch):
 
         return {"model": model, "opt": opt}, step
 
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo"), monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group({"cpu": "gloo", "cuda": "nccl"}[device], f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
+    with one_rank(device, tmp_path):
         assert_resumes(path, build)
-    finally:
-        dist.destroy_process_group()
-
-
-@needs_cuda
-def test_staging_is_pinned_and_waits_for_a_side_stream(path):
-    with midrun.Checkpointer(path) as ckpt, torch.cuda.stream(torch.cuda.Stream()):
-        weight = torch.zeros(1 << 24, device="cuda")
-        torch.cuda._sleep(10**9)
-        weight += 1
-        ckpt.save(1, weight)
-        weight += 1
-        assert torch.frombuffer(ckpt._saver._staging._memory, dtype=torch.uint8).is_pinned()
-        expected = torch.rand(3, device="cuda")
-        assert (ckpt.resume(weight)[0] == 1).all()
-        assert_same(torch.rand(3, device="cuda"), expected)
-
-
-@needs_cuda
-def test_a_failure_to_pin_breaks_no_later_kernel():
-    from midrun._state.adapters.torch.cuda import CudaPinner
-
-    with pytest.warns(UserWarning, match="could not pin"):
-        CudaPinner(torch.device("cuda", 0)).pin(0, 4096)
-    assert torch.ones(2, device="cuda").sum().item() == 2
-
-
-@needs_cuda
-@pytest.mark.parametrize("fault", ["dropout", "batch norm", "sdpa_kernel", "a contextvar", "a function mode"])
-def test_recompute_on_cuda(fault):
-    make, around = FAULTS[fault]
-    ours, plain = (
-        train(lambda: make().cuda(), around, lambda m, x, way=way: way(m, x.cuda()).cpu())
-        for way in (midrun.recompute, call)
-    )
-    assert_same(ours, plain)
-    states = get_device_states(torch.ones(1, device="cuda"))
-    expected = torch.rand(2, device="cuda")
-    set_device_states(*states)
-    assert_same(torch.rand(2, device="cuda"), expected)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
@@ -170,54 +122,3 @@ def test_a_jax_array_gets_the_targets_layout(path, platform, abstract):
     )
     assert restored.format == array.format
     assert_same(np.asarray(step(restored)), values + 1)
-
-
-@pytest.fixture
-def te():
-    if not torch.cuda.is_available() or not importlib.util.find_spec("transformer_engine"):
-        pytest.skip("needs a CUDA GPU, and Transformer Engine")
-    return importlib.import_module("transformer_engine.pytorch")
-
-
-@pytest.mark.parametrize("way", ["recompute", "plan"])
-def test_transformer_engine(te, way):
-    from transformer_engine.common.recipe import DelayedScaling
-
-    def run(way):
-        torch.manual_seed(0)
-        model = nn.Sequential(
-            *(nn.Sequential(te.Linear(256, 256), nn.Dropout(), te.Linear(256, 256)) for _ in range(4))
-        )
-        model, x, recipe = model.cuda(), torch.randn(1024, 256, device="cuda", requires_grad=True), DelayedScaling()
-
-        def step():
-            with (getattr(te, "fp8_autocast", None) or te.autocast)(True, False, recipe):
-                y = model(x)
-            y.square().sum().backward()
-
-        if way == "plan":
-            plain = midrun.plan_recompute(model, step, budget="8GiB")._contents["plain"]
-            midrun.plan_recompute(model, step, budget=plain * 0.9).apply()
-        elif way == "recompute":
-            midrun.torch.recompute_modules(model, "*")
-        step(), step(), step()
-        return [each.grad for each in model.parameters()]
-
-    assert_same(run(way), run(None))
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_transformer_engines_fused_adam(te, path, dtype):
-    def build():
-        model = te.Linear(64, 64, params_dtype=torch.bfloat16)
-        options = {"master_weights": True, "exp_avg_dtype": dtype, "exp_avg_sq_dtype": dtype}
-        opt = te.optimizers.FusedAdam(model.parameters(), **options)
-
-        def step(state, number):
-            model(torch.randn(16, 64, device="cuda", dtype=torch.bfloat16)).square().mean().backward()
-            opt.step(), opt.zero_grad()
-            return weights(model)
-
-        return {"model": model, "opt": opt}, step
-
-    assert_resumes(path, build)
