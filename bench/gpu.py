@@ -90,7 +90,8 @@ def in_torch(values, folder):
     if importlib.util.find_spec("safetensors"):
         from safetensors.torch import load_file, save_file
 
-        makers["safetensors"] = partial(with_file, save_file, load_file)
+        for name, options in {"": {}, ", to the GPU": {"device": DEVICE}, ", pread": {"backend": "pread"}}.items():
+            makers[f"safetensors{name}"] = partial(with_file, save_file, partial(load_file, **options))
 
     def check(restored):
         is_same = all(torch.equal(restored[name], state[name]) for name in state)
@@ -119,10 +120,14 @@ def in_jax(values, folder):
     if importlib.util.find_spec("orbax"):
         tools["Orbax"] = with_orbax(folder, state, target)
         tools["Orbax, uncompressed"] = with_orbax(folder, state, target, use_compression=False)
+        tools["Orbax, uncompressed, no OCDBT"] = with_orbax(
+            folder, state, target, use_compression=False, use_ocdbt=False
+        )
     if importlib.util.find_spec("safetensors"):
         from safetensors.flax import load_file, save_file
 
         tools["safetensors"] = with_file(save_file, load_file, folder, state, None)
+        tools["safetensors, pread"] = with_file(save_file, partial(load_file, backend="pread"), folder, state, None)
 
     def check(restored):
         return all(np.array_equal(restored[name], values[name].numpy()) for name in list(values)[::20])

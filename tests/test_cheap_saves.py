@@ -83,6 +83,22 @@ def test_staging_that_skips_unchanged_blocks_holds_each_steps_bytes(tmp_path_fac
         assert_same(midrun.load(folder, step=step)["arrays"], state)
 
 
+@pytest.mark.processes
+def test_a_forked_child_that_goes_on_saving_copies_every_block(path):
+    code = """
+        import os, sys, numpy as np, midrun
+        state, ckpt = {"w": np.ones(1 << 20)}, midrun.Checkpointer(sys.argv[1], share_unchanged=True)
+        for step in range(3):
+            ckpt.save(step, state), ckpt.wait()
+        if child := os.fork():
+            os._exit(os.waitpid(child, 0)[1] != 0)
+        state["w"][0] = 2
+        ckpt.save(3, state), ckpt.wait()
+    """
+    python(code, path)
+    assert midrun.load(path, step=3)["w"].sum() == (1 << 20) + 1
+
+
 def test_unchanged_blocks_are_neither_copied_nor_scanned_again(path):
     state = lora()
     with midrun.Checkpointer(path, share_unchanged=True) as ckpt:

@@ -5,12 +5,14 @@ tests/gpu has the same cases for a real GPU.
 
 import types
 from contextlib import nullcontext
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from exactness import assert_resumes, start, torch_run
 from regions import FAULTS, call, train
-from support import assert_same
+from support import assert_same, read_manifest, through
 from torch import nn
 
 import midrun
@@ -136,12 +138,12 @@ def test_the_state_of_another_cudnn_is_pointed_out(path, gpu):
 @pytest.mark.parametrize("regions", [(0,), (1,), (0, 1)], ids=["beside", "inside", "both"])
 def test_recurrent_dropout_and_a_region(gpu, regions):
     def run(way):
-        def through(model, x):
+        def forward(model, x):
             for number, block in enumerate(model):
                 x = way(block, x) if number in regions else block(x)
             return x
 
-        return train(lambda: nn.Sequential(with_dropout(gpu), recurrent(gpu)), lambda _: nullcontext(), through)
+        return train(lambda: nn.Sequential(with_dropout(gpu), recurrent(gpu)), lambda _: nullcontext(), forward)
 
     assert_same(run(midrun.recompute), run(call))
 
@@ -166,3 +168,47 @@ def test_while_a_graph_is_captured_no_value_is_fetched(gpu, monkeypatch, fault):
     expected, gpu.is_capturing = train(*FAULTS[fault], call), True
     monkeypatch.delattr(check, "_fetch")
     assert_same(train(*FAULTS[fault], midrun.recompute), expected)
+
+
+def test_recurrent_dropout_is_refused_in_a_captured_region(gpu):
+    gpu.is_capturing = True
+    with pytest.raises(midrun.RecomputeMismatch, match="recurrent network"):
+        midrun.recompute(recurrent(gpu), torch.ones(8))
+
+
+def test_a_torch_that_cannot_read_its_rng_in_a_capture(gpu, monkeypatch):
+    gpu.is_capturing = True
+    monkeypatch.setattr(torch.cuda, "get_rng_state", mock.Mock(side_effect=RuntimeError("Cannot call current_seed")))
+    with pytest.raises(midrun.RecomputeMismatch, match="Upgrade to torch"):
+        midrun.recompute(nn.Linear(8, 8), torch.ones(8))
+
+
+def test_only_a_region_with_such_a_network_reads_cudnns_state(path, gpu):
+    start(path, lambda: torch_run(recurrent(gpu)), 1)
+    assert read_manifest(next(path.glob("step-*")))["version"] == 2
+    gpu.probes = 0
+    midrun.recompute(with_dropout(gpu), torch.ones(8)).sum().backward()
+    assert gpu.probes == 0
+
+
+def test_cudnns_state_moves_with_the_gpu_in_use(gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda index: index)
+    saved = {"torch.cuda:0": np.ones(24, "u1"), "torch.cuda:1": np.zeros(16, "u1")}
+    moved = torch_rng.move_rng_states(saved, ["torch.cuda:0"])
+    assert {name: len(state) for name, state in moved.items()} == {"torch.cuda:0": 16, "torch.cuda:1": 24}
+
+
+def test_a_state_with_no_tensor_waits_for_nothing(path, gpu):
+    gpu.queued.append(print)
+    through(path, np.ones(2), np.zeros(2))
+    assert gpu.queued
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "make", [torch.jit.script, lambda rnn: torch.jit.trace(rnn, torch.ones(1, 2), check_trace=False)]
+)
+def test_torchscripts_networks_are_recognized(gpu, make):
+    assert cudnn.is_used_by(make(nn.LSTM(2, 2, num_layers=2, dropout=0.5)).modules())
+    assert not cudnn.is_used_by([nn.LSTM(2, 2, num_layers=2)])

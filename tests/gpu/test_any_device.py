@@ -107,7 +107,8 @@ def test_jax_under_a_mesh(path, platform):
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 @pytest.mark.parametrize("abstract", [False, True])
-def test_a_jax_array_gets_the_targets_layout(path, platform, abstract):
+@pytest.mark.parametrize("weak", [False, True])
+def test_a_jax_array_gets_the_targets_layout(path, platform, abstract, weak):
     """A step that was compiled ahead of time refuses any other."""
     import jax
     from jax.experimental.layout import Format, Layout
@@ -115,10 +116,11 @@ def test_a_jax_array_gets_the_targets_layout(path, platform, abstract):
     if platform not in ("cpu", jax.default_backend()):
         pytest.skip("needs a GPU, and JAX for it")
     values = np.arange(1 << 20, dtype="f4").reshape(512, -1)
+    values = jax.numpy.full(values.shape, 2.0) if weak else values
     array = jax.device_put(values, Format(Layout((1, 0)), jax.sharding.SingleDeviceSharding(jax.devices(platform)[0])))
     step = jax.jit(lambda x: x + 1).lower(array).compile()
     restored = through(
         path, array, jax.ShapeDtypeStruct(array.shape, "f4", sharding=array.format) if abstract else array
     )
-    assert restored.format == array.format
-    assert_same(np.asarray(step(restored)), values + 1)
+    assert restored.format == array.format and restored.weak_type == weak
+    assert_same(np.asarray(step(restored)), np.asarray(values) + 1)

@@ -117,6 +117,7 @@ def test_a_region_makes_the_cpu_wait_only_in_its_first_calls():
         assert not slept.query()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="torch cannot read its RNG during a capture")
 @pytest.mark.parametrize("dropout", [0.0, 0.5])
 def test_a_region_within_a_captured_graph(dropout):
     def gradients(through):

@@ -33,7 +33,7 @@ from midrun._distributed.channel import Channel
 from midrun._distributed.collective import is_planned, start_collective, withdraw
 from midrun._errors import CheckpointError, Preempted, UnsupportedState, explained, warn
 from midrun._introspect import global_rng
-from midrun._io import values
+from midrun._io import names, values
 from midrun._io.formats.native.extras import ExtraFiles
 from midrun._io.storage import TIMEOUT, Folder, PathLike, folder_at
 from midrun._log import announce
@@ -504,8 +504,10 @@ class Checkpointer:
 
     def _internal(self, step: int, root: Node, found: Flattened) -> Node:
         """What a checkpoint has besides the state."""
-        internal = adapters.walker().walk({"random": global_rng.get_rng_states()}, "saved")
+        internal = adapters.walker().walk({"random": (rng_states := global_rng.get_rng_states())}, "saved")
         assert isinstance(internal, Group)
+        if global_rng.has_cudnn_state(rng_states):
+            internal.children[names.CUDNN] = Plain(None, True)
         if devices := global_rng.devices_in_use():
             internal.children["devices"] = Plain(None, devices)
         internal.children |= self._tracker.additions(root, found, step)

@@ -100,8 +100,8 @@ class Save:
     def take_snapshot(self, state: Any, internal: Callable[[Node, Flattened], Node] | None = None) -> Flattened:
         """Copies no array yet. `internal` gives what midrun saves besides the state."""
         root = adapters.walker().walk(state, "saved")
+        adapters.synchronize(root)
         found = flatten(root, internal and partial(internal, root), alone=self.collective.size == 1, step=self.step)
-        adapters.synchronize()
         self.snapshot, self._watch = found.snapshot, Watch(found.weights, found.may_overflow)
         return found
 

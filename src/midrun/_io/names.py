@@ -9,6 +9,7 @@ from urllib.parse import quote, unquote
 
 INTERNAL = "@midrun"
 ATTRIBUTES = "attributes"  # below that
+CUDNN = "cudnn"  # within it too: says that a GPU's RNG state has cuDNN's at its end
 
 _SPECIAL = re.compile("^[#@]|[%/\ud800-\udfff]")
 _WORD = re.compile(r"[^\W_]+")

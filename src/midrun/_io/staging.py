@@ -65,6 +65,7 @@ class Staging:
         """With `mostly_unchanged`, host memory is hashed first, and copied only where it differs from the last copy."""
         self._limit, self._warned, self._mostly_unchanged = limit, False, mostly_unchanged
         self._digests: dict[int, Digests] = {}  # of what the memory holds, by the offset of each pack
+        self._process = os.getpid()  # that has written it. A forked child sees zeros
         self._memory: memoryview | None = None
         self._unpin: weakref.finalize[..., Staging] | None = None
 
@@ -90,7 +91,8 @@ class Staging:
             self._unpin = weakref.finalize(self, _unpin, pinner, self._memory)
             self._unpin.atexit = False
         jobs: dict[bool, list[_threads.Job]] = {False: [], True: []}
-        position, held, self._digests = 0, self._digests, {}
+        position, held = 0, self._digests if self._process == os.getpid() else {}
+        self._digests, self._process = {}, os.getpid()
         for pack in packs:
             image = pack.image = self._memory[position : position + memory.round_up(pack.size)]
             before, self._digests[position] = held.get(position, {}), pack.digests

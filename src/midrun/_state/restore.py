@@ -122,6 +122,7 @@ class Restore:
         """Raises for whatever does not fit. Changes nothing."""
         matching, report, tracking = self._matching, self._report, self._tracking
         target = adapters.walker().walk(state, "restored")
+        adapters.synchronize(target)
         _warn_of_copies(state)
         with explained(f"read {self._source.folder}", "Nothing was changed."):
             # Before any renaming, since they are saved by name.
@@ -161,7 +162,6 @@ class Restore:
     def _read(self, fills: Fills) -> None:
         outcome = "The target is partly restored." if fills.changes_target() else ""
         with explained(f"read {self._source.folder}", outcome):
-            adapters.synchronize()
             fills.read()
 
     def _build(self, target: Node, fills: Fills, build: Build) -> Any:

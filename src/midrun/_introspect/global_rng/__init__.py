@@ -8,6 +8,7 @@ from typing import Any
 from midrun._introspect.kinds import is_imported
 
 States = dict[str, Any]  # by the RNG's name, as plain values and NumPy arrays
+CUDA_BYTES = 16  # of a CUDA generator's state: a seed and an offset. cuDNN's state, if any, follows them
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,10 @@ def move_rng_states(states: States, devices: list[str] | None) -> States:
     for each in _in_use():
         states = each.move(states, devices)
     return states
+
+
+def has_cudnn_state(states: States) -> bool:
+    return any(name.startswith("torch.cuda:") and len(state) > CUDA_BYTES for name, state in states.items())
 
 
 def _in_use() -> list[GlobalRNGs]:

@@ -7,7 +7,9 @@ as an argument of the kernel, so it is found by starting a tiny network and stop
 That loads cuDNN, so it is done only once midrun has met such a network.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -19,19 +21,34 @@ from midrun._errors import warn
 from midrun._introspect import compat
 
 _UNSEEDED = np.zeros(1, np.uint8)
-_is_in_use = False
+_is_in_use = False  # by some state
+_is_wanted: ContextVar[bool | None] = ContextVar("cudnn", default=None)
+
+
+def is_used_by(modules: Iterable[Any]) -> bool:
+    return torch.cuda.is_initialized() and not torch.version.hip and any(map(_has_dropout, modules))
 
 
 def notice(modules: Iterable[Any]) -> None:
-    """Call with the modules of a state or of a region, before the RNGs are read."""
+    """Call with the modules of a state. If they use this RNG, it is among the global ones from then on."""
     global _is_in_use
-    if not _is_in_use and torch.cuda.is_initialized() and not torch.version.hip:
-        _is_in_use = any(map(_has_dropout, modules))
+    _is_in_use = _is_in_use or is_used_by(modules)
+
+
+@contextmanager
+def included(is_wanted: bool) -> Iterator[None]:
+    """Within the block, say whether it is among the global RNGs. Reading it waits for the GPU."""
+    token = _is_wanted.set(is_wanted)
+    try:
+        yield
+    finally:
+        _is_wanted.reset(token)
 
 
 def get_state(index: int) -> NDArray[Any]:
     """Of this GPU. Empty if there is nothing to keep."""
-    if not _is_in_use or not torch.cuda.memory_allocated(index) or _is_out_of_reach():
+    is_wanted = _is_in_use if _is_wanted.get() is None else _is_wanted.get()
+    if not is_wanted or not torch.cuda.memory_allocated(index) or _is_out_of_reach():
         return _UNSEEDED[:0]
     buffer = _find_buffer(index, may_seed=False)
     with compat.without_dispatch_modes():
@@ -59,7 +76,8 @@ def quiet_generator(index: int) -> torch.Generator:
 
 def _has_dropout(module: Any) -> bool:
     is_scripted = isinstance(module, torch.jit.ScriptModule) and module.original_name in ("LSTM", "GRU", "RNN")
-    return (is_scripted or isinstance(module, torch.nn.RNNBase)) and bool(getattr(module, "dropout", 0))
+    # A traced module does not say.
+    return (is_scripted or isinstance(module, torch.nn.RNNBase)) and bool(getattr(module, "dropout", True))
 
 
 def _is_out_of_reach() -> bool:

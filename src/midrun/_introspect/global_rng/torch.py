@@ -9,9 +9,7 @@ import torch
 
 from midrun._errors import warn
 from midrun._introspect.compat import tree_leaves, without_dispatch_modes
-from midrun._introspect.global_rng import GlobalRNGs, cudnn, xla
-
-_CUDA_STATE = 16  # the bytes of a seed and an offset. cuDNN's state, if any, follows them
+from midrun._introspect.global_rng import CUDA_BYTES, GlobalRNGs, cudnn, xla
 
 
 def get_device_states(*args: Any) -> tuple[list[torch.device], list[Any]]:
@@ -125,13 +123,17 @@ def move_rng_states(states: dict[str, Any], used_at_save: list[str] | None) -> d
         used_at_save = [name for name in saved if states[name][-8:].any()] or saved
     if not saved or not used_at_save or not set(used_at_save) <= set(saved):
         return states
+    # Restoring cuDNN's state on a GPU would put that GPU in use.
+    idle = {name: states[name][:CUDA_BYTES] for name in saved if name.startswith("torch.cuda:") and name not in now}
     if len(used_at_save) != len(now):
         if not set(now) <= set(used_at_save):
             warn(f"the run used {', '.join(used_at_save)}, and now uses {', '.join(now)}; random numbers may differ.")
-        return states
+        return states | idle
     count = _accelerator()[1].device_count()
     present = {
-        name: state for name, state in states.items() if name not in saved or int(name.partition(":")[2]) < count
+        name: state
+        for name, state in (states | idle).items()
+        if name not in saved or int(name.partition(":")[2]) < count
     }
     return present | {new: states[old] for old, new in zip(used_at_save, now, strict=True)}
 
@@ -157,8 +159,8 @@ def _set_state(device: torch.device, state: Any) -> None:
         set_device_states([device], [torch.from_numpy(state)])
         return
     torch.cuda.init()  # or an earlier manual_seed would be replayed over this state
-    cudnn.quiet_generator(device.index).set_state(torch.from_numpy(state[:_CUDA_STATE]))
-    cudnn.set_state(device.index, state[_CUDA_STATE:])
+    cudnn.quiet_generator(device.index).set_state(torch.from_numpy(state[:CUDA_BYTES]))
+    cudnn.set_state(device.index, state[CUDA_BYTES:])
 
 
 def _as_numpy(state: torch.Tensor) -> Any:

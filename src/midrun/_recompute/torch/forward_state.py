@@ -17,7 +17,7 @@ from midrun._introspect.kinds import is_transformer_engines
 from midrun._introspect.rollback import Accessor, RestorePoint
 from midrun._recompute.options import Options, thread
 from midrun._recompute.reachable import HUGE, Reachable
-from midrun._recompute.torch.arrays import Arrays, quietly
+from midrun._recompute.torch.arrays import Arrays, is_capturing, quietly
 from midrun._recompute.torch.settings import Settings
 
 R = TypeVar("R")
@@ -57,8 +57,7 @@ class ForwardState:
             variables=variables,
             accessors=rngs,
         )
-        cudnn.notice(self.modules)
-        self._global_rngs = _GlobalRNGs()
+        self._global_rngs = _GlobalRNGs(self.modules)
         self._objects.add_accessor(Accessor(self._global_rngs.get, global_rng.set_rng_states), self._global_rngs.then)
         self._detach_activations(self._objects.container_copies)
 
@@ -144,16 +143,34 @@ class ForwardState:
 class _GlobalRNGs:
     """The global RNGs that are rolled back. `then` has their recorded states, by name."""
 
-    def __init__(self) -> None:
-        self.then = global_rng.get_rng_states()
+    def __init__(self, modules: list[Any]) -> None:
+        self._has_cudnn = cudnn.is_used_by(each for each in modules if getattr(each, "training", False))
+        if self._has_cudnn and is_capturing():
+            raise RecomputeMismatch(
+                "The dropout of a recurrent network cannot be drawn again within a CUDA graph. Leave that network "
+                "out of the region, or do not capture the step."
+            )
+        try:
+            self.then = self._all()
+        except RuntimeError as error:
+            if not is_capturing():
+                raise
+            raise RecomputeMismatch(
+                f"torch {torch.__version__} cannot read the GPU's RNG while a CUDA graph is captured, so nothing can "
+                "be recomputed there. Upgrade to torch 2.10 or later, or do not capture the step."
+            ) from error
+
+    def _all(self) -> dict[str, Any]:
+        with cudnn.included(self._has_cudnn):
+            return global_rng.get_rng_states()
 
     def get(self) -> dict[str, Any]:
-        states = global_rng.get_rng_states()
+        states = self._all()
         return {name: states[name] for name in self.then}
 
     def keep_only_advanced(self) -> None:
         """The others are left alone, since a loader's thread or another device's may be drawing from them."""
-        now = global_rng.get_rng_states()
+        now = self._all()
         for name in [name for name, state in self.then.items() if pickle.dumps(state) == pickle.dumps(now.get(name))]:
             del self.then[name]
 

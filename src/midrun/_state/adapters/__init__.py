@@ -7,7 +7,7 @@ from midrun._array.info import ArrayInfo
 from midrun._introspect.kinds import is_imported
 from midrun._state import builtin, numpy_arrays, recreate, registry
 from midrun._state.adapters.adapter import Adapter, Overlap, SavedLayout, Shardings
-from midrun._state.nodes import Array
+from midrun._state.nodes import Array, Node, leaves
 from midrun._state.walk import Handler, Walker
 
 # Each module here that has an `ADAPTER`, and the library that the program must have imported before midrun imports
@@ -62,9 +62,9 @@ def hidden_parts(obj: Any) -> list[tuple[str, Any]]:
     return [part for each in in_use() if each.hidden_parts for part in each.hidden_parts(obj)]
 
 
-def synchronize() -> None:
+def synchronize(root: Node) -> None:
     for wait in filter(None, (each.synchronize for each in in_use())):
-        wait()
+        wait(leaf.obj for _, leaf in leaves(root))
 
 
 def overlap() -> Overlap | None:

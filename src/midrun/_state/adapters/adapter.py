@@ -123,8 +123,8 @@ class Adapter:
     families: Mapping[str, Family] = field(default_factory=dict)
     # Given immutable arrays that a resume is about to replace, frees their device memory if that is short.
     make_room: Callable[[list[Any]], None] | None = None
-    # Waits for the work that the program has queued on devices, before arrays are read or filled.
-    synchronize: Callable[[], None] | None = None
+    # Given the leaves that are about to be read or filled, waits for queued work on devices that may touch them.
+    synchronize: Callable[[Iterable[Any]], None] | None = None
     # The parts of an object that none of its attributes leads to, by name, so that changes in them are noticed.
     hidden_parts: Callable[[Any], list[tuple[str, Any]]] | None = None
     # Given the state's nodes at `resume`.

@@ -108,8 +108,10 @@ _BODY = len(_OPENING) + checksums.DIGITS
 
 def encode_manifest(manifest: Manifest) -> bytes:
     _check_savable(manifest.arrays)
-    # A reader of version 1 would resume without the attributes, or take a slimmed step for a whole one.
-    if manifest.slim or (type(manifest.internal) is Branch and names.ATTRIBUTES in manifest.internal.items):
+    # A reader of version 1 would resume without the attributes, fail on cuDNN's state after changing its target, or
+    # take a slimmed step for a whole one.
+    internal = manifest.internal.items if type(manifest.internal) is Branch else {}
+    if manifest.slim or names.ATTRIBUTES in internal or names.CUDNN in internal:
         manifest.version = 2
     limits.check_json(data := with_checksum(manifest), "Nothing was saved: the manifest")
     return data

@@ -15,7 +15,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental.layout import Format
 from numpy.typing import NDArray
 
 from midrun._array import dtypes, memory, slices
@@ -68,7 +67,7 @@ class JaxArray(Array):
 
     _buffers: dict[Slice | None, NDArray[Any]]
 
-    __slots__ = ("_buffers", "_fold_in", "_impl", "_layout", "_placement", "_saved_sharding", "_weak")
+    __slots__ = ("_buffers", "_fold_in", "_format", "_impl", "_placement", "_saved_sharding", "_weak")
 
     def __init__(self, obj: Any, dtype: str, shape: Shape, impl: Any = None) -> None:
         self.obj, self.dtype, self.shape, self._impl = obj, dtype, shape, impl
@@ -150,7 +149,7 @@ class JaxArray(Array):
         self._weak = saved.origin in (_WEAK, "number") if from_jax else getattr(self.obj, "weak_type", False)
         self._weak = self._weak and not self._impl and dtypes.category(self.dtype) != "bool"
         self._placement = self._saved_sharding or _placement_of(self.obj, device)
-        self._layout = None if self._impl else _layout_of(self.obj)
+        self._format = self.obj.format if self.obj is not None and not self._impl and len(self.shape) > 1 else None
         self._buffers, views = {}, []
         for slice_ in self._local_slices(self._placement):
             self._buffers[slice_] = _buffer(self.shape if slice_ is None else slices.extent(slice_), self.dtype)
@@ -184,8 +183,6 @@ class JaxArray(Array):
             else:
                 with jax.default_device(self._placement):
                     array = jax.device_put(buffer)
-        if self._layout is not None and self._layout != array.format.layout:
-            array = jax.device_put(array, Format(self._layout, array.sharding))
         if self._impl:
             keys = jax.random.wrap_key_data(array, impl=self._impl)
             if self._fold_in is None:
@@ -193,7 +190,10 @@ class JaxArray(Array):
             return jax.vmap(lambda key: jax.random.fold_in(key, self._fold_in))(keys.reshape(-1)).reshape(keys.shape)
         if self._weak:
             primitive = jax.lax.convert_element_type_p
-            return primitive.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+            array = primitive.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+        # A layout suits the shape of a shard, so with another sharding it is left to JAX.
+        if (wanted := self._format) is not None and wanted.layout not in (None, array.format.layout):
+            return jax.device_put(array, wanted) if wanted.sharding == array.sharding else array
         return array
 
 
@@ -226,11 +226,6 @@ def _placement_of(target: Any, device: Any) -> Any:
 @lru_cache(256)
 def _is_all_here(sharding: Any) -> bool:
     return bool(sharding.is_fully_addressable)
-
-
-def _layout_of(target: Any) -> Any:
-    """The order of the axes in the device's memory, and any tiling. None if the target does not say."""
-    return target.format.layout if target is not None and target.ndim > 1 else None
 
 
 def _slice(index: Index | None, shape: Shape) -> Slice:

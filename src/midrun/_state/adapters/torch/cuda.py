@@ -1,7 +1,7 @@
 """Copying to and from a GPU on midrun's own threads."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,14 +11,14 @@ from midrun._array.views import Pinner
 from midrun._errors import warn
 
 
-def synchronize() -> None:
-    """Wait for every stream of the GPUs in use.
+def synchronize(leaves: Iterable[Any]) -> None:
+    """Wait for every stream of the GPUs in use, if there is a tensor among the leaves.
 
     Waiting for a tensor's current stream is not enough. Another stream may be writing to it, as where an average of the
     weights is updated on the side, and a pinned tensor in host memory may be the target of a queued copy.
     """
-    for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
-        if torch.cuda.memory_reserved(index):
+    if torch.cuda.is_initialized() and any(isinstance(each, torch.Tensor) for each in leaves):
+        for index in filter(torch.cuda.memory_reserved, range(torch.cuda.device_count())):
             torch.cuda.synchronize(index)
 
 
