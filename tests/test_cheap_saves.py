@@ -244,6 +244,21 @@ def test_a_change_during_an_overlapped_copy_fails_the_save(path, copying, change
     assert ckpt.steps() == [2]
 
 
+@pytest.mark.libraries
+def test_an_adapter_that_is_merged_during_an_overlapped_copy(tmp_path, copying):
+    import peft
+
+    config = peft.LoraConfig(target_modules=["0", "2"], init_lora_weights=False)
+    model = peft.get_peft_model(training()["model"], config)
+    state = step({"model": model, "opt": torch.optim.AdamW(model.parameters())})
+    midrun.save(tmp_path / "expected", state)
+    with midrun.Checkpointer(tmp_path / "run", overlap=True) as ckpt:
+        ckpt.save(1, state)
+        model.merge_adapter()
+        copying.set()
+    assert_same(midrun.load(tmp_path / "run"), midrun.load(tmp_path / "expected"))
+
+
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("limit", [0, "2.5MiB"])
 def test_a_state_beyond_the_limit_has_the_values_of_the_call(tmp_path, monkeypatch, limit, overlap):

@@ -295,6 +295,16 @@ def test_the_last_finite_step_is_uploaded(path, local, held):
     assert {103, 109} < set(ckpt.steps())
 
 
+def test_nan_in_the_first_step_after_a_resume_is_uploaded(path, local):
+    with midrun.Checkpointer(path) as ckpt:
+        ckpt.save(1, [np.ones(9)])
+    with pytest.warns(UserWarning, match="has NaN"), midrun.Checkpointer(path, local=local, upload_every=100) as ckpt:
+        ckpt.resume([np.ones(9)])
+        for step in (2, 3, 4):
+            ckpt.save(step, [np.full(9, np.nan)])
+    assert ckpt.steps() == [1, 2, 4]
+
+
 @pytest.mark.parametrize("when", ["before the first save", "in an upload", "between uploads"])
 def test_a_folder_that_goes_away_for_a_while(path, local, caplog, held, when):
     make_run(path, [1] * (when == "before the first save"))
@@ -354,6 +364,11 @@ def test_unchanged_arrays_are_uploaded_once(place, local):
             ckpt.save(step, numbered(step) | {"frozen": frozen}), ckpt.wait()
     assert infos[-1].bytes_written < frozen.nbytes / 100 < frozen.nbytes < infos[-1].bytes
     assert_same(midrun.load(place), numbered(4) | {"frozen": frozen})
+    with midrun.Checkpointer(place, local=local, keep=1, share_unchanged=True, on_saved=infos.append) as ckpt:
+        ckpt.resume(numbered(0) | {"frozen": frozen})
+        ckpt.save(5, numbered(5) | {"frozen": frozen})
+    assert infos[-1].step == 5 and infos[-1].bytes_written < frozen.nbytes / 100
+    assert_same(midrun.load(place), numbered(5) | {"frozen": frozen})
 
 
 def test_a_step_that_is_saved_again(path, local):

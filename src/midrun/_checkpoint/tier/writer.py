@@ -219,6 +219,8 @@ class TieredWriter:
             return NonFinite()
 
         previous = before and self._node.at(before.saved.step, before.saved.id, rank)
+        if not before and self._copy and self.order.current is not None:
+            previous = self._node.at(self.order.current, self._copy, rank)
         try:
             collective.on_all_ranks(folder.create)
             save.store(Destination(draft, sharing=self._sharing, previous=previous, judge=judge, is_local=True))
@@ -237,9 +239,9 @@ class TieredWriter:
         saved, now, due = entry.saved, time.monotonic(), []
         with_nan = {each.name for each in saved.findings}
         self._around_nan = {name: pair for name, pair in self._around_nan.items() if name in with_nan}
-        if before and (new := with_nan - {each.name for each in before.saved.findings}):
-            self._around_nan |= dict.fromkeys(new, (before.number, entry.number))
-            due = [before, entry]
+        if new := with_nan - {each.name for each in (before.saved.findings if before else ())}:
+            due = [before, entry] if before else [entry]  # otherwise any step before is durable
+            self._around_nan |= dict.fromkeys(new, (due[0].number, entry.number))
         scores = self._best | {saved.step: entry.metrics}
         is_kept = saved.step in self._retention.long_term(sorted(scores), scores.get)
         if self._retention.metric is not None:

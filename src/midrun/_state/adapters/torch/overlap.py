@@ -24,7 +24,9 @@ def defer(optimizers: list[Any]) -> "DeferredTensorCopy":
 
 class DeferredTensorCopy:
     def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
-        tensors = [parameter for each in optimizers for group in each.param_groups for parameter in group["params"]]
+        groups = [group for each in optimizers for group in each.param_groups]
+        # Not frozen ones: what changes those is no step. PEFT's merging, for one, writes through `.data`.
+        tensors = [parameter for group in groups for parameter in group["params"] if parameter.requires_grad]
         for state in (state for each in optimizers for state in each.state.values() if type(state) is dict):
             tensors += [value for value in state.values() if isinstance(value, torch.Tensor) and value.ndim]
         inner = ((_local(tensor), tensor) for tensor in tensors)
