@@ -92,7 +92,12 @@ def shared(folder, rounds):
         shutil.rmtree(folder / name)
     (ours, _, sent), (lean, _, _), *theirs = (np.median(each[2:], axis=0) for each in samples.values())
     changed, best = sum(tensor.nbytes for tensor in changing), min(each[0] for each in theirs)
-    yield "Shared: bytes written, less 1 MB / bytes changed", 1.1, (sent - 1e6) / changed, f"{sent / 1e6:.1f} MB"
+    yield (
+        "Shared: bytes written beyond the first MB / bytes changed",
+        1.1,
+        (sent - 1e6) / changed,
+        f"{sent / 1e6:.1f} MB",
+    )
     yield "Shared: durable / best peer", 0.125, ours / best, f"{ours:.3f} s, {best:.3f} s"
     yield "The same with `staging_limit=0`", 0.125, lean / best, f"{lean:.3f} s, {best:.3f} s"
 
@@ -236,4 +241,4 @@ def _scaled(folder, rounds):
         large / small / 10,
         f"{large:.1f} s, {small:.2f} s; raw writes take {raw_large:.1f} s, {raw_small:.2f} s",
     )
-    yield "15 GB: MiB beyond the limit", 128, extra - 1024, f"{extra:.0f} MiB"
+    yield "15 GB: peak MiB minus the limit", 128, extra - 1024, f"{extra:.0f} MiB"

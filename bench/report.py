@@ -93,7 +93,7 @@ def targets(results):
         row(f"{text}, durable / best peer", 0.8, *(to_best(results[case], "durable") for case in cases))
         row(f"{text}, warm restore / best peer", 0.8, *(to_best(results[case], "warm") for case in cases))
     few, *_, most = (each["seconds to plan and commit"] / count for count, each in results["scale"].items())
-    row("Process 0's time to plan and commit, for each process: 1,024 / 64", 1, most / few)
+    row("Process 0's time per process to plan and commit, with 1,024 processes / with 64", 1, most / few)
     row("Extra MiB of `save` and `load`", 128, max(max(each["save"], each["load"]) for each in extra.values()))
     row(
         "Extra MiB of a background save, beyond one copy", 128, max(each["background"] - s for s, each in extra.items())

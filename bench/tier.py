@@ -59,4 +59,6 @@ def measure(folder, rounds):
     for ckpt in runs.values():
         ckpt.close()
     assert workloads.equal(midrun.load(folder / "store"), state)
-    return {name: statistics.median(each) for name, each in stalls.items()} | {"A local write": seconds}
+    return {name: statistics.median(each) for name, each in stalls.items()} | {
+        "Writing one step locally, in the background": seconds
+    }
