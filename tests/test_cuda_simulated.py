@@ -54,7 +54,7 @@ class Gpu:
         is_marked, self.generator.is_marked = self.generator.is_marked, False
         if is_marked or self.buffer is None:
             seed = torch.empty((), dtype=torch.int64).random_(100)
-            self.buffer = torch.randint_like(seed.expand(self.size), 99, generator=self.generator.draw()).byte()
+            self.buffer = torch.randint(99, (self.size,), generator=self.generator.draw()).byte()
         return self.buffer
 
     def probe(self, x):

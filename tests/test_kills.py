@@ -107,6 +107,18 @@ def test_going_back(path, step):
         shutil.rmtree(folder)
 
 
+@pytest.mark.filterwarnings("ignore:midrun")
+def test_a_step_that_a_kill_left_half_set_aside_counts_for_no_retention(path):
+    """Its folder may outlast it: with someone else's file in it, or in a store that lists empty folders."""
+    make_run(path, [5, 15])
+    (path / "step-00000015/notes.txt").touch()
+    for folder in killed_at_every_point(path, in_run("ckpt.resume(numbered(0), step=5)", "ckpt.save(6, numbered(6))")):
+        with midrun.Checkpointer(folder, keep=1) as ckpt:
+            step = ckpt.resume(numbered(0))[1] + 1
+            ckpt.save(step, numbered(step))
+        assert resumed(folder) == step
+
+
 def test_slimming(path):
     make_run(path, [2])
     midrun.open(path).add_metrics({"late": 1})

@@ -7,6 +7,7 @@ A note counts only if the step that it names has the token in the note's own nam
 
 import re
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -127,9 +128,9 @@ class Run:
             raise CheckpointNotFound(f"{self.folder} has no step {step}. {advice}")
         return self.at(step)
 
-    def go_back(self, step: int, abandons: list[int], *, pin: bool) -> None:
+    def go_back(self, step: int, abandons: list[int], forget: Callable[[int], None], *, pin: bool) -> None:
         """Durably set these later steps aside. Only the run's writer may."""
-        self.finish_rollbacks()
+        self.finish_rollbacks(forget)
         if (head := commit.summary(self.at(step))) is None:
             raise CheckpointNotFound(
                 f"{self.at(step)} has been deleted, so the run cannot go on from it. Resume again."
@@ -140,18 +141,20 @@ class Run:
         name, note = f"rollback-{head.token}.json", _Rollback(step, abandons, time.time())
         self.folder.write(_NOTE_DRAFT, b"")
         self.folder.publish(_NOTE_DRAFT, name, msgspec.json.encode(note), self.folder.version(name))
-        self.finish_rollbacks()
+        self.finish_rollbacks(forget)
         later = f"step {abandons[0]} is" if len(abandons) == 1 else f"steps {abandons[0]} to {abandons[-1]} are"
         announce(
             f"{self.folder} goes on from step {step}{', which is now pinned' * pin}; {later} set aside until "
             "`midrun prune --abandoned`"
         )
 
-    def finish_rollbacks(self) -> None:
+    def finish_rollbacks(self, forget: Callable[[int], None]) -> None:
+        """`forget` is told of each step before it goes, since its folder may stay."""
         if _NOTE_DRAFT in (names := self.folder.list()):
             self.folder.delete(_NOTE_DRAFT)
         for name, note in self._rollbacks(names, durably=True):
             for step in note.abandons:
+                forget(step)
                 self._move_aside(step, note)
             self.folder.sync()
             self.folder.delete(name)

@@ -77,12 +77,10 @@ class RunWriter:
             assert order.current is not None
             self._take_over()
             self._lock.check_held()
-            self._run.go_back(order.current, order.abandoned, pin=order.was_chosen)
+            self._run.go_back(order.current, order.abandoned, self.pruner.forget, pin=order.was_chosen)
 
         self._ensure_locked(collective)
         collective.on_rank_0(on_rank_0)
-        for step in order.abandoned:
-            self.pruner.forget(step)
         for each in (order, self._divergence, self._slimmer):
             each.went_back()
 
@@ -118,7 +116,7 @@ class RunWriter:
         def before_write() -> None:
             self._take_over()
             self._lock.check_held()
-            run.finish_rollbacks()
+            run.finish_rollbacks(self.pruner.forget)
 
         return Destination(
             order.draft(step),
