@@ -15,6 +15,7 @@ from bench.peak import peak_bytes
 
 pytestmark = pytest.mark.exhaustive
 
+KEEPS_SIDE_EFFECTS = torch.__version__ >= "2.10"  # before that, setting an attribute in a region is a graph break
 # Those that torch itself compiles as one graph.
 WHOLE = [
     *("dropout", "batch norm", "spectral norm", "delayed scaling", "a cache, replaced", "a frozen parameter"),
@@ -37,15 +38,15 @@ def compiled(through, **options):
 @pytest.mark.parametrize("backend", ["aot_eager", "eager"])
 def test_one_graph_with_the_same_gradients_and_state(name, backend):
     make, around = FAULTS[name] if name != "batch norm" else (lambda: Block(nn.BatchNorm1d(8)), plainly)
-    ours, plain = (compiled(through, backend=backend) for through in (midrun.recompute, call))
+    is_whole = KEEPS_SIDE_EFFECTS or name not in ("a cache, replaced", "slots", "spectral norm")
+    ours, plain = (compiled(through, backend=backend, fullgraph=is_whole) for through in (midrun.recompute, call))
     assert_same(train(make, around, ours, steps=2, uses=1), train(make, around, plain, steps=2, uses=1))
 
 
 def test_with_inductor():
     def make():
-        return Block(
-            nn.Sequential(nn.BatchNorm1d(8), nn.Dropout(), nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)))
-        )
+        last = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)) if KEEPS_SIDE_EFFECTS else nn.Linear(8, 8)
+        return Block(nn.Sequential(nn.BatchNorm1d(8), nn.Dropout(), last))
 
     ours, plain = (
         train(make, plainly, compiled(each, backend="inductor"), steps=2) for each in (midrun.recompute, call)

@@ -53,7 +53,7 @@ class Gpu:
         """As `get_dropout_state` in torch's RNN.cpp."""
         is_marked, self.generator.is_marked = self.generator.is_marked, False
         if is_marked or self.buffer is None:
-            seed = torch.empty((), dtype=torch.int64).random_(100)
+            torch.empty((), dtype=torch.int64).random_(100)
             self.buffer = torch.randint(99, (self.size,), generator=self.generator.draw()).byte()
         return self.buffer
 

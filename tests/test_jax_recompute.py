@@ -57,7 +57,8 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("jit", [False, True])
+# Without jit, JAX 0.8's own checkpoint changes the last bits.
+@pytest.mark.parametrize("jit", [pytest.param(False, marks=pytest.mark.newest), True])
 @pytest.mark.parametrize("way", WAYS)
 def test_gradients_and_state_are_those_of_the_plain_call(way, jit):
     def run(through):

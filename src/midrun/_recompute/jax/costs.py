@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import jaxprs_in_params
+import jax.extend
 
 from midrun._recompute.jax import planned
 
+# It has moved.
+jaxprs_in_params = getattr(jax.extend.core, "jaxprs_in_params", None) or jax.core.jaxprs_in_params
 _THRESHOLDS = 4  # the most choices between keeping everything and nothing
 
 

@@ -150,8 +150,13 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return isinstance(module, wrapper) or private("torch", module, "_compiled_call_impl") is not None
 
 
+_DROPS_SIDE_EFFECTS = torch.__version__ < "2.10"  # those of a compiled `checkpoint`, even where they are allowed
+
+
 def allowing_side_effects(fn: Callable[[], Any]) -> Any:
     """For dynamo to trace within a `checkpoint`. It knows the function by identity, so it is spelled out."""
+    if _DROPS_SIDE_EFFECTS:  # then the first one is a graph break, and the region runs eagerly
+        return fn()
     return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(fn)
 
 
