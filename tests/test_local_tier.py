@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import threading
 import time
 import warnings
@@ -192,6 +193,18 @@ def test_steps_that_a_rule_keeps_survive_a_crash_in_an_outage(path, local, monke
         assert ckpt.resume(numbered(0))[1] == 8
         ckpt.save(10, numbered(10))
     assert ckpt.steps() == [3, 6, 10]
+
+
+def test_a_resume_that_is_stopped_between_two_uploads(path, local, monkeypatch):
+    """Of a writer that never reached the store, so that no mark there is its own."""
+    with monkeypatch.context() as patch:
+        patch.setattr(RunWriter, "claim", down)
+        crash(path, local, range(1, 6), waits=False, keep_every=2)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(RunWriter, "committed", lambda *args: sys.exit())
+        resumed(path, local=local)
+    assert midrun.Checkpointer(path).steps() == [2]
+    assert resumed(path, local=local) == 5
 
 
 def test_a_resume_deletes_no_step(path, local):

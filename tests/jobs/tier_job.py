@@ -71,7 +71,7 @@ def run_rank(rank, root, run, expected, plan):
         train(state, step)
     right = bits(state)
     if plan["victim"] == rank and plan["in_resume"]:
-        die_at_call(plan["calls"] % 12)
+        die_at_call(plan["calls"] % 45)
     with midrun.Checkpointer(run, local=root / f"node{rank}", upload_every=plan["upload_every"], keep=2) as ckpt:
         state, first = ckpt.resume(new_state(rank))
         if (first, bits(state)) != (expected, right):
@@ -114,7 +114,7 @@ def main():
         seen["from a local step" if local > durable else "from the store"] += 1
         plan = {
             "victim": rng.randrange(2) if number < rounds else None,
-            "in_resume": number % 7 == 6,
+            "in_resume": number % 7 == 6 or number % 8 == 2,
             "calls": rng.randrange(30, 200),
             "upload_every": rng.choice([1, 3, 50]),
             "outage": rng.uniform(0, 0.1) if number % 4 == 1 else None,
@@ -127,7 +127,7 @@ def main():
             (root / "down").unlink()
             if "://" in run:
                 time.sleep(0.1)
-            else:
+            elif (root / "unmounted").exists():  # the kill may have come first
                 shutil.rmtree(run, ignore_errors=True)  # what was written to the bare mount point
                 os.rename(root / "unmounted", run)
         elif "://" in run:

@@ -43,10 +43,13 @@ def survey(run: Run, found: list[list[Part]]) -> Survey:
     # Someone has gone back by deleting steps.
     cut = {part.of.branch for part in parts if part.is_uploaded and (not steps or part.of.step > steps[-1])}
 
+    time = head.time if head else None
+    copy = next((each for each in saves if head and (each.step, each.time) == (head.step, time)), None)
+
     def continues(saved: LocalStep) -> bool:
-        is_heir = saved.origin.time == (head.time if head else None) and not set(saved.origin.branches).isdisjoint(
-            marks
-        )
+        # A resume that was stopped may have uploaded some of the branch's steps.
+        is_next = saved.origin.time == time or (copy is not None and copy.branch == saved.branch)
+        is_heir = is_next and not set(saved.origin.branches).isdisjoint(marks)
         return (saved.branch in marks or is_heir) and saved.branch not in cut
 
     newer = [each for each in saves if _is_newer(each, steps, head)]
@@ -64,8 +67,7 @@ def survey(run: Run, found: list[list[Part]]) -> Survey:
         passed_over += f" {run.folder} is empty; if that is because it is not mounted, stop now." * (
             not (marks or steps)
         )
-    copy = next((each.id for each in saves if head and (each.step, each.time) == (head.step, head.time)), None)
-    return Survey(Origin(marks or _first_mark(run), head.time if head else None), steps, candidates, copy, passed_over)
+    return Survey(Origin(marks or _first_mark(run), time), steps, candidates, copy.id if copy else None, passed_over)
 
 
 def _is_newer(saved: LocalStep, steps: list[int], head: Summary | None) -> bool:
