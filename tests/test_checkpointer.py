@@ -365,3 +365,14 @@ def test_a_reader_beside_a_writer_that_prunes(path):
         assert midrun.load(path, {"w": np.full(3, 0), "slow": Slow()})["w"].tolist() == [2, 2, 2]
     with pytest.raises(midrun.CheckpointNotFound, match="deleted or replaced"):
         opened["w"][0]
+
+
+@pytest.mark.filterwarnings("ignore:midrun")
+def test_a_later_step_that_was_emptied_by_hand_counts_for_no_retention(path):
+    with midrun.Checkpointer(path, keep=1, keep_every=4) as ckpt:
+        ckpt.save(4, 4), ckpt.save(7, 7), ckpt.wait()
+        for file in (path / "step-00000007").iterdir():
+            file.unlink()
+        assert ckpt.resume(0) == (4, 4)
+        ckpt.save(5, 5)
+    assert ckpt.steps() == [4, 5]

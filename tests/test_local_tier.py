@@ -20,6 +20,7 @@ from support import ROOT, TORTURE, assert_same, cli, damage, make_run, numbered,
 import midrun
 from midrun._checkpoint.run.pruner import Pruner
 from midrun._checkpoint.run.writer import RunWriter
+from midrun._checkpoint.tier.folder import NodeFolder
 from midrun._io.formats.native import transfer
 
 pytestmark = pytest.mark.filterwarnings("error:midrun")
@@ -162,6 +163,19 @@ def test_what_was_deleted_does_not_come_back(path, local, upload_every, deleted,
         assert resumed(path, local=local) == expected
 
 
+@pytest.mark.parametrize(("deleted", "expected"), [("*step-*", 0), ("step-*4", 2)])
+@pytest.mark.parametrize("start", ["a restart", "going back", "a full disk"])
+def test_a_deletion_counts_before_any_upload(path, local, monkeypatch, start, deleted, expected):
+    make_run(path, {"a restart": [2, 4], "going back": [2, 4, 6], "a full disk": [2]}[start])
+    real = NodeFolder.commit
+    monkeypatch.setattr(NodeFolder, "commit", lambda *args: down() if args[1].step == 4 else real(*args))
+    with warnings.catch_warnings(action="ignore"):
+        crash(path, local, [4, 5] if start == "a full disk" else [5], first=4 if start == "going back" else None)
+    subprocess.run(f"rm -r {path}/{deleted}", shell=True, check=True)
+    with pytest.warns(UserWarning, match="local step 5.*another run"):
+        assert resumed(path, local=local) == expected
+
+
 def test_the_directory_by_another_name(path, local):
     crash(path, local, [1])
     path.with_name("link").symlink_to(path)
@@ -205,6 +219,26 @@ def test_a_resume_that_is_stopped_between_two_uploads(path, local, monkeypatch):
         resumed(path, local=local)
     assert midrun.Checkpointer(path).steps() == [2]
     assert resumed(path, local=local) == 5
+
+
+def test_a_resume_that_uploads_one_branch_leaves_the_other(path, local, monkeypatch):
+    make_run(path, [2])
+    crash(path, local, [7])
+    with monkeypatch.context() as patch:
+        patch.setattr(RunWriter, "claim", down)
+        crash(path, local.with_name("other"), [5], waits=False)
+    assert resumed(path, local=local.with_name("other")) == 5
+    with pytest.warns(UserWarning, match="local step 7.*branch that was left"):
+        assert resumed(path, local=local) == 5
+
+
+def test_a_local_step_goes_on_from_a_damaged_durable_one(path, local, monkeypatch):
+    make_run(path, [2, 4])
+    with monkeypatch.context() as patch:
+        patch.setattr(RunWriter, "claim", down)
+        crash(path, local, [7], waits=False)
+    (path / "step-00000004/manifest.json").write_text("{")
+    assert resumed(path, local=local) == 7
 
 
 def test_a_resume_deletes_no_step(path, local):
@@ -306,6 +340,15 @@ def test_the_last_finite_step_is_uploaded(path, local, held):
             ckpt.save(step, {"model": [np.full(9, 1 if step < at else np.nan, np.float32) for at in (104, 107)]})
         held.set()
     assert {103, 109} < set(ckpt.steps())
+
+
+@pytest.mark.parametrize(("first", "kept"), [(1, 4), (3, 2)], ids=["by design", "on the way"])
+def test_nan_where_there_was_infinity(path, local, held, first, kept):
+    with pytest.warns(UserWarning, match="has"), midrun.Checkpointer(path, local=local, upload_every=100) as ckpt:
+        for step in range(1, 9):
+            ckpt.save(step, [np.array([1 if step < 5 else np.nan, 1 if step < first else -np.inf])])
+        held.set()
+    assert kept in ckpt.steps()
 
 
 def test_nan_in_the_first_step_after_a_resume_is_uploaded(path, local):

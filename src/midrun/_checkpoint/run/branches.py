@@ -2,8 +2,8 @@
 
 A writer with a local tier draws a new *branch* id at each start. Its local steps carry that id, and the ids that it
 found at the start, since it may die before it can reach the folder. A local step counts only while the folder has a
-mark for its own id, or for one that it found and no other branch's step has been added since. Each writer replaces the
-marks with its own. Going back, or writing with no local tier, removes them.
+mark for its own id, or for one that it found and no step has been added since. Each writer replaces the marks with its
+own, and a resume with that of the steps that it uploads. Going back, or writing with no local tier, removes them.
 """
 
 import os

@@ -29,6 +29,7 @@ class Pruner:
         self.known: set[int] = set()  # steps that were seen to be committed
         self.spared: set[int] = set()  # steps that may be another run's
         self.last_finite: set[int] = set()
+        self._just_saved: int | None = None
         self._followed: set[int] = set()  # the steps that followers held at the last look
         self._annotations = cache(self._list_annotations)  # as they were at the last `select`
         self._notify, self._told_of_backlog, self._told_of_metric = notify, False, False
@@ -36,6 +37,7 @@ class Pruner:
     def committed(self, step: int, metrics: dict[str, float]) -> None:
         self.forget(step)
         self.metrics.note(step, metrics)
+        self._just_saved = step
 
     def prune(self) -> None:
         """`select` among all committed steps, and `delete`."""
@@ -58,7 +60,7 @@ class Pruner:
         self._annotations.cache_clear()
         self._look_at_followers(steps)
         while old := self._unwanted(steps):
-            relied_on = {*steps[-_CONFIRMED:-1], *self._best(steps)} - set(old)
+            relied_on = {*steps[-_CONFIRMED:], *self._best(steps)} - {*old, self._just_saved}
             if not (gone := {step for step in relied_on if self._run.status(step) != "committed"}):
                 break
             for step in gone:

@@ -48,8 +48,8 @@ class RunWriter:
         self._divergence = Divergence(run, self.notices.append)
         self._slimmer = Slimmer(run, self.pruner, slim, self.notices.append)
         self.check_patterns = self._slimmer.check_patterns
-        # With a local tier, the mark to leave in the place of the others, or None to leave those. See `branches.py`.
-        self.branch: str | None = _NO_BRANCH
+        # With a local tier, the mark to leave in the place of the others. See `branches.py`.
+        self.branch = _NO_BRANCH
         self._marked: str | None = None
         self._is_locked = self._holds_lock = self._has_taken_over = False
         self._claiming = threading.RLock()
@@ -210,7 +210,7 @@ class RunWriter:
                 committed = self._lock.stop_earlier_saves()
                 self.order.check_continues()  # one of them may have committed meanwhile
                 self.pruner.known, self._has_taken_over = committed, True
-            if (branch := self.branch) not in (None, self._marked):
+            if (branch := self.branch) != self._marked:
                 if branch:
                     branches.mark(folder, branch)
                 branches.remove_all(folder, but=branch)

@@ -28,10 +28,11 @@ _NOTE, _UPLOADED = "local.json", "uploaded"
 
 
 class Origin(msgspec.Struct, frozen=True):
-    """What a writer found in the run's folder when it started."""
+    """What a writer goes on from, in the run's folder."""
 
     branches: list[str] = []
-    time: float | None = None  # of the newest step's manifest
+    step: int | None = None
+    time: float | None = None  # of that step's manifest
 
 
 class LocalStep(msgspec.Struct, frozen=True):

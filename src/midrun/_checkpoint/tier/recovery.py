@@ -40,15 +40,13 @@ def survey(run: Run, found: list[list[Part]]) -> Survey:
             seen[part.of.id][part.rank].append(process)
     parts = [part for each in found for part in each]
     saves = sorted({part.of.id: part.of for part in parts}.values(), key=lambda each: each.time)
-    # Someone has gone back by deleting steps.
-    cut = {part.of.branch for part in parts if part.is_uploaded and (not steps or part.of.step > steps[-1])}
-
-    time = head.time if head else None
-    copy = next((each for each in saves if head and (each.step, each.time) == (head.step, time)), None)
+    newest, time = steps[-1] if steps else None, head.time if head else None
+    # Someone has gone back by deleting a step that was durable.
+    durable = [(each.branch, each.step if is_uploaded else each.origin.step) for each, _, is_uploaded in parts]
+    cut = {branch for branch, step in durable if step is not None and (newest is None or step > newest)}
 
     def continues(saved: LocalStep) -> bool:
-        # A resume that was stopped may have uploaded some of the branch's steps.
-        is_next = saved.origin.time == time or (copy is not None and copy.branch == saved.branch)
+        is_next = saved.origin.step == newest and (head is None or saved.origin.time == time)
         is_heir = is_next and not set(saved.origin.branches).isdisjoint(marks)
         return (saved.branch in marks or is_heir) and saved.branch not in cut
 
@@ -67,7 +65,8 @@ def survey(run: Run, found: list[list[Part]]) -> Survey:
         passed_over += f" {run.folder} is empty; if that is because it is not mounted, stop now." * (
             not (marks or steps)
         )
-    return Survey(Origin(marks or _first_mark(run), time), steps, candidates, copy.id if copy else None, passed_over)
+    copy = next((each.id for each in saves if (each.step, each.time) == (newest, time)), None)
+    return Survey(Origin(marks or _first_mark(run), newest, time), steps, candidates, copy, passed_over)
 
 
 def _is_newer(saved: LocalStep, steps: list[int], head: Summary | None) -> bool:

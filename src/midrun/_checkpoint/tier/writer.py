@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from msgspec.structs import replace
+
 from midrun._checkpoint.run import branches
 from midrun._checkpoint.run.order import StepOrder
 from midrun._checkpoint.run.retention import Retention
@@ -79,13 +81,15 @@ class TieredWriter:
         self._origin, self._copy = found.origin, found.copy
         if found.passed_over and collective.rank == 0:
             warn(found.passed_over)
-        self._durable.branch, action = None, (collective.action, collective.outcome)
+        action = collective.action, collective.outcome
         self._durable.resumed(found.steps[-1] if found.steps else None, found.steps, was_chosen=False)
         # All of them, since a rule may keep an earlier one. None is cleared away, since any may be the one to resume.
         for saved, holders in found.candidates:
+            self._durable.branch = saved.branch
+            self._origin = replace(self._origin, branches=[saved.branch])
             try:
                 self._upload(collective, saved, [rank for rank, each in enumerate(holders) if each == collective.rank])
-                self._origin = Origin(found.origin.branches, saved.time)
+                self._origin = Origin([saved.branch], saved.step, saved.time)
             except Damaged as damage:
                 warn(f"passing over a damaged local step. {damage.finding}")
         collective.action, collective.outcome = action
@@ -99,7 +103,7 @@ class TieredWriter:
     def go_back(self, collective: Collective) -> None:
         self._durable.go_back(collective)
         collective.on_rank_0(self._claim)
-        self._origin, self._copy = Origin(), None
+        self._origin, self._copy = Origin(step=self.order.current), None
         self.order.went_back()
 
     def admit(self, save: Save, step: int, force: bool) -> bool:
@@ -138,6 +142,7 @@ class TieredWriter:
             self._durable.write(save, step, on_arrays_read)
             self._uploader.superseded()
             self._node.delete_all()
+            self._origin = replace(self._origin, step=step)
             self._copy, self._durable_at = None, time.monotonic()
         else:
             on_arrays_read()
@@ -172,7 +177,7 @@ class TieredWriter:
     def _begin_branch(self) -> None:
         self._durable.branch = branches.new()
         self._uploader.restart()
-        self._around_nan: dict[str, tuple[int, int]] = {}  # by leaf, the entries on either side of where it began
+        self._around_nan: dict[tuple[str, bool], tuple[int, int]] = {}  # the entries on either side of its start
         self._best: dict[int, dict[str, float]] = {}  # the metrics of the best steps so far
 
     def _lock_node(self, rank: int) -> None:
@@ -210,7 +215,7 @@ class TieredWriter:
 
         def describe() -> tuple[Entry, bytes]:
             head = manifest.decode_summary(draft.data, str(folder))
-            branch = self._durable.branch or ""
+            branch = self._durable.branch
             saved = LocalStep(step, id_, head.time, collective.size, branch, self._origin, findings, save.stall_seconds)
             return Entry(self._saves, saved, dict(save.metrics or {})), draft.data
 
@@ -237,9 +242,9 @@ class TieredWriter:
     def _saved(self, entry: Entry, before: Entry | None) -> list[str]:
         """On rank 0, once every rank has committed its part. Returns the ids of the local steps to keep."""
         saved, now, due = entry.saved, time.monotonic(), []
-        with_nan = {each.name for each in saved.findings}
-        self._around_nan = {name: pair for name, pair in self._around_nan.items() if name in with_nan}
-        if new := with_nan - {each.name for each in (before.saved.findings if before else ())}:
+        troubles = _troubles(entry)
+        self._around_nan = {each: pair for each, pair in self._around_nan.items() if each in troubles}
+        if new := troubles - _troubles(before):
             due = [before, entry] if before else [entry]  # otherwise any step before is durable
             self._around_nan |= dict.fromkeys(new, (due[0].number, entry.number))
         scores = self._best | {saved.step: entry.metrics}
@@ -289,3 +294,9 @@ class TieredWriter:
         for rank in ranks:
             self._node.note_upload(saved, rank)
         self._durable.committed(collective, info)
+
+
+def _troubles(entry: Entry | None) -> set[tuple[str, bool]]:
+    """Each leaf that is not finite, with False; and again with True if it has NaN."""
+    findings = entry.saved.findings if entry else ()
+    return {(each.name, has_nan) for each in findings for has_nan in (False, each.has_nan)}
