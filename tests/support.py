@@ -23,7 +23,7 @@ import midrun
 ROOT = Path(__file__).parent.parent
 
 TORTURE = bool(os.environ.get("MIDRUN_TORTURE"))  # `make torture`
-DEVICE = os.environ.get("MIDRUN_DEVICE", "cpu")  # of the tables and the trainers; `make test-gpu` sets it
+DEVICE = os.environ.get("MIDRUN_DEVICE", "cpu")  # "cuda" runs apart/trainer.py and lightning_fit.py on a GPU
 # Before a command. Root ignores permissions, until it gives up that right.
 UNPRIVILEGED = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (os.geteuid() == 0)
 
