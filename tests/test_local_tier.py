@@ -494,7 +494,6 @@ def test_kill_loop_on_two_nodes(tmp_path, path, monkeypatch):
     kill_loop(tmp_path, path, monkeypatch)
 
 
-@pytest.mark.long
 @pytest.mark.processes
 def test_kill_loop_on_two_nodes_with_a_bucket(tmp_path, url, proxy, monkeypatch):
     proxy.intercept = lambda request: "drop" if (tmp_path / "down").exists() else None

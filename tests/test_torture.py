@@ -124,7 +124,6 @@ def train(rng):
 """ + TRAINERS[TRAINERS.index("for line in sys.stdin") :]
 
 
-@pytest.mark.long
 def test_kills_while_slimming_and_adding_metrics(place):
     rng, newest, scores, seen = random.Random(SEED), 0, [], Counter()
     with subprocess.Popen(command(KEEPERS, place), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as keepers:
