@@ -155,7 +155,6 @@ def test_with_inductor(inside):
 @pytest.mark.parametrize("precision", ["fp32", "autocast"])
 @pytest.mark.parametrize("name", ["gpt2", "llama", "resnet", "resnet, benchmarked"])
 def test_a_plan_keeps_its_budget_and_the_bits(name, precision, share, deterministic, monkeypatch):
-    pytest.importorskip("transformers")
     from bench import recompute
 
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", "benchmarked" in name)

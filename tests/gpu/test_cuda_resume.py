@@ -140,7 +140,7 @@ def test_fsdp_with_a_policy(path, tmp_path, policy, options):
 
 
 def test_an_optimizer_that_torchao_keeps_on_the_cpu(path):
-    optim = pytest.importorskip("torchao.optim")
+    from torchao import optim
 
     def build():
         model = mlp(4096)

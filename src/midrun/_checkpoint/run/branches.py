@@ -29,7 +29,7 @@ def mark(folder: Folder, branch: str) -> None:
     folder.sync()
 
 
-def remove_all(folder: Folder, *, but: str | None) -> None:
+def remove_all(folder: Folder, *, but: str) -> None:
     if others := [_PREFIX + branch for branch in among(folder.list()) if branch != but]:
         folder.delete(*others)
         folder.sync()

@@ -9,7 +9,7 @@ import jax.extend
 
 from midrun._recompute.jax import planned
 
-# It has moved.
+# JAX 0.8 has it only in `jax.core`, where later versions deprecate it.
 jaxprs_in_params = getattr(jax.extend.core, "jaxprs_in_params", None) or jax.core.jaxprs_in_params
 _THRESHOLDS = 4  # the most choices between keeping everything and nothing
 
